@@ -7,6 +7,8 @@ use super::queue::{Queue, TABLE_PIECES};
 
 /// From here on the driver's copy is as quick as the kernel, and the 4 µs that an uneven length adds to it matter little.
 pub(super) const DRIVER_BYTES: u64 = 64 << 20;
+/// The same among many copies. A call costs the GPU about 2.5 µs, which doubles the time of 4 MiB on an H200.
+const CROWDED_DRIVER_BYTES: u64 = 32 << 20;
 /// The same between a GPU and the host, where the driver also leaves the SMs alone.
 const DRIVER_HOST_BYTES: u64 = 256 << 10;
 /// Longer pieces are cut when they share a launch with many, so that no block has far more to do than the rest.
@@ -90,7 +92,7 @@ impl Batch {
             Via::KernelOnly => u64::MAX,
             _ if !use_kernel => 0,
             Via::Device if self.pieces.len() < INLINE_PIECES => DRIVER_BYTES,
-            Via::Device => 4 * CROWDED_PIECE_BYTES,
+            Via::Device => CROWDED_DRIVER_BYTES,
             Via::Upload | Via::Download => DRIVER_HOST_BYTES,
             Via::Pageable | Via::Peer { .. } | Via::Relay { .. } => 0,
         }

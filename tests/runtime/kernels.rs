@@ -59,6 +59,7 @@ fn copies_are_exact_at_every_alignment() {
     }
     copy(&peer, on_gpu, &skewed((0..10_000).map(|n| 1 + n % 40)));
     copy(&peer, on_gpu, &skewed([3, 2_500_001, 9, 16, 100, 7]));
+    copy(&peer, on_gpu, &skewed([3, 9, 16, 100, 7, 9_000_001]));
     for kinds in [(Kind::Pinned, Kind::CUDA), (Kind::CUDA, Kind::Pinned)] {
         copy(&peer, kinds, &skewed([37; 256]));
     }
