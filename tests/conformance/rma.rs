@@ -16,7 +16,8 @@ pub fn tests() -> Vec<Test> {
             rights_and_bounds_are_kept,
             a_fence_orders_what_would_overtake,
             a_flush_completes_all_before_it,
-            a_notification_follows_its_data
+            a_notification_follows_its_data,
+            a_get_sees_what_the_owner_wrote_in_place
         ],
     )
 }
@@ -182,5 +183,19 @@ fn a_notification_follows_its_data(side: &Side) {
         let stream = side.context.cuda().unwrap().default_stream();
         assert_same(&stream.clone_dtoh(&on_gpu.view()).unwrap(), &pattern(LEN, 1), local);
         puts.into_iter().for_each(|put| drop(put.wait().unwrap()));
+    }
+}
+
+fn a_get_sees_what_the_owner_wrote_in_place(side: &Side) {
+    const LEN: usize = 70_001;
+    let mut region = side.worker.register(side.context.alloc::<u8>(LEN).unwrap(), Rights::READ).unwrap();
+    let (key, stream) = (side.swap_keys(region.key()), side.context.cuda().unwrap().default_stream());
+    for (ours, theirs) in [0, 1].map(|round| side.seeds(round)) {
+        stream.memcpy_htod(&pattern(LEN, ours), &mut region.view_mut()).unwrap();
+        stream.synchronize().unwrap();
+        side.barrier();
+        let got = side.peer.get(side.zeros(Kind::CUDA, LEN), &key, 0).wait().unwrap();
+        assert_same(&got.bytes(), &pattern(LEN, theirs), ours);
+        side.barrier();
     }
 }

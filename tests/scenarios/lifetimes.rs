@@ -21,22 +21,26 @@ pub fn tests() -> Vec<Test> {
         .map(|way| way.test("c1_pool_memory_can_be_freed_right_after_its_transfer", freed_at_once));
     let unpinned =
         Way::SHM.test("c1_also_with_no_pinned_staging", freed_at_once).env("GPULANE_HOST_STAGING", "0");
+    // Longer than the staging memory, and than what the kernel copies of other memory.
+    let long = Way::ONE_GPU.map(|way| {
+        way.real_gpu_test("c1_also_when_it_is_long", |side| freed_right_after_both(side, 80 * MIB + 3))
+    });
     let others = Way::ONE_GPU.iter().flat_map(|way| bodies.map(|(name, body)| way.test(name, body)));
-    freed.chain([unpinned]).chain(others).collect()
+    freed.chain([unpinned]).chain(long).chain(others).collect()
 }
 
 const SLOW: Duration = Duration::from_millis(100);
 
 fn freed_at_once(side: &Side) {
     freed_right_after_the_send(side);
-    freed_right_after_both(side);
+    freed_right_after_both(side, MIB + 3);
 }
 
-fn freed_right_after_both(side: &Side) {
+fn freed_right_after_both(side: &Side, len: usize) {
     let mut gpu = Kernels::load(&side.context);
     let (ours, theirs) = side.seeds(0);
     side.barrier();
-    let [mut out, mut into] = [(); 2].map(|()| gpu.stream.alloc_zeros::<u8>(MIB + 3).unwrap());
+    let [mut out, mut into] = [(); 2].map(|()| gpu.stream.alloc_zeros::<u8>(len).unwrap());
     gpu.fill(&mut out.as_view_mut(), ours, SLOW / 10);
     let group =
         StreamGroup::new(&gpu.stream).send(&side.peer, 1, &out).recv(&side.peer, 1, &mut into).commit();
