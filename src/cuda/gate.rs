@@ -1,7 +1,7 @@
-//! Holding a user's stream until the host says so.
+//! Holding a user's stream until the host, or a copy on another stream, says so.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -20,9 +20,26 @@ const WORDS_PER_PAGE: usize = 1024;
 static SPARE_WORDS: Mutex<Vec<&'static AtomicU32>> = Mutex::new(Vec::new());
 
 /// Later work on a stream waits until this is dropped. Opening it takes no driver call, so it cannot fail.
-pub(crate) struct Gate {
+pub(crate) struct Gate(Arc<Opener>);
+
+/// The write that opens a gate. Whoever has a GPU make it keeps this until then: on a word that had gone to another
+/// gate, it would close that one again.
+pub(crate) struct Opener {
     word: &'static AtomicU32,
     value: u32,
+}
+
+impl Opener {
+    /// The address and the value.
+    pub(super) fn write(&self) -> (u64, u32) {
+        (self.word.as_ptr() as u64, self.value)
+    }
+}
+
+impl Drop for Opener {
+    fn drop(&mut self) {
+        SPARE_WORDS.lock().push(self.word);
+    }
 }
 
 impl Gate {
@@ -33,22 +50,20 @@ impl Gate {
         on_expiry: impl FnOnce() + Send + 'static,
     ) -> Result<Self> {
         let word = take_word(stream.device)?;
-        let gate = Self { word, value: word.load(Ordering::Relaxed).wrapping_add(1) };
+        let value = word.load(Ordering::Relaxed).wrapping_add(1);
+        let gate = Self(Arc::new(Opener { word, value }));
         let mut board =
             janitor::quiet_board().ok_or_else(|| Error::invalid("cannot start a watchdog thread"))?;
-        board.add(ClosedGate { word, value: gate.value, stream, deadline, on_expiry: Box::new(on_expiry) });
+        board.add(ClosedGate { word, value, stream, deadline, on_expiry: Box::new(on_expiry) });
         drop(board);
-        let _current = stream.device.enter()?;
+        let (driver, _current) = (stream.device.driver, stream.device.enter()?);
         // SAFETY: the word is pinned memory that is never freed, and the stream is alive during this call.
-        unsafe {
-            stream.device.driver.cuStreamWaitValue32_v2(
-                stream.raw,
-                word.as_ptr() as u64,
-                gate.value,
-                AT_LEAST,
-            )
-        }?;
+        unsafe { driver.cuStreamWaitValue32_v2(stream.raw, word.as_ptr() as u64, value, AT_LEAST) }?;
         Ok(gate)
+    }
+
+    pub fn opener(&self) -> Arc<Opener> {
+        self.0.clone()
     }
 
     /// How many gates hold `stream`. Fails if one more waiting stream could starve our own.
@@ -68,8 +83,7 @@ impl Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        janitor::open(self.word, self.value);
-        SPARE_WORDS.lock().push(self.word);
+        janitor::open(self.0.word, self.0.value);
     }
 }
 

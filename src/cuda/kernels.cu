@@ -15,7 +15,8 @@ struct Copy {
   u32 ticket;
   u32 count;
   u32 team_log2;  // threads of a block that share a piece, at least 4
-  u32 unused;
+  u32 gate_value;
+  volatile u32 *gate;  // null, or mapped host memory on which another stream waits
   Piece first[4];
 };
 
@@ -76,6 +77,11 @@ extern "C" __global__ void __launch_bounds__(256) gpulane_copy(const Copy copy) 
     if (atomicInc(copy.finished, last) != last) return;
   }
   __threadfence_system();
+  if (copy.gate) {
+    *copy.gate = copy.gate_value;
+    // The host may use that word again once it sees the flag.
+    __threadfence_system();
+  }
   *copy.flag = copy.ticket;
 }
 

@@ -53,7 +53,8 @@ struct CopyParameters {
     ticket: u32,
     count: u32,
     team_log2: u32,
-    unused: u32,
+    gate_value: u32,
+    gate: u64,
     first: [Piece; INLINE_PIECES],
 }
 
@@ -64,6 +65,8 @@ pub(super) struct Signal {
     pub counter: u64,
     pub flag: u64,
     pub ticket: u32,
+    /// Another word that a copy writes first, and its value.
+    pub gate: Option<(u64, u32)>,
 }
 
 #[derive(Clone, Copy)]
@@ -99,6 +102,7 @@ impl Kernels {
         signal: Signal,
     ) -> Result<(), CudaError> {
         let (team, grid) = shape(pieces.len() as u64, longest);
+        let (gate, gate_value) = signal.gate.unwrap_or_default();
         let mut parameters = CopyParameters {
             table: 0,
             finished: signal.counter,
@@ -106,7 +110,8 @@ impl Kernels {
             ticket: signal.ticket,
             count: pieces.len() as u32,
             team_log2: team.ilog2(),
-            unused: 0,
+            gate_value,
+            gate,
             first: Default::default(),
         };
         match parameters.first.get_mut(..pieces.len()) {

@@ -22,7 +22,7 @@ pub(crate) use batch::{Pieces, Via};
 pub(crate) use device::{Device, Stream, keeping_context};
 pub use driver::CudaError;
 pub(crate) use engine::Engine;
-pub(crate) use gate::Gate;
+pub(crate) use gate::{Gate, Opener};
 pub(crate) use kernels::{AtomicEntry, Piece};
 pub(crate) use marker::Marker;
 pub(crate) use queue::note_neighbour;

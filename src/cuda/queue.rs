@@ -79,6 +79,7 @@ impl Queue {
             counter: self.counter,
             flag: self.flag,
             ticket: self.issued.wrapping_add(1),
+            gate: None,
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::batch::DRIVER_BYTES;
 use super::device::{Device, Stream};
 use super::driver::{CudaError, out};
+use super::gate::Opener;
 use super::kernels::{Kernels, Piece, Signal};
 use super::marker::Marker;
 use super::memory::alloc_pinned;
@@ -95,26 +96,37 @@ enum End {
 pub(crate) struct StreamCopy {
     pub stream: Stream,
     end: End,
+    _opener: Option<Arc<Opener>>,
 }
 
 impl StreamCopy {
-    /// Queues the kernel if there is a beacon, and otherwise the driver's copy.
+    /// Queues the kernel if there is a beacon, and otherwise the driver's copy. Either then opens `opener`'s gate.
     ///
     /// # Safety
     /// Both ranges stay valid until the copy has ended. With a beacon, both are on the stream's GPU.
-    pub unsafe fn queue(stream: Stream, piece: Piece, beacon: Option<Beacon>) -> Result<Self, CudaError> {
+    pub unsafe fn queue(
+        stream: Stream,
+        piece: Piece,
+        beacon: Option<Beacon>,
+        opener: Option<Arc<Opener>>,
+    ) -> Result<Self, CudaError> {
+        let (device, _current) = (stream.device, stream.device.enter()?);
+        let gate = opener.as_deref().map(Opener::write);
         let Some(mut beacon) = beacon else {
             // SAFETY: the caller vouches for the ranges.
             unsafe { stream.copy(piece.dst, piece.src, piece.len as usize) }?;
-            return Ok(Self { stream, end: End::Event(Marker::record(stream)?) });
+            if let Some((word, value)) = gate {
+                // SAFETY: the word is never freed. If this fails, the host opens the gate.
+                let _ = unsafe { device.driver.cuStreamWriteValue32_v2(stream.raw, word, value, 0) };
+            }
+            return Ok(Self { stream, end: End::Event(Marker::record(stream)?), _opener: opener });
         };
-        let (device, _current) = (stream.device, stream.device.enter()?);
         let (Words { flag, counter }, ticket) = (beacon.words, beacon.ticket.wrapping_add(1));
-        let signal = Signal { stream: stream.raw, counter, flag: flag.as_ptr() as u64, ticket };
+        let signal = Signal { stream: stream.raw, counter, flag: flag.as_ptr() as u64, ticket, gate };
         // SAFETY: the caller vouches for the ranges, and the words are never freed.
         unsafe { Kernels::of(device)?.copy(device, &[piece], piece.len, signal) }?;
         beacon.ticket = ticket;
-        Ok(Self { stream, end: End::Beacon(beacon, Instant::now()) })
+        Ok(Self { stream, end: End::Beacon(beacon, Instant::now()), _opener: opener })
     }
 
     pub fn has_ended(&mut self) -> Result<bool, CudaError> {

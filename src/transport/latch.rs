@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::Result;
-use crate::cuda::{Gate, Stream};
+use crate::cuda::{Gate, Opener, Stream};
 
 /// Progress fails late transfers at their deadline. The watchdog steps in this much later, if progress is stuck.
 const WATCHDOG_DELAY: Duration = Duration::from_secs(1);
@@ -66,6 +66,14 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
+    /// What opens the gate, if the stream waits for this transfer alone.
+    pub fn opener(&self) -> Option<Arc<Opener>> {
+        let gate = self.latch.gate.lock();
+        // In this order, the one that was counted is this one.
+        let alone = self.latch.tickets.load(Ordering::SeqCst) == 1 && !self.released.load(Ordering::SeqCst);
+        gate.as_ref().filter(|_| alone).map(Gate::opener)
+    }
+
     pub fn release(&self) {
         if !self.released.swap(true, Ordering::SeqCst)
             && self.latch.tickets.fetch_sub(1, Ordering::SeqCst) == 1

@@ -1,4 +1,4 @@
-//! The last resorts of a stream that waits for transfers.
+//! What releases a stream that waits for transfers.
 
 use std::future::Future;
 use std::pin::Pin;
@@ -10,8 +10,18 @@ use std::time::Duration;
 use gpulane::{Context, Error, StreamGroup};
 use gpulane_testkit::Test;
 
+use crate::support::Kernels;
+
+const LEN: usize = 70_001;
+const DELAY: Duration = Duration::from_millis(20);
+
 pub fn tests() -> Vec<Test> {
     vec![
+        Test::any_gpu("held_streams::the_receivers_copy_releases_the_sender", || released_by_the_copy(0)),
+        Test::any_gpu("held_streams::so_does_that_of_a_copy_engine", || released_by_the_copy(0))
+            .env("GPULANE_COPY_ENGINES_ONLY", "1"),
+        Test::simulated("held_streams::so_does_that_of_another_gpu", "dgx1-v100", || released_by_the_copy(1)),
+        Test::any_gpu("held_streams::one_copy_does_not_release_a_sender_of_two", two_sends),
         Test::any_gpu("held_streams::the_watchdog_releases_a_stream_when_progress_is_stuck", watchdog),
         Test::any_gpu("held_streams::more_groups_than_a_stream_holds_all_complete", many_groups),
     ]
@@ -30,22 +40,74 @@ impl Wake for Trap {
     }
 }
 
-fn watchdog() {
-    let context = Context::open(0).unwrap();
-    let (worker, stream) = (context.worker().unwrap(), context.cuda().unwrap().default_stream());
+/// Stops the progress thread until the result is dropped.
+fn stop_progress() -> Sender<()> {
+    let worker = Context::host().unwrap().worker().unwrap();
     let peer = worker.connect(&worker.address().unwrap()).unwrap();
-    let mut sink = context.alloc::<u8>(8).unwrap();
     let ((entered, trapped), (let_go, exit)) = (channel(), channel());
     let waker = Waker::from(Arc::new(Trap { entered, exit: Mutex::new(exit) }));
     let mut bait = worker.recv(1, ());
     assert!(Pin::new(&mut bait).poll(&mut task::Context::from_waker(&waker)).is_pending());
     peer.send(1, ()).wait().unwrap();
     trapped.recv().unwrap();
+    let_go
+}
+
+fn released_by_the_copy(receiving_gpu: usize) {
+    let contexts = [0, receiving_gpu].map(|gpu| Context::open(gpu).unwrap());
+    let [producer, mut consumer] = contexts.each_ref().map(Kernels::load);
+    let [mut out, mut into] = contexts.each_ref().map(|context| context.alloc::<u8>(LEN).unwrap());
+    let listener = contexts[1].worker().unwrap().listen("127.0.0.1:0").unwrap();
+    let near = contexts[0].worker().unwrap().connect_to(listener.local_addr()).unwrap();
+    let far = listener.accept().wait().unwrap();
+    let stopped = stop_progress();
+    let mut groups = Vec::new();
+    for seed in 0..3 {
+        producer.fill(&mut out.as_view_mut(), seed, Duration::ZERO);
+        let send = StreamGroup::new(&producer.stream).send(&near, 1, &out).timeout(Duration::from_secs(10));
+        groups.push(send.commit().unwrap());
+        // The copy comes late, and the next step overwrites its source.
+        consumer.fill(&mut into.as_view_mut(), 9, DELAY);
+        groups.push(StreamGroup::new(&consumer.stream).recv(&far, 1, &mut into).commit().unwrap());
+        consumer.check(&into.as_view(), seed);
+    }
+    producer.stream.synchronize().unwrap();
+    drop(stopped);
+    // Had the watchdog released the stream, these would fail.
+    groups.into_iter().for_each(|group| drop(group.wait().unwrap()));
+    assert_eq!(consumer.mismatches(), 0);
+}
+
+fn two_sends() {
+    let context = Context::open(0).unwrap();
+    let worker = context.worker().unwrap();
+    let peer = worker.connect(&worker.address().unwrap()).unwrap();
+    let [producer, mut consumer] = [(); 2].map(|()| Kernels::load(&context));
+    let [mut out, mut into] = [(); 2].map(|()| context.alloc::<u8>(LEN).unwrap());
+    producer.fill(&mut out.as_view_mut(), 1, Duration::ZERO);
+    let sends =
+        StreamGroup::new(&producer.stream).send(&peer, 1, &out).send(&peer, 2, &out).commit().unwrap();
+    producer.fill(&mut out.as_view_mut(), 2, Duration::ZERO);
+    for tag in [1, 2] {
+        assert!(producer.is_held());
+        StreamGroup::new(&consumer.stream).recv(&peer, tag, &mut into).commit().unwrap().wait().unwrap();
+        consumer.check(&into.as_view(), 1);
+    }
+    sends.wait().unwrap();
+    assert_eq!(consumer.mismatches(), 0);
+}
+
+fn watchdog() {
+    let context = Context::open(0).unwrap();
+    let (worker, stream) = (context.worker().unwrap(), context.cuda().unwrap().default_stream());
+    let peer = worker.connect(&worker.address().unwrap()).unwrap();
+    let mut sink = context.alloc::<u8>(8).unwrap();
+    let stopped = stop_progress();
 
     let group = StreamGroup::new(&stream).recv(&peer, 2, &mut sink).timeout(Duration::from_millis(20));
     let committed = group.commit().unwrap();
     stream.synchronize().unwrap();
-    let_go.send(()).unwrap();
+    drop(stopped);
     // The stream has gone on, so a late message must not reach its buffer.
     drop(peer.send(2, vec![7u8; 8]));
     let error = committed.wait().unwrap_err();

@@ -47,6 +47,8 @@ impl State {
             return false;
         }
         let Some(pin) = conn.pin() else { return false };
+        // The sender's stream then goes on without the host.
+        let opener = lent.ticket.as_ref().and_then(|sender| sender.opener());
         let queue = || -> Result<_, CudaError> {
             if let Some(earlier) = earlier {
                 // The group's other transfers must not come to wait for the sender's stream.
@@ -55,7 +57,7 @@ impl State {
             }
             let piece = Piece { src: source.ptr, dst: op.span.ptr, len: op.segment as u64 };
             // SAFETY: the pin keeps the send buffer, and the stream's own order keeps the receive buffer.
-            unsafe { StreamCopy::queue(stream, piece, beacon) }
+            unsafe { StreamCopy::queue(stream, piece, beacon, opener) }
         };
         let (queued, job) =
             (queue(), Job { pin: Some(pin), ..Job::new(id, op.conn, Step::Landed { chunk: 0 }) });

@@ -8,7 +8,7 @@ use super::{Launch, Twin};
 use crate::error::{Error, Result, ensure};
 
 pub const TWINS: &[Twin] = &[
-    Twin { name: "gpulane_copy", params: &[136], run: copy },
+    Twin { name: "gpulane_copy", params: &[144], run: copy },
     Twin { name: "gpulane_atomics", params: &[8, 4, 8, 4], run: atomics },
 ];
 
@@ -26,8 +26,9 @@ fn element<T>(base: u64, index: u32) -> Result<u64> {
 fn copy(launch: &Launch) -> Result {
     let bytes = launch.param_bytes(0);
     let [table, finished, flag]: [u64; 3] = bytemuck::pod_read_unaligned(&bytes[..24]);
-    let [ticket, count, team_log2, _]: [u32; 4] = bytemuck::pod_read_unaligned(&bytes[24..40]);
-    let first: [Piece; 4] = bytemuck::pod_read_unaligned(&bytes[40..]);
+    let [ticket, count, team_log2, gate_value]: [u32; 4] = bytemuck::pod_read_unaligned(&bytes[24..40]);
+    let gate: u64 = bytemuck::pod_read_unaligned(&bytes[40..48]);
+    let first: [Piece; 4] = bytemuck::pod_read_unaligned(&bytes[48..]);
 
     ensure(covers(launch, count, team_log2), Error::LAUNCH_FAILED)?;
     ensure(table != 0 || count as usize <= first.len(), Error::LAUNCH_FAILED)?;
@@ -39,6 +40,9 @@ fn copy(launch: &Launch) -> Result {
     if launch.grid != [1, 1, 1] {
         // Blocks count themselves here. From any other start, the flag would come early.
         ensure(launch.atomic_u32(finished)?.load(Acquire) == 0, Error::LAUNCH_FAILED)?;
+    }
+    if gate != 0 {
+        signal(launch, gate, gate_value)?;
     }
     signal(launch, flag, ticket)
 }
