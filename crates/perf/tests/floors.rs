@@ -4,7 +4,8 @@ use std::process::Command;
 
 #[test]
 fn an_unknown_flag_is_named() {
-    let output = Command::new(env!("CARGO_BIN_EXE_gpulane-floors")).arg("--no-such-flag").output().unwrap();
+    let output =
+        Command::new(gpulane_testkit::program("gpulane-floors")).arg("--no-such-flag").output().unwrap();
     assert_eq!(output.status.code(), Some(2));
     assert!(String::from_utf8_lossy(&output.stderr).contains("--no-such-flag"));
 }
