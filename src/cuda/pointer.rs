@@ -17,7 +17,10 @@ const ALLOWED_HANDLE_TYPES: u32 = 14;
 const POOL: u32 = 17;
 
 /// Which allocator a pointer came from.
+///
+/// With the tag in a word of its own, a span is copied in whole fields. Copies that straddle fresh stores stall.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
 pub(crate) enum Class {
     Pageable,
     Pinned,

@@ -7,6 +7,7 @@ use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, UnifiedSlice,
 };
 
+use super::allocation::Allocation;
 use super::layout::Layout;
 use super::loan::Lender;
 use super::span::Span;
@@ -32,8 +33,23 @@ impl Description {
     }
 }
 
-/// The address and size of host memory. Like a [`Description`], no user can make one.
-pub struct Plain(pub(crate) u64, pub(crate) usize);
+/// Contiguous memory that is ready: ordinary host memory, or gpulane's own. Like a [`Description`], no user can make one.
+pub struct Plain<'a> {
+    pub(super) allocation: Option<&'a Arc<Allocation>>,
+    /// The offset in the allocation, or else the address.
+    pub(super) at: u64,
+    pub(super) len: usize,
+}
+
+impl Plain<'_> {
+    #[inline(always)]
+    pub(crate) fn span(self) -> Span {
+        match self.allocation {
+            Some(allocation) => Span::within(allocation.clone(), self.at, self.len),
+            None => Span::host(self.at, self.len),
+        }
+    }
+}
 
 /// Memory to send from. The request owns it, and hands it back when it ends.
 ///
@@ -67,10 +83,10 @@ pub trait RecvBuffer: SendBuffer {
     #[doc(hidden)]
     fn sink(&mut self) -> Result<Description>;
 
-    /// Its address and size, if it is ordinary host memory that it owns.
+    /// Its memory, if it owns it and that is plain. It takes a shorter path.
     #[doc(hidden)]
     #[inline(always)]
-    fn plain_sink(&mut self) -> Option<Plain> {
+    fn plain_sink(&mut self) -> Option<Plain<'_>> {
         None
     }
 }
@@ -116,8 +132,8 @@ impl<T: Pod + Send + Sync> RecvBuffer for Vec<T> {
     }
 
     #[inline(always)]
-    fn plain_sink(&mut self) -> Option<Plain> {
-        Some(Plain(self.as_mut_ptr() as u64, size_of_val(&self[..])))
+    fn plain_sink(&mut self) -> Option<Plain<'_>> {
+        Some(Plain { allocation: None, at: self.as_mut_ptr() as u64, len: size_of_val(&self[..]) })
     }
 }
 

@@ -13,7 +13,7 @@ use cudarc::driver::{
 };
 
 use super::allocation::Allocation;
-use super::buffer::{Description, GpuBuffer, RecvBuffer, SendBuffer, ready_to_read, ready_to_write};
+use super::buffer::{Description, GpuBuffer, Plain, RecvBuffer, SendBuffer, ready_to_read, ready_to_write};
 use super::kind::MemoryKind;
 use super::span::Span;
 use crate::cuda::{Marker, Stream, keeping_context};
@@ -183,6 +183,16 @@ impl<T: Pod> RecvBuffer for DeviceBuffer<T> {
     #[inline(always)]
     fn sink(&mut self) -> Result<Description> {
         self.source_exclusive()
+    }
+
+    #[inline(always)]
+    fn plain_sink(&mut self) -> Option<Plain<'_>> {
+        let is_ready = !*self.touched.get_mut();
+        is_ready.then(|| Plain {
+            allocation: Some(&self.owner),
+            at: self.offset,
+            len: self.slice.num_bytes(),
+        })
     }
 }
 

@@ -119,7 +119,7 @@ impl State {
     pub(super) fn on_offer(
         &mut self,
         id: ConnId,
-        head: frame::Offer,
+        head: &frame::Offer,
         payload: &[u8],
     ) -> Result<(), Violation> {
         let (channel, conn) = (Channel::decode(head.channel)?, &mut self.conns[id]);

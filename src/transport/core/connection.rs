@@ -176,8 +176,13 @@ impl State {
 
     #[inline]
     pub(super) fn send_with(&mut self, id: ConnId, head: impl Head, first: &[u8], second: &[u8]) {
+        self.send_parts(id, &[head.wire().as_bytes(), first, second]);
+    }
+
+    #[inline(always)]
+    pub(super) fn send_parts(&mut self, id: ConnId, parts: &[&[u8]]) {
         if let Some(conn) = self.conns.get_mut(id) {
-            conn.send(&[head.wire().as_bytes(), first, second]);
+            conn.send(parts);
             self.wrote(id);
         }
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use zerocopy::IntoBytes;
+
 use super::staged::Chunk;
 use super::{ConnId, OpId, Role, State};
 use crate::cuda::pointer::Class;
@@ -9,7 +11,7 @@ use crate::cuda::{AtomicEntry, Device, Engine, Piece, Pieces, Via};
 use crate::memory::{Allocation, Slot, Span, pair_up};
 use crate::topology::Protocol;
 use crate::transport::protocol::Why;
-use crate::transport::protocol::frame::{ChunkDone, Finish, Pushed, Status};
+use crate::transport::protocol::frame::{ChunkDone, Finish, Head, Pushed, Status};
 use crate::{Error, Result};
 
 pub(super) enum Step {
@@ -46,9 +48,12 @@ impl Job {
     }
 }
 
-pub(super) enum Answer {
-    Finish(Finish),
-    Pushed(Pushed),
+/// A frame that waits for the end of its batch, ready to be copied to the link.
+#[derive(Default)]
+pub(super) struct Answer {
+    conn: ConnId,
+    len: usize,
+    bytes: [u8; 1 + size_of::<Finish>()],
 }
 
 pub(super) enum Plan {
@@ -156,7 +161,10 @@ impl State {
         if any {
             self.reaping = false;
             let mut answers = std::mem::take(&mut self.answers);
-            answers.drain(..).for_each(|(conn, answer)| self.acknowledge(conn, answer));
+            answers
+                .iter()
+                .for_each(|answer| self.send_parts(answer.conn, &[&answer.bytes[..answer.len], &[], &[]]));
+            answers.clear();
             self.answers = answers;
         }
         any
@@ -164,13 +172,14 @@ impl State {
 
     /// Tells the peer that its data has moved. A batch of copies is answered in one burst: the atomic instructions
     /// between two answers would each wait for the last frame to reach the peer's core.
-    #[inline]
-    pub(super) fn acknowledge(&mut self, conn: ConnId, answer: Answer) {
-        match answer {
-            _ if self.reaping => self.answers.push((conn, answer)),
-            Answer::Finish(frame) => self.send(conn, frame),
-            Answer::Pushed(frame) => self.send(conn, frame),
+    #[inline(always)]
+    pub(super) fn acknowledge(&mut self, conn: ConnId, head: impl Head) {
+        if !self.reaping {
+            return self.send(conn, head);
         }
+        let (index, frame) = (self.answers.len(), head.wire());
+        self.answers.push(Answer { conn, len: size_of_val(&frame), ..Answer::default() });
+        self.answers[index].bytes[..size_of_val(&frame)].copy_from_slice(frame.as_bytes());
     }
 
     #[inline]
@@ -197,7 +206,7 @@ impl State {
                 return self.release(id);
             }
             Step::Pushed { reader, len } if running => {
-                self.acknowledge(conn, Answer::Pushed(Pushed { reader }));
+                self.acknowledge(conn, Pushed { reader });
                 if self.taken(id, len, Protocol::ZeroCopy).is_err() {
                     self.fail(id, Error::Aborted);
                 }

@@ -45,31 +45,31 @@ impl State {
         }
         let (frame, payload) = Frame::decode(bytes)?;
         match frame {
-            Frame::Eager(head) => self.on_eager(conn, head, payload)?,
+            Frame::Eager(&head) => self.on_eager(conn, head, payload)?,
             Frame::Offer(head) => self.on_offer(conn, head, payload)?,
-            Frame::Ready(head) => self.on_ready(conn, head.op),
-            Frame::Fetch(head) => self.on_fetch(conn, head)?,
-            Frame::Pushed(head) => self.on_pushed(conn, head.reader)?,
-            Frame::Chunk(head) => self.on_chunk(conn, head)?,
-            Frame::Data(head) => self.on_data(conn, head, payload)?,
-            Frame::Bulk(head) => self.on_bulk(conn, head)?,
-            Frame::ChunkDone(head) => self.on_chunk_done(conn, head)?,
-            Frame::Finish(head) => self.on_finish(conn, head)?,
-            Frame::Revoke(head) => self.on_revoke(conn, head)?,
-            Frame::Runs(head) => self.conns[conn].on_runs(head, payload)?,
-            Frame::Get(head) => self.on_get(conn, head)?,
-            Frame::Atomic(head) => self.on_atomic(conn, head)?,
-            Frame::Attach(head) => self.on_attach(conn, head.region)?,
-            Frame::Attached(head) => self.on_attached(conn, head)?,
-            Frame::Export(head) => self.conns[conn].on_export(head, payload)?,
-            Frame::Probe(head) => self.conns[conn].on_probe(head)?,
-            Frame::Release(head) => self.conns[conn].on_release(head.export),
-            Frame::Released(head) => self.conns[conn].on_released(head.export),
-            Frame::Credit(head) => self.conns[conn].credits.earn(head.bytes),
-            Frame::Flush(head) => {
+            Frame::Ready(&head) => self.on_ready(conn, head.op),
+            Frame::Fetch(&head) => self.on_fetch(conn, head)?,
+            Frame::Pushed(&head) => self.on_pushed(conn, head.reader)?,
+            Frame::Chunk(&head) => self.on_chunk(conn, head)?,
+            Frame::Data(&head) => self.on_data(conn, head, payload)?,
+            Frame::Bulk(&head) => self.on_bulk(conn, head)?,
+            Frame::ChunkDone(&head) => self.on_chunk_done(conn, head)?,
+            Frame::Finish(&head) => self.on_finish(conn, head)?,
+            Frame::Revoke(&head) => self.on_revoke(conn, head)?,
+            Frame::Runs(&head) => self.conns[conn].on_runs(head, payload)?,
+            Frame::Get(&head) => self.on_get(conn, head)?,
+            Frame::Atomic(&head) => self.on_atomic(conn, head)?,
+            Frame::Attach(&head) => self.on_attach(conn, head.region)?,
+            Frame::Attached(&head) => self.on_attached(conn, head)?,
+            Frame::Export(&head) => self.conns[conn].on_export(head, payload)?,
+            Frame::Probe(&head) => self.conns[conn].on_probe(head)?,
+            Frame::Release(&head) => self.conns[conn].on_release(head.export),
+            Frame::Released(&head) => self.conns[conn].on_released(head.export),
+            Frame::Credit(&head) => self.conns[conn].credits.earn(head.bytes),
+            Frame::Flush(&head) => {
                 self.send(conn, Finish { status: Status::Eager as u8, op: head.op, value: 0 })
             }
-            Frame::Close(head) => self.on_close(conn, head.graceful != 0),
+            Frame::Close(&head) => self.on_close(conn, head.graceful != 0),
         }
         Ok(())
     }

@@ -104,7 +104,7 @@ pub(super) struct State {
     engines: Vec<Engine<Job>>,
     /// Set while their ended copies are handled. Answers then wait here.
     reaping: bool,
-    answers: Vec<(ConnId, Answer)>,
+    answers: Vec<Answer>,
     /// Copies that were queued on a user's stream.
     on_stream: VecDeque<(StreamCopy, Job)>,
     /// Ops that wait for the work on a stream.

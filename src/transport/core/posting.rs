@@ -2,7 +2,7 @@
 
 use super::op::Phase;
 use super::{ConnId, MessageId, Op, OpId, Outcome, Role, State};
-use crate::memory::{Plain, Span};
+use crate::memory::Plain;
 use crate::transport::protocol::TagFilter;
 use crate::transport::protocol::frame::Status;
 
@@ -14,17 +14,12 @@ impl State {
         self.match_recv(id, filter, endpoint)
     }
 
-    /// The same for a tagged receive into host memory that its request owns.
+    /// The same for a tagged receive into plain memory that its request owns.
     #[inline(never)]
-    pub fn post_plain_recv(
-        &mut self,
-        Plain(ptr, len): Plain,
-        filter: TagFilter,
-        endpoint: Option<ConnId>,
-    ) -> OpId {
+    pub fn post_plain_recv(&mut self, sink: Plain, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
         let id = self.ops.insert_with(
             #[inline(always)]
-            || Op::of(Role::Recv, Span::host(ptr, len), true),
+            || Op::of(Role::Recv, sink.span(), true),
         );
         self.post_or_match(id, false, filter, endpoint)
     }

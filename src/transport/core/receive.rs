@@ -3,7 +3,7 @@
 use slotmap::Key;
 
 use super::arrival::{Body, Offered};
-use super::copies::{Answer, Job, Plan, Step};
+use super::copies::{Job, Plan, Step};
 use super::mapping::Far;
 use super::op::Phase;
 use super::outgoing::device_of;
@@ -222,7 +222,7 @@ impl State {
             self.conns[conn].counters.count_received(len, protocol, whole);
             if answer {
                 let finish = Finish { status: Status::of(Ok(protocol)) as u8, op: sender, value: len as u64 };
-                self.acknowledge(conn, Answer::Finish(finish));
+                self.acknowledge(conn, finish);
             }
         }
         if whole {

@@ -3,7 +3,7 @@
 //! `op` names a request of the side that sends data or asks for something, and `reader` one of the side that receives.
 //! `export` and `offset` name mapped memory, and export 0 is none. `device` is the frame's sender's sys_device.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Violation;
 use crate::topology::{PeerSysDevice, Protocol};
@@ -153,7 +153,7 @@ macro_rules! frames {
         $(
             $(#[$doc])*
             #[repr(C, packed)]
-            #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+            #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
             pub(crate) struct $name { $(pub $field: $type),* }
 
             impl Head for $name {
@@ -162,15 +162,15 @@ macro_rules! frames {
         )*
 
         #[derive(Debug)]
-        pub(crate) enum Frame { $($name($name)),* }
+        pub(crate) enum Frame<'a> { $($name(&'a $name)),* }
 
-        impl Frame {
+        impl<'a> Frame<'a> {
             /// The head, and the payload.
             #[inline(always)]
-            pub fn decode(bytes: &[u8]) -> Result<(Self, &[u8]), Violation> {
+            pub fn decode(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), Violation> {
                 let (kind, rest) = bytes.split_first().ok_or("an empty frame")?;
                 match kind {
-                    $($kind => $name::read_from_prefix(rest).map(|(head, rest)| (Self::$name(head), rest)).ok(),)*
+                    $($kind => $name::ref_from_prefix(rest).map(|(head, rest)| (Self::$name(head), rest)).ok(),)*
                     _ => return Err("an unknown kind of frame"),
                 }
                 .ok_or("a frame that is cut short")
