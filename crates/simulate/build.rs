@@ -14,6 +14,12 @@ const LIBRARIES: &[&str] = &["sim", "sim-nvml", "preload"];
 fn main() -> Result<(), Box<dyn Error>> {
     let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..").canonicalize()?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
+    if env::var_os("CARGO_CFG_MIRI").is_some() {
+        // Miri can neither build nor load them.
+        LIBRARIES.iter().try_for_each(|name| fs::write(out.join(format!("{name}.so")), []))?;
+        println!("cargo::rustc-env=EMBEDDED_DIGEST=none");
+        return Ok(());
+    }
     let built = build(&workspace, &out)?;
 
     let mut digest = DefaultHasher::new();
