@@ -6,6 +6,7 @@
 #[macro_use]
 mod support;
 
+mod captures;
 mod devices;
 mod kernels;
 mod memory;
@@ -16,6 +17,7 @@ mod streams;
 
 fn main() {
     let families = [
+        captures::tests(),
         devices::tests(),
         kernels::tests(),
         memory::tests(),

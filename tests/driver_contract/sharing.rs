@@ -9,7 +9,7 @@ use gpulane_testkit::{Channel, Peer, Test};
 use crate::support::*;
 
 pub fn tests() -> Vec<Test> {
-    tests!(any_gpu:
+    let mut tests = tests!(any_gpu:
         a_handle_covers_its_whole_allocation_and_opens_are_counted,
         a_process_cannot_open_its_own_handle,
         default_pool_memory_cannot_be_exported,
@@ -17,7 +17,12 @@ pub fn tests() -> Vec<Test> {
         a_descriptor_carries_a_chunk_and_keeps_it_alive,
         a_descriptor_carries_a_pool,
         an_event_orders_two_processes,
-    )
+        an_imported_chunk_needs_no_context_and_holds_no_descriptor,
+    );
+    tests.extend(tests!(simulated "h100-1": a_larger_pool_allocation_crashes_its_importer));
+    let large = tests!(any_gpu: a_pool_allocation_of_5_gib_is_imported, destroying_an_exported_pool_gives_its_memory_back);
+    tests.extend(large.into_iter().map(Test::alone));
+    tests
 }
 
 /// Sends one of the driver's 64-byte handles.
@@ -127,11 +132,78 @@ fn a_descriptor_carries_a_chunk_and_keeps_it_alive() {
     peer.send(&descriptor.as_raw_fd());
 }
 
+fn an_imported_chunk_needs_no_context_and_holds_no_descriptor() {
+    enter(0);
+    let chunk = chunk(0, POSIX_FD);
+    let (descriptor, address) = (export_chunk(chunk), map(0, &[chunk]));
+    set(address, 6, 8);
+    let mut peer = Peer::spawn(|parent| {
+        ok!(cuInit(0));
+        let (descriptor, open) =
+            (parent.recv::<i32>(), || std::fs::read_dir("/proc/self/fd").unwrap().count());
+        let before = open();
+        let chunk = get!(cuMemImportFromShareableHandle(descriptor as usize as *mut c_void, POSIX_FD));
+        // SAFETY: it was inherited, and nothing else owns it.
+        drop(unsafe { OwnedFd::from_raw_fd(descriptor) });
+        assert_eq!(open(), before - 1);
+        enter(0);
+        assert_eq!(download(map(0, &[chunk]), 8), [6; 8]);
+    });
+    peer.send(&descriptor.as_raw_fd());
+}
+
+fn export_pool(pool: CUmemoryPool) -> OwnedFd {
+    inheritable(|descriptor| ok!(cuMemPoolExportToShareableHandle(descriptor, pool, POSIX_FD, 0)))
+}
+
+/// Whether another process survives importing a pool allocation of this size.
+fn is_imported(len: usize) -> bool {
+    enter(0);
+    let pool = exportable_pool(0);
+    let (descriptor, address) = (export_pool(pool), get!(cuMemAllocFromPoolAsync(len, pool, null_mut())));
+    ok!(cuCtxSynchronize());
+    let mut peer = Peer::spawn(|parent| {
+        enter(0);
+        let pool =
+            get!(cuMemPoolImportFromShareableHandle(parent.recv::<usize>() as *mut c_void, POSIX_FD, 0));
+        let mut ticket = receive(parent);
+        ok!(cuMemFree_v2(get!(cuMemPoolImportPointer(pool, &mut ticket))));
+    });
+    peer.send(&descriptor.as_raw_fd());
+    send(&mut peer, get!(cuMemPoolExportPointer(address)));
+    peer.wait().success()
+}
+
+fn a_pool_allocation_of_5_gib_is_imported() {
+    assert!(is_imported(5 << 30));
+}
+
+fn a_larger_pool_allocation_crashes_its_importer() {
+    assert!(!is_imported(6 << 30));
+}
+
+fn destroying_an_exported_pool_gives_its_memory_back() {
+    enter(0);
+    let (before, pool) = (free_memory(), exportable_pool(0));
+    let (descriptor, address) =
+        (export_pool(pool), get!(cuMemAllocFromPoolAsync(1024 * MIB, pool, null_mut())));
+    get!(cuMemPoolExportPointer(address));
+    ok!(cuMemFreeAsync(address, null_mut()));
+    ok!(cuCtxSynchronize());
+    ok!(cuMemPoolTrimTo(pool, 0));
+    let kept = before.saturating_sub(free_memory());
+    println!("the trimmed pool keeps {} MiB", kept / MIB);
+    // CUDA's manual says that such a pool does not shrink, but a driver is free to do better.
+    assert!(kept >= 1024 * MIB || !gpulane_testkit::is_simulated());
+    drop(descriptor);
+    ok!(cuMemPoolDestroy(pool));
+    assert!(free_memory() + 64 * MIB >= before);
+}
+
 fn a_descriptor_carries_a_pool() {
     enter(0);
     let pool = exportable_pool(0);
-    let descriptor =
-        inheritable(|descriptor| ok!(cuMemPoolExportToShareableHandle(descriptor, pool, POSIX_FD, 0)));
+    let descriptor = export_pool(pool);
     let address = get!(cuMemAllocFromPoolAsync(1000, pool, null_mut()));
     set(address, 4, 1000);
     let mut peer = Peer::spawn(|parent| {

@@ -28,6 +28,8 @@ pub fn tests() -> Vec<Test> {
         a_raised_error_releases_waiting_streams,
         peer_writes_are_lost_in_every_process,
         pinned_memory_can_be_limited,
+        pool_and_vmm_memory_crosses_gpus_only_by_the_peer_call,
+        write_combined_memory_has_another_address_on_the_gpu,
     );
     tests.extend(tests!(simulated "no-p2p-2": gpus_without_peer_access_share_nothing));
     tests.extend(tests!(simulated "mig-a100": slices_share_a_bus_id_and_nothing_else));
@@ -265,4 +267,24 @@ fn pinned_memory_can_be_limited() {
     assert_eq!((sim_control::pinned_bytes(), code!(cuMemHostAlloc(&mut null_mut(), 1, 0))), (MIB as u64, 2));
     ok!(cuMemFreeHost(first as *mut _));
     pinned(MIB);
+}
+
+fn pool_and_vmm_memory_crosses_gpus_only_by_the_peer_call() {
+    let (first, sources) = (enter(0), [get!(cuMemAllocAsync(8, null_mut())), map(0, &[chunk(0, NO_HANDLE)])]);
+    sources.iter().for_each(|&source| set(source, 3, 8));
+    let (second, destination) = (enter(1), allocate(8));
+    ok!(cuCtxEnablePeerAccess(first, 0));
+    for source in sources {
+        set(destination, 0, 8);
+        assert_eq!(code!(cuMemcpyAsync(destination, source, 8, null_mut())), 1);
+        ok!(cuMemcpyPeerAsync(destination, second, source, first, 8, null_mut()));
+        assert_eq!(download(destination, 8), [3; 8]);
+    }
+}
+
+fn write_combined_memory_has_another_address_on_the_gpu() {
+    enter(0);
+    let host = get!(cuMemHostAlloc(8, 7));
+    assert_ne!(get!(cuMemHostGetDevicePointer_v2(host, 0)), host as u64);
+    assert_eq!(Fill::load().run(host as u64, 8, 0), 700);
 }

@@ -9,7 +9,7 @@ use gpulane_testkit::Test;
 use crate::support::*;
 
 pub fn tests() -> Vec<Test> {
-    tests!(any_gpu:
+    let mut tests = tests!(any_gpu:
         work_runs_later_and_in_order,
         an_event_orders_two_streams,
         the_legacy_stream_waits_for_blocking_streams_only,
@@ -18,7 +18,10 @@ pub fn tests() -> Vec<Test> {
         freeing_unregistering_and_loading_wait_for_every_stream,
         allocating_waits_for_no_stream,
         streams_tell_their_context_priority_and_capture,
-    )
+    );
+    let queues = Test::any_gpu("streams::waiting_streams_hold_the_hardware_queues", queues_are_held);
+    tests.push(queues.env("CUDA_DEVICE_MAX_CONNECTIONS", "2"));
+    tests
 }
 
 fn word() -> u64 {
@@ -110,10 +113,12 @@ fn a_pageable_source_may_be_reused_at_once() {
 fn freeing_unregistering_and_loading_wait_for_every_stream() {
     enter(0);
     let (stream, device, mut bytes) = (stream(), allocate(4 * MIB), vec![0u8; MIB]);
+    let bytes_side_by_side = [allocate(1), allocate(1)];
     let host = bytes.as_mut_ptr().cast();
     ok!(cuMemHostRegister_v2(host, MIB, 0));
-    let calls: [(&str, &dyn Fn()); 3] = [
+    let calls: [(&str, &dyn Fn()); 4] = [
         ("cuMemFree", &|| ok!(cuMemFree_v2(device))),
+        ("cuMemFree of one byte", &|| ok!(cuMemFree_v2(bytes_side_by_side[1]))),
         ("cuMemHostUnregister", &|| ok!(cuMemHostUnregister(host))),
         ("cuModuleLoadData", &|| _ = Fill::load()),
     ];
@@ -161,4 +166,24 @@ fn streams_tell_their_context_priority_and_capture() {
     ok!(cuGraphDestroy(graph));
     ok!(cuStreamSynchronize(stream));
     assert_eq!((capturing(), download(device, 8)), (false, vec![1; 8]));
+}
+
+fn queues_are_held() {
+    enter(0);
+    let (fill, memory, gate, urgent) =
+        (Fill::load(), allocate(8), Gate::new(), get!(cuStreamCreateWithPriority(1, -5)));
+    assert_eq!(fill.run(memory, 8, 0), 0);
+    let with_one_more_waiting = || {
+        let waiting = stream();
+        gate.hold(waiting);
+        assert_eq!(fill.launch(waiting, memory, 8, 0), 0);
+        sleep(4 * A_WHILE);
+        assert_eq!(fill.launch(urgent, memory, 8, 0), 0);
+        sleep(10 * A_WHILE);
+        code!(cuStreamQuery(urgent))
+    };
+    let queries = [with_one_more_waiting(), with_one_more_waiting()];
+    gate.open();
+    ok!(cuCtxSynchronize());
+    assert_eq!(queries, [0, 600]);
 }

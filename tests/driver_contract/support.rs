@@ -241,3 +241,19 @@ impl Gate {
 
 /// Long enough for work that is wrongly free to run to have done so.
 pub const A_WHILE: Duration = Duration::from_millis(50);
+
+pub const GLOBAL: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+pub const THREAD_LOCAL: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+pub const RELAXED: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+
+/// Runs `work` while `stream` captures, and gives its result with that of ending the capture.
+pub fn capturing<T>(stream: CUstream, mode: CUstreamCaptureMode, work: impl FnOnce() -> T) -> (T, u32) {
+    ok!(cuStreamBeginCapture_v2(stream, mode));
+    (work(), code!(cuStreamEndCapture(stream, &mut null_mut())))
+}
+
+/// Sets this thread's capture mode, and gives the earlier one.
+pub fn exchange_mode(mut mode: CUstreamCaptureMode) -> CUstreamCaptureMode {
+    ok!(cuThreadExchangeStreamCaptureMode(&mut mode));
+    mode
+}

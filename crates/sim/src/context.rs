@@ -10,6 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::abi::Handle;
 use crate::error::{Error, Result, ensure};
 use crate::handles;
+use crate::queues::Queues;
 use crate::stream::{Marker, Stream};
 
 /// Never freed, since a destroyed context may stay current on any thread.
@@ -26,6 +27,7 @@ pub struct Context {
     pub limits: Mutex<BTreeMap<u32, usize>>,
     /// The contexts whose memory this one's kernels may touch.
     pub peers: RwLock<BTreeSet<Handle>>,
+    pub queues: Queues,
     active: AtomicBool,
     /// Held for writing by a call that has stopped the device.
     stopped: RwLock<()>,
@@ -53,6 +55,7 @@ impl Context {
             cache_config: AtomicU32::default(),
             limits: Mutex::default(),
             peers: RwLock::default(),
+            queues: Queues::default(),
             active: AtomicBool::new(!is_primary),
             stopped: RwLock::default(),
             sticky_error: AtomicU32::default(),

@@ -81,6 +81,7 @@ impl Driver {
             eprintln!("simulated CUDA driver: {reason}");
             Error::NO_DEVICE
         })?;
+        std::sync::LazyLock::force(&crate::queues::COUNT);
         let visible = visible::select(&machine.gpus)?;
         let sizes = machine.gpus.iter().map(|gpu| gpu.memory_bytes).collect();
         let ledger = Ledger::join(&directory, sizes).inspect_err(|_| {

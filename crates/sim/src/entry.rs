@@ -68,6 +68,7 @@ pub fn with_per_thread_default(call: impl FnOnce() -> u32) -> u32 {
 
 pub fn enter(entry: &Entry, body: impl FnOnce() -> Result) -> u32 {
     let allowed = entry.probe.pass().and(ensure(!ON_STREAM_THREAD.get(), Error::NOT_PERMITTED));
+    let allowed = allowed.and_then(|()| crate::capture::check_call(entry.name));
     allowed.and_then(|()| body()).map_or_else(|error| error.0, |()| 0)
 }
 

@@ -8,6 +8,7 @@ mod entry;
 
 mod abi;
 mod api;
+mod capture;
 mod context;
 mod driver;
 mod error;
@@ -16,5 +17,6 @@ mod kernels;
 mod ledger;
 mod memory;
 mod ptx;
+mod queues;
 mod stream;
 mod visible;

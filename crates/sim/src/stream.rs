@@ -97,6 +97,10 @@ impl Stream {
         Arc::ptr_eq(self, self.context.legacy_stream())
     }
 
+    pub fn check_legacy_use(self: &Arc<Self>) -> Result {
+        if self.is_legacy() { crate::capture::check_legacy_use(self.context) } else { Ok(()) }
+    }
+
     /// The work of other streams that new work must follow: the legacy stream and the blocking
     /// streams of its context wait for each other.
     fn implicit_dependencies(self: &Arc<Self>) -> Vec<Marker> {
@@ -114,6 +118,7 @@ impl Stream {
 
     /// The point that all work queued so far precedes.
     pub fn mark(self: &Arc<Self>) -> Result<Marker> {
+        self.check_legacy_use()?;
         self.implicit_dependencies().into_iter().try_for_each(|marker| self.follow(marker))?;
         Ok(self.end())
     }
@@ -142,6 +147,7 @@ impl Stream {
             self.swap_capture(Capture::Invalidated);
             return Err(Error::STREAM_CAPTURE_UNSUPPORTED);
         }
+        self.check_legacy_use()?;
         let mut markers = if self.is_legacy() { self.implicit_dependencies() } else { Vec::new() };
         markers.extend(self.pending());
         Ok(markers)
@@ -190,7 +196,8 @@ impl Stream {
             };
             drop(queue);
             std::thread::sleep(Duration::from_nanos(DELAY_NS.load(SeqCst)));
-            if let Err(error) = self.context.check().and_then(|()| work()) {
+            let turn = poll_until(self.context, || self.context.queues.has_free());
+            if let Err(error) = turn.and(self.context.check()).and_then(|()| work()) {
                 self.context.fault(error);
             }
             queue = self.queue.lock();

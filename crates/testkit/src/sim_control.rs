@@ -87,6 +87,11 @@ pub fn restore_peer_writes(first: usize, second: usize) {
     set_lossy(first, second, false);
 }
 
+/// Makes writes from one GPU into another's pool memory succeed without effect, while other memory works.
+pub fn lose_pool_writes() {
+    call!(gpulaneSimLosePoolWrites());
+}
+
 /// How many imported allocations are mapped: from IPC handles, pools and descriptors.
 pub fn open_imports() -> u64 {
     init();

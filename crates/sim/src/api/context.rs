@@ -22,6 +22,7 @@ fn create(driver: &Driver, out: Out<Handle>, flags: u32, device: i32) -> Result 
 }
 
 fn synchronize(context: &Context) -> Result {
+    crate::capture::check_context_wait(context)?;
     context.synchronize();
     context.check()
 }

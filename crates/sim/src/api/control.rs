@@ -6,7 +6,7 @@ use super::host::{PINNED_LIMIT, pinned_bytes};
 use crate::abi::{Out, Text};
 use crate::entry::Probe;
 use crate::error::{Error, Result, ensure};
-use crate::memory::Region;
+use crate::memory::{LOSE_POOL_WRITES, Region};
 use crate::stream::DELAY_NS;
 
 /// The probes of a function in all its versions: `cuMemAlloc` also means `cuMemAlloc_v2`.
@@ -38,6 +38,11 @@ api! {
 
     fn gpulaneSimLosePeerWrites(from: i32, to: i32, lose: i32) |driver| {
         driver.ledger.set_loses_writes(driver.device(from)?.gpu, driver.device(to)?.gpu, lose != 0);
+        Ok(())
+    }
+
+    fn gpulaneSimLosePoolWrites() {
+        LOSE_POOL_WRITES.store(true, SeqCst);
         Ok(())
     }
 

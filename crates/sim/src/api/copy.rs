@@ -17,9 +17,11 @@ const STAGING_BYTES: u64 = 64 << 10;
 enum Claim {
     Host,
     Device,
+    /// Device memory, in a call that names its context.
+    Peer,
     Unified,
 }
-use Claim::{Device, Host, Unified};
+use Claim::{Device, Host, Peer, Unified};
 
 /// Rows of `width` bytes.
 #[derive(Clone, Copy)]
@@ -56,7 +58,7 @@ impl Side {
             return Ok(Self { host, pitch, region: Some(region) });
         }
         let unknown = !driver.space.is_device_address(address) && driver.space.find(address).is_none();
-        ensure(unknown && claim != Device && address != 0, Error::INVALID_VALUE)?;
+        ensure(unknown && matches!(claim, Host | Unified) && address != 0, Error::INVALID_VALUE)?;
         Ok(Self { host: address, pitch, region: None })
     }
 
@@ -82,6 +84,15 @@ impl Side {
     }
 }
 
+/// Pool and VMM memory belongs to no context. Between two GPUs, a copy that names none cannot be staged, so the
+/// stream's GPU must reach both ends.
+fn needs_peer_call(stream: &Stream, ends: [&Side; 2]) -> bool {
+    let regions = || ends.iter().filter_map(|end| end.region.as_ref());
+    matches!(ends.map(Side::gpu), [Some(to), Some(from)] if to != from)
+        && regions().any(|region| region.context().is_none())
+        && regions().any(|region| region.kernel_rights(stream.context) == rights::NONE)
+}
+
 /// Each end is an address, a claim and a pitch. With no stream, it is one of the synchronous forms.
 fn copy(
     driver: &'static Driver,
@@ -93,8 +104,10 @@ fn copy(
     if shape.width == 0 || shape.height == 0 {
         return Ok(());
     }
+    let is_peer_call = to.1 == Peer;
     let to = Side::new(driver, &stream, to, shape, rights::READ_WRITE)?;
     let mut from = Side::new(driver, &stream, from, shape, rights::READ)?;
+    ensure(is_peer_call || !needs_peer_call(&stream, [&to, &from]), Error::INVALID_VALUE)?;
 
     let bytes = shape.width * shape.height;
     let staged = from.region.is_none() && to.gpu().is_some() && bytes <= STAGING_BYTES;
@@ -116,7 +129,7 @@ fn copy(
 
     let done = stream.submit(move || {
         let _staging = staging;
-        if !from.gpu().zip(to.gpu()).is_some_and(|(from, to)| driver.ledger.loses_writes(from, to)) {
+        if !from.gpu().zip(to.region.as_ref()).is_some_and(|(gpu, to)| to.loses_writes_from(driver, gpu)) {
             // SAFETY: pageable memory is either our staging, or the caller's while it waits below.
             unsafe { to.copy_from(&from, shape) };
         }
@@ -223,14 +236,14 @@ api! {
         to: u64, to_context: Handle, from: u64, from_context: Handle, len: u64,
     ) |driver| {
         driver.context(to_context).and(driver.context(from_context))?;
-        linear(driver, (to, Device), (from, Device), len, None)
+        linear(driver, (to, Peer), (from, Peer), len, None)
     }
 
     fn cuMemcpyPeerAsync | cuMemcpyPeerAsync_ptsz(
         to: u64, to_context: Handle, from: u64, from_context: Handle, len: u64, stream: Handle,
     ) |driver| {
         driver.context(to_context).and(driver.context(from_context))?;
-        linear(driver, (to, Device), (from, Device), len, Some(stream))
+        linear(driver, (to, Peer), (from, Peer), len, Some(stream))
     }
 
     fn cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds(description: In<Copy2d>) |driver| {

@@ -32,7 +32,16 @@ fn attribute(gpu: &Gpu, attribute: u32) -> Result<i32> {
         81 | 97 => 96 << 10,                 // shared memory of a multiprocessor
         87 => 2,                             // single to double precision ratio
         119 => handle_type::POSIX_FD as i32, // handle types of pools
-        134 => -1,                           // NUMA node of the host
+        117 => 1,                            // the host can flush remote writes
+        118 => {
+            if gpu.compute_capability.0 >= 9 {
+                100
+            } else {
+                0
+            }
+        } // remote writes are in order for the owner
+        133 => (*crate::queues::IS_MPS_CLIENT).into(),
+        134 => -1, // NUMA node of the host
         // Overlap, mapped host memory, concurrent kernels, ECC, unified addressing, priorities, L1
         // caching, managed memory, pre-emption, host pointers for registered memory, cooperative
         // launch, host registration.

@@ -12,7 +12,7 @@ use crate::driver::Driver;
 use crate::error::{Error, Result, ensure};
 use crate::ledger::{Block, Purpose};
 use crate::memory::{Mapping, PAGE};
-use crate::stream::{Marker, poll_until, readiness};
+use crate::stream::{Capture, Marker, poll_until, readiness};
 
 /// `CUevent_flags`.
 const DISABLE_TIMING: u32 = 2;
@@ -30,6 +30,7 @@ pub struct Event {
 struct Record {
     marker: Marker,
     time: Option<Arc<OnceLock<Instant>>>,
+    captured: bool,
 }
 
 /// The state of an interprocess event.
@@ -66,6 +67,11 @@ impl Event {
         self.last.lock().as_ref().map(|record| record.marker.clone())
     }
 
+    /// Whether its last record was in a capture, if it has one.
+    fn is_captured(&self) -> Option<bool> {
+        self.last.lock().as_ref().map(|record| record.captured)
+    }
+
     fn time(&self) -> Result<Instant> {
         let time = self.last.lock().clone().and_then(|record| record.time).ok_or(Error::INVALID_HANDLE)?;
         time.get().copied().ok_or(Error::NOT_READY)
@@ -91,7 +97,7 @@ fn record(driver: &Driver, event: Handle, stream: Handle) -> Result {
         }),
         None => stream.mark(),
     }?;
-    *event.last.lock() = Some(Record { marker, time });
+    *event.last.lock() = Some(Record { marker, time, captured: stream.capture() != Capture::None });
     Ok(())
 }
 
@@ -105,6 +111,7 @@ api! {
     fn cuEventCreate(out: Out<Handle>, flags: u32) |driver| {
         let (context, timed, interprocess) =
             (driver.current()?, flags & DISABLE_TIMING == 0, flags & INTERPROCESS != 0);
+        context.wait_while_stopped();
         ensure(flags <= ALL_FLAGS && !(timed && interprocess), Error::INVALID_VALUE)?;
         let share = || Shared::new(driver.ledger.allocate(Purpose::Event, context.gpu, PAGE)?);
         let event =
@@ -128,6 +135,7 @@ api! {
 
     fn cuEventQuery(event: Handle) |driver| {
         let event = driver.events.get(event)?;
+        ensure(event.is_captured() != Some(true), Error::CAPTURED_EVENT)?;
         let complete = match &event.shared {
             Some(shared) => shared.watch()(),
             None => event.marker().is_none_or(|marker| marker.is_reached()),
@@ -147,6 +155,11 @@ api! {
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, _flags: u32) |driver| {
         let (stream, event) = (driver.stream(stream)?, driver.events.get(event)?);
         let context = stream.context;
+        stream.check_legacy_use()?;
+        if stream.capture() != Capture::None && event.is_captured() == Some(false) {
+            stream.swap_capture(Capture::Invalidated);
+            return Err(Error::STREAM_CAPTURE_ISOLATION);
+        }
         match event.shared.as_ref().map(Shared::watch) {
             Some(complete) => stream.submit(move || poll_until(context, complete)).map(drop),
             None => event.marker().map_or(Ok(()), |marker| stream.follow(marker)),

@@ -90,8 +90,9 @@ api! {
 
     fn cuMemHostGetDevicePointer_v2(device: Out<u64>, host: u64, flags: u32) |driver| {
         driver.current()?;
-        ensure(flags == 0 && driver.space.span(host, 1, Region::is_host).is_some(), Error::INVALID_VALUE)?;
-        device.set(host)
+        let span = driver.space.span(host, 1, Region::is_host).filter(|_| flags == 0).ok_or(Error::INVALID_VALUE)?;
+        // The other address of write-combined memory is not modelled: it only differs.
+        device.set(host | u64::from(span.region.is_write_combined()) << 62)
     }
 
     fn cuMemHostGetFlags(out: Out<u32>, host: u64) |driver| {

@@ -12,7 +12,7 @@ use crate::driver::Driver;
 use crate::error::{Error, Result, ensure};
 use crate::ledger::Purpose;
 use crate::memory::{Kind, Mapping, Pool, Region};
-use crate::stream::{Stream, poll_until};
+use crate::stream::{Capture, Stream, poll_until};
 
 /// What freed memory is overwritten with, and how much of it, so that huge allocations stay sparse.
 const POISON: u8 = 0xDD;
@@ -20,8 +20,17 @@ const POISON_LIMIT: u64 = 64 << 20;
 /// A real pool reuses memory whose free is still queued. This one waits for it, at most this long.
 const FREE_PATIENCE: Duration = Duration::from_secs(5);
 
+/// The real driver cannot import a larger allocation, and crashes.
+const LARGEST_IMPORT: u64 = 5248 << 20;
+
+/// On a capturing stream, an allocation or a free is part of the graph.
+fn check_capture(stream: &Stream) -> Result {
+    if stream.capture() == Capture::None { crate::capture::check_unsafe_call() } else { Ok(()) }
+}
+
 fn allocate(driver: &Driver, pool: Arc<Pool>, len: u64, stream: &Arc<Stream>) -> Result<u64> {
     ensure(!pool.imported, Error::NOT_PERMITTED)?;
+    check_capture(stream)?;
     if len == 0 {
         return Ok(0);
     }
@@ -96,6 +105,7 @@ api! {
 
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: u64, stream: Handle) |driver| {
         let stream = driver.stream(stream)?;
+        check_capture(&stream)?;
         if address == 0 {
             return Ok(());
         }
@@ -228,6 +238,10 @@ api! {
         let (block, [len, serial]) = driver.ledger.redeem(ticket.get()?, Purpose::Pooled)?;
         let same_pool = pool.identity.as_ref().is_some_and(|identity| identity.serial() == serial);
         ensure(pool.imported && same_pool && (1..=block.size()).contains(&len), Error::INVALID_VALUE)?;
+        if len > LARGEST_IMPORT {
+            eprintln!("simulated CUDA driver: importing a pool allocation of {len} bytes crashes the real one");
+            std::process::abort();
+        }
         let (storage, kind) = (block.map()?, Kind::Pooled { pool, block: Some(block), lease: None });
         address.set_with(|| Ok(driver.space.add_device(len, storage, kind)?.start))
     }

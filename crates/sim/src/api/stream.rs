@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use super::context::PRIORITIES;
 use crate::abi::{Handle, Out, rights};
+use crate::capture;
 use crate::context::Context;
 use crate::driver::Driver;
 use crate::error::{Error, Result, ensure};
@@ -67,7 +68,7 @@ fn wait_value(driver: &Driver, stream: Handle, address: u64, bytes: u64, value: 
     };
     let shift = 64 - 8 * bytes;
     let reached = move || holds(word.load() << shift, value << shift, u64::MAX << shift);
-    stream.submit(move || poll_until(context, reached)).map(drop)
+    stream.submit(move || context.queues.hold_during(|| poll_until(context, reached))).map(drop)
 }
 
 fn write_value(driver: &'static Driver, stream: Handle, address: u64, bytes: u64, value: u64) -> Result {
@@ -170,17 +171,13 @@ api! {
         write_value(driver, stream, at, 8, value)
     }
 
-    fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, _mode: u32) |driver| {
-        let stream = driver.stream(stream)?;
-        ensure(!stream.is_legacy(), Error::STREAM_CAPTURE_UNSUPPORTED)?;
-        ensure(stream.capture() == Capture::None, Error::ILLEGAL_STATE)?;
-        stream.swap_capture(Capture::Active);
-        Ok(())
+    fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: u32) |driver| {
+        capture::begin(driver.stream(stream)?, mode)
     }
 
     fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Handle, graph: Out<Handle>) |driver| {
         graph.set_optional(0);
-        match driver.stream(stream)?.swap_capture(Capture::None) {
+        match capture::end(&driver.stream(stream)?) {
             Capture::None => Err(Error::ILLEGAL_STATE),
             Capture::Active => graph.set_with(|| Ok(driver.graphs.add(()))),
             Capture::Invalidated => Err(Error::STREAM_CAPTURE_INVALIDATED),
@@ -188,13 +185,20 @@ api! {
     }
 
     fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Handle, status: Out<u32>) |driver| {
-        status.set(driver.stream(stream)?.capture() as u32)
+        let stream = driver.stream(stream)?;
+        let blocked = stream.is_legacy() && capture::blocks_legacy_stream(stream.context);
+        ensure(!blocked, Error::STREAM_CAPTURE_IMPLICIT)?;
+        status.set(stream.capture() as u32)
     }
 
     fn cuThreadExchangeStreamCaptureMode(mode: Out<u32>) |_driver| {
-        thread_local!(static MODE: std::cell::Cell<u32> = const { std::cell::Cell::new(0) });
         // SAFETY: this argument also brings the new mode in.
-        mode.set(MODE.replace(unsafe { mode.get() }?))
+        mode.set(capture::exchange_mode(unsafe { mode.get() }?)?)
+    }
+
+    fn cuFlushGPUDirectRDMAWrites(target: u32, scope: u32) |driver| {
+        driver.current()?;
+        ensure(target == 0 && matches!(scope, 100 | 200), Error::INVALID_VALUE)
     }
 
     fn cuGraphDestroy(graph: Handle) |driver| {

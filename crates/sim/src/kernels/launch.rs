@@ -66,9 +66,7 @@ impl Launch {
         }
         let allowed = |region: &Region| region.kernel_rights(self.context) & needed == needed;
         let span = self.driver.space.span(address, len, allowed).ok_or(Error::ILLEGAL_ADDRESS)?;
-        let lossy =
-            span.region.gpu().is_some_and(|gpu| self.driver.ledger.loses_writes(self.context.gpu, gpu));
-        if lossy && needed == rights::READ_WRITE {
+        if span.region.loses_writes_from(self.driver, self.context.gpu) && needed == rights::READ_WRITE {
             let sink = Mapping::private(len)?;
             let pointer = sink.address() as *mut u8;
             self.sinks.borrow_mut().push(sink);

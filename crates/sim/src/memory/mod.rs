@@ -11,7 +11,7 @@ mod space;
 
 pub use mapping::Mapping;
 pub use pool::{Lease, Pool};
-pub use region::{Kind, Physical, Region, Rights};
+pub use region::{Kind, LOSE_POOL_WRITES, Physical, Region, Rights};
 pub use space::{Space, Span};
 
 /// The largest page size of the hosts that CUDA runs on, so that file offsets suit them all.

@@ -34,11 +34,22 @@ pub struct Usage {
     /// What the pool counts against the GPU. An exportable pool has none: its allocations count.
     charges: Vec<Block>,
     charged: u64,
+    /// Freed memory of an exportable pool, which serves its later allocations and is never given back.
+    retained: Option<Block>,
 }
 
 impl Usage {
     pub fn reserved(&self) -> u64 {
-        self.charged.max(self.used)
+        self.charged.max(self.used + self.retained_bytes())
+    }
+
+    fn retained_bytes(&self) -> u64 {
+        self.retained.as_ref().map_or(0, Block::size)
+    }
+
+    fn retain(&mut self, ledger: &'static Ledger, gpu: usize, bytes: u64) {
+        self.retained = None;
+        self.retained = (bytes > 0).then(|| ledger.allocate(Purpose::Charge, gpu, bytes).ok()).flatten();
     }
 
     /// Gives unused memory back to the GPU, keeping at least `keep` bytes.
@@ -52,6 +63,7 @@ impl Usage {
 /// Bytes that a pool has handed out.
 pub struct Lease {
     pool: Arc<Pool>,
+    ledger: &'static Ledger,
     len: u64,
 }
 
@@ -82,8 +94,10 @@ impl Pool {
     pub fn lease(self: &Arc<Self>, ledger: &'static Ledger, len: u64) -> Result<(Lease, Option<Block>)> {
         let mut usage = self.usage.lock();
         let used = usage.used.checked_add(len).ok_or(Error::OUT_OF_MEMORY)?;
-        let block =
-            self.identity.as_ref().map(|_| ledger.allocate(Purpose::Pooled, self.gpu, len)).transpose()?;
+        let retained = usage.retained_bytes();
+        usage.retain(ledger, self.gpu, retained.saturating_sub(len));
+        let block = self.identity.as_ref().map(|_| ledger.allocate(Purpose::Pooled, self.gpu, len));
+        let block = block.transpose().inspect_err(|_| usage.retain(ledger, self.gpu, retained))?;
         if block.is_none() && used > usage.charged {
             let more =
                 (used - usage.charged).checked_next_multiple_of(GRANULE).ok_or(Error::OUT_OF_MEMORY)?;
@@ -93,7 +107,7 @@ impl Pool {
         usage.used = used;
         usage.used_high = usage.used_high.max(used);
         usage.reserved_high = usage.reserved_high.max(usage.reserved());
-        Ok((Lease { pool: self.clone(), len }, block))
+        Ok((Lease { pool: self.clone(), ledger, len }, block))
     }
 }
 
@@ -101,6 +115,10 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let mut usage = self.pool.usage.lock();
         usage.used -= self.len;
+        if self.pool.identity.is_some() {
+            let retained = usage.retained_bytes() + self.len;
+            usage.retain(self.ledger, self.pool.gpu, retained);
+        }
         let keep = usage.release_threshold;
         usage.trim(keep);
     }

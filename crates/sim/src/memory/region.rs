@@ -16,6 +16,11 @@ use crate::ledger::Block;
 /// `CU_MEMHOSTREGISTER_PORTABLE` and `CU_MEMHOSTREGISTER_READ_ONLY`.
 const REGISTER_PORTABLE: u32 = 1;
 const REGISTER_READ_ONLY: u32 = 8;
+/// `CU_MEMHOSTALLOC_WRITECOMBINED`.
+const WRITE_COMBINED: u32 = 4;
+
+/// Whether this process's writes into another GPU's pool memory have no effect, as on one driver. A test sets it.
+pub static LOSE_POOL_WRITES: AtomicBool = AtomicBool::new(false);
 
 /// The access rights that each GPU of the machine was given.
 #[derive(Default)]
@@ -149,6 +154,17 @@ impl Region {
         }
     }
 
+    /// cuda.h gives such memory another address on the GPU, so kernels cannot use the host's.
+    pub fn is_write_combined(&self) -> bool {
+        matches!(self.kind, Kind::Pinned { flags, .. } if flags & WRITE_COMBINED != 0)
+    }
+
+    /// Whether writes to it from this GPU succeed without effect.
+    pub fn loses_writes_from(&self, driver: &Driver, gpu: usize) -> bool {
+        let pool_fault = matches!(self.kind, Kind::Pooled { .. }) && LOSE_POOL_WRITES.load(Relaxed);
+        self.gpu().is_some_and(|home| driver.ledger.loses_writes(gpu, home) || (pool_fault && home != gpu))
+    }
+
     /// What a kernel of `user` may do with it.
     pub fn kernel_rights(&self, user: &Context) -> u32 {
         let all_if = |allowed| if allowed { rights::READ_WRITE } else { rights::NONE };
@@ -159,7 +175,7 @@ impl Region {
             Kind::Opened { context, .. } => all_if(*context == user),
             Kind::Pooled { pool, .. } => pool.rights.of(user.gpu),
             Kind::Mapped { rights, .. } => rights.of(user.gpu),
-            Kind::Managed { .. } | Kind::Pinned { .. } => rights::READ_WRITE,
+            Kind::Managed { .. } | Kind::Pinned { .. } => all_if(!self.is_write_combined()),
             Kind::Registered { context, flags } => {
                 let most = if flags & REGISTER_READ_ONLY == 0 { rights::READ_WRITE } else { rights::READ };
                 most & all_if(*context == user || flags & REGISTER_PORTABLE != 0)

@@ -1,0 +1,105 @@
+//! The graph captures that are open, and the calls of any thread that spoil them.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use crate::context::Context;
+use crate::error::{Error, Result, ensure};
+use crate::stream::{Capture, NON_BLOCKING, Stream};
+
+/// `CUstreamCaptureMode`.
+const GLOBAL: u32 = 0;
+const RELAXED: u32 = 2;
+
+/// What cuda.h calls "potentially unsafe" and does not list. These were refused by driver 580.
+const UNSAFE_CALLS: &str = "cuEventQuery cuEventSynchronize cuStreamQuery cuStreamSynchronize cuMemAlloc_v2 \
+    cuMemAllocPitch_v2 cuMemAllocManaged cuMemFree_v2 cuMemHostAlloc cuMemAllocHost_v2 cuMemFreeHost \
+    cuMemHostRegister_v2 cuMemHostUnregister cuModuleUnload cuMemPoolCreate cuMemPoolDestroy";
+
+struct Open {
+    stream: Arc<Stream>,
+    mode: u32,
+    thread: libc::pthread_t,
+}
+
+static OPEN: Mutex<Vec<Open>> = Mutex::new(Vec::new());
+/// Saves every call the lock while nothing is captured.
+static ANY_OPEN: AtomicBool = AtomicBool::new(false);
+
+thread_local!(static THREAD_MODE: Cell<u32> = const { Cell::new(GLOBAL) });
+
+fn this_thread() -> libc::pthread_t {
+    // SAFETY: it takes no argument and cannot fail.
+    unsafe { libc::pthread_self() }
+}
+
+pub fn exchange_mode(mode: u32) -> Result<u32> {
+    ensure(mode <= RELAXED, Error::INVALID_VALUE).map(|()| THREAD_MODE.replace(mode))
+}
+
+pub fn begin(stream: Arc<Stream>, mode: u32) -> Result {
+    ensure(mode <= RELAXED, Error::INVALID_VALUE)?;
+    ensure(!stream.is_legacy(), Error::STREAM_CAPTURE_UNSUPPORTED)?;
+    ensure(stream.capture() == Capture::None, Error::ILLEGAL_STATE)?;
+    stream.swap_capture(Capture::Active);
+    let mut open = OPEN.lock();
+    open.push(Open { stream, mode, thread: this_thread() });
+    ANY_OPEN.store(true, SeqCst);
+    Ok(())
+}
+
+/// Returns the state that the capture was in.
+pub fn end(stream: &Arc<Stream>) -> Capture {
+    let mut open = OPEN.lock();
+    open.retain(|open| !Arc::ptr_eq(&open.stream, stream));
+    ANY_OPEN.store(!open.is_empty(), SeqCst);
+    stream.swap_capture(Capture::None)
+}
+
+/// Invalidates the captures that a call conflicts with, and fails with `error` if there are any.
+fn spoil(conflicts: impl Fn(&Open) -> bool, error: Error) -> Result {
+    if !ANY_OPEN.load(SeqCst) {
+        return Ok(());
+    }
+    let open = OPEN.lock();
+    let spoiled = open.iter().filter(|open| conflicts(open));
+    ensure(spoiled.map(|open| open.stream.swap_capture(Capture::Invalidated)).count() == 0, error)
+}
+
+/// A thread that is not in relaxed mode may make no unsafe call during a capture of its own that is not relaxed. In
+/// global mode it may make none during another thread's global capture either.
+pub fn check_unsafe_call() -> Result {
+    let mode = THREAD_MODE.get();
+    let conflicts = |open: &Open| match open.thread == this_thread() {
+        true => mode != RELAXED && open.mode != RELAXED,
+        false => mode == GLOBAL && open.mode == GLOBAL,
+    };
+    spoil(conflicts, Error::STREAM_CAPTURE_UNSUPPORTED)
+}
+
+pub fn check_call(name: &str) -> Result {
+    let is_unsafe = ANY_OPEN.load(SeqCst) && UNSAFE_CALLS.split_whitespace().any(|known| known == name);
+    if is_unsafe { check_unsafe_call() } else { Ok(()) }
+}
+
+/// Waiting for a whole context includes its capturing streams, whatever the modes.
+pub fn check_context_wait(context: &Context) -> Result {
+    spoil(|open| open.stream.context == context, Error::STREAM_CAPTURE_UNSUPPORTED)
+}
+
+fn joins_legacy_stream(open: &Open, context: &Context) -> bool {
+    open.stream.context == context && open.stream.flags & NON_BLOCKING == 0
+}
+
+/// Using the legacy stream makes it depend on every blocking stream, a capturing one too.
+pub fn check_legacy_use(context: &Context) -> Result {
+    spoil(|open| joins_legacy_stream(open, context), Error::STREAM_CAPTURE_IMPLICIT)
+}
+
+/// Whether [`check_legacy_use`] would fail.
+pub fn blocks_legacy_stream(context: &Context) -> bool {
+    OPEN.lock().iter().any(|open| joins_legacy_stream(open, context))
+}

@@ -1,0 +1,99 @@
+//! Which calls spoil a graph capture.
+
+use std::ptr::null_mut;
+
+use gpulane_testkit::Test;
+
+use crate::support::*;
+
+pub fn tests() -> Vec<Test> {
+    tests!(any_gpu:
+        unsafe_calls_spoil_a_capture_unless_their_thread_is_relaxed,
+        waiting_for_the_context_spoils_a_capture_in_any_mode,
+        a_capturing_stream_can_be_asked_only_whether_it_captures,
+        the_legacy_stream_spoils_the_capture_of_a_blocking_stream,
+    )
+}
+
+const WHOLE: (u32, u32) = (0, 0);
+const SPOILED: (u32, u32) = (900, 901);
+
+/// Makes a call in this thread mode, here or on a new thread.
+fn call_in(mode: CUstreamCaptureMode, elsewhere: bool, call: impl FnOnce() -> u32 + Send) -> u32 {
+    let run = || {
+        enter(0);
+        let earlier = exchange_mode(mode);
+        (call(), exchange_mode(earlier)).0
+    };
+    if elsewhere { std::thread::scope(|threads| threads.spawn(run).join().unwrap()) } else { run() }
+}
+
+fn unsafe_calls_spoil_a_capture_unless_their_thread_is_relaxed() {
+    enter(0);
+    let (captured, other, event) = (stream(), stream() as usize, event() as usize);
+    ok!(cuEventRecord(event as _, other as _));
+    ok!(cuCtxSynchronize());
+    let calls: [(&str, &(dyn Fn(u64) -> u32 + Sync)); 7] = [
+        ("cuEventQuery", &|_| code!(cuEventQuery(event as _))),
+        ("cuStreamQuery", &|_| code!(cuStreamQuery(other as _))),
+        ("cuStreamSynchronize", &|_| code!(cuStreamSynchronize(other as _))),
+        ("cuMemAlloc", &|_| code!(cuMemAlloc_v2(&mut 0, MIB))),
+        ("cuMemHostAlloc", &|_| code!(cuMemHostAlloc(&mut null_mut(), MIB, 3))),
+        ("cuMemFree", &|memory| code!(cuMemFree_v2(memory))),
+        ("cuMemAllocAsync", &|_| code!(cuMemAllocAsync(&mut 0, MIB, other as _))),
+    ];
+    let cases = [
+        (GLOBAL, GLOBAL, true, SPOILED),
+        (GLOBAL, RELAXED, true, WHOLE),
+        (GLOBAL, RELAXED, false, WHOLE),
+        (THREAD_LOCAL, GLOBAL, true, WHOLE),
+        (THREAD_LOCAL, GLOBAL, false, SPOILED),
+        (THREAD_LOCAL, RELAXED, false, WHOLE),
+        (RELAXED, GLOBAL, false, WHOLE),
+    ];
+    for (name, call) in calls {
+        for (capture, thread, elsewhere, expected) in cases {
+            let memory = allocate(4 * MIB);
+            let got = capturing(captured, capture, || call_in(thread, elsewhere, || call(memory)));
+            assert_eq!(
+                got, expected,
+                "{name} in {thread:?} during {capture:?}; on another thread: {elsewhere}"
+            );
+            ok!(cuCtxSynchronize());
+        }
+    }
+}
+
+fn waiting_for_the_context_spoils_a_capture_in_any_mode() {
+    enter(0);
+    assert_eq!(
+        capturing(stream(), RELAXED, || call_in(RELAXED, true, || code!(cuCtxSynchronize()))),
+        SPOILED
+    );
+}
+
+fn status(stream: CUstream) -> (u32, u32) {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    (code!(cuStreamIsCapturing(stream, &mut status)), status as u32)
+}
+
+fn a_capturing_stream_can_be_asked_only_whether_it_captures() {
+    enter(0);
+    let (stream, earlier) = (stream(), event());
+    ok!(cuEventRecord(earlier, stream));
+    ok!(cuCtxSynchronize());
+    assert_eq!(
+        capturing(stream, RELAXED, || (status(stream), code!(cuEventQuery(earlier)))),
+        (((0, 1), 0), 0)
+    );
+    assert_eq!(capturing(stream, RELAXED, || code!(cuStreamQuery(stream))), SPOILED);
+    assert_eq!(capturing(stream, RELAXED, || code!(cuStreamWaitEvent(stream, earlier, 0))), (905, 901));
+}
+
+fn the_legacy_stream_spoils_the_capture_of_a_blocking_stream() {
+    enter(0);
+    let (blocking, legacy) = (get!(cuStreamCreate(0)), null_mut());
+    assert_eq!(capturing(blocking, RELAXED, || status(legacy).0), (906, 0));
+    assert_eq!(capturing(blocking, RELAXED, || code!(cuStreamQuery(legacy))), (906, 901));
+    assert_eq!(capturing(stream(), RELAXED, || code!(cuStreamQuery(legacy))), WHOLE);
+}
