@@ -37,6 +37,7 @@ macro_rules! opaque_debug {
     )*};
 }
 
+mod backoff;
 mod cuda;
 mod cuda_ipc;
 mod descriptors;

@@ -1,7 +1,7 @@
 //! The copies of one launch, shared out between the kernel and the driver.
 
 use super::device::Device;
-use super::driver::CudaError;
+use super::driver::{CudaError, RawContext, RawStream};
 use super::kernels::{INLINE_PIECES, Kernels, Piece};
 use super::queue::{Queue, TABLE_PIECES};
 
@@ -27,8 +27,8 @@ pub(crate) enum Via {
     Download,
     /// One end is pageable host memory.
     Pageable,
-    /// The memory of two GPUs of this process, which may not have mapped each other's.
-    Peer { from: &'static Device, to: &'static Device },
+    /// The memory of two contexts of this process. Only if it is `mapped` can this GPU address both ends.
+    Peer { from: RawContext, to: RawContext, mapped: bool },
     /// This GPU can address both ends, and the driver may have forgotten one.
     KernelOnly,
     /// One end is pageable host memory, and the driver may have forgotten the other.
@@ -36,6 +36,34 @@ pub(crate) enum Via {
 }
 
 impl Via {
+    /// Whether the kernel can do it at the speed of GPU memory or of a peer link.
+    #[inline]
+    pub(super) fn is_between_gpus(self) -> bool {
+        matches!(self, Self::Device | Self::Peer { mapped: true, .. })
+    }
+
+    /// Queues the driver's copy. Between GPUs that is always the peer call: pool and VMM memory belongs to no context,
+    /// and a plain copy of it fails on some machines.
+    ///
+    /// # Safety
+    /// `device` is current, and both ranges stay valid until the stream has passed this point.
+    pub(super) unsafe fn copy(
+        self,
+        device: &Device,
+        Piece { src, dst, len }: Piece,
+        stream: RawStream,
+    ) -> Result<(), CudaError> {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe {
+            match self {
+                Self::Peer { from, to, .. } => {
+                    device.driver.cuMemcpyPeerAsync(dst, to, src, from, len as usize, stream)
+                }
+                _ => device.driver.cuMemcpyAsync(dst, src, len as usize, stream),
+            }
+        }
+    }
+
     /// The way for the same copy without the driver's.
     pub fn without_driver(self, upload: bool) -> Self {
         if self == Self::Pageable { Self::Relay { upload } } else { Self::KernelOnly }
@@ -91,8 +119,8 @@ impl Batch {
         match via {
             Via::KernelOnly => u64::MAX,
             _ if !use_kernel => 0,
-            Via::Device if self.pieces.len() < INLINE_PIECES => DRIVER_BYTES,
-            Via::Device => CROWDED_DRIVER_BYTES,
+            Via::Device | Via::Peer { mapped: true, .. } if self.pieces.len() < INLINE_PIECES => DRIVER_BYTES,
+            Via::Device | Via::Peer { mapped: true, .. } => CROWDED_DRIVER_BYTES,
             Via::Upload | Via::Download => DRIVER_HOST_BYTES,
             Via::Pageable | Via::Peer { .. } | Via::Relay { .. } => 0,
         }
@@ -130,22 +158,13 @@ impl Batch {
             return Ok(());
         }
         self.calls += 1;
-        let (driver, len) = (device.driver, piece.len as usize);
         // SAFETY: whoever submitted the copy vouches for its ranges.
         unsafe {
             match via {
-                _ if len == 0 => Ok(()),
+                _ if piece.len == 0 => Ok(()),
                 Via::Upload => queue.upload(device, piece),
                 Via::Relay { upload } => queue.relay(device, piece, upload),
-                Via::Peer { from, to } => driver.cuMemcpyPeerAsync(
-                    piece.dst,
-                    to.context,
-                    piece.src,
-                    from.context,
-                    len,
-                    queue.stream,
-                ),
-                _ => driver.cuMemcpyAsync(piece.dst, piece.src, len, queue.stream),
+                _ => via.copy(device, piece, queue.stream),
             }
         }
     }

@@ -1,28 +1,40 @@
 //! A GPU's primary context, and what gpulane keeps in it.
 
-use std::sync::{Once, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
-use cudarc::driver::CudaStream;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
-use super::driver::{CudaError, Driver, Opaque, RawContext, RawEvent, RawStream, code, driver, out};
+use super::current::Current;
+use super::driver::{CudaError, Driver, RawContext, RawEvent, code, driver, out};
+use super::janitor;
 use super::kernels::Kernels;
+use super::pool::Pool;
 use super::queue::Queue;
 use super::stream_copy::Beacons;
+use crate::backoff::Backoff;
 
 /// A GPU whose primary context this process holds until it ends.
 ///
 /// Streams, events and pinned pages are recycled here and never freed, because a free waits for the whole GPU.
 pub(crate) struct Device {
     pub ordinal: usize,
+    pub context: RawContext,
     pub(super) driver: &'static Driver,
-    pub(super) context: RawContext,
-    pub(super) kernels: Mutex<Option<Kernels>>,
-    pub(super) pool: Mutex<Option<Opaque>>,
+    /// Whether gpulane created the context, and not the program.
+    is_ours: bool,
+    /// Held for writing during a free or a module load of ours. Those wait for every kernel on the GPU, and any launch
+    /// or copy that is made meanwhile blocks until they return.
+    pub(super) draining: RwLock<()>,
+    pub(super) kernels: OnceLock<Kernels>,
+    /// When to try loading them again. `None` while a load is under way, and after one has succeeded.
+    next_load: Mutex<Option<Backoff>>,
+    pub(super) pool: Mutex<Option<Arc<Pool>>>,
     pub(super) spare_events: Mutex<Vec<RawEvent>>,
     pub(super) spare_queues: Mutex<Vec<Queue>>,
     pub(super) beacons: Mutex<Option<Beacons>>,
     prepared: Once,
+    /// The GPUs to which peer access was enabled. If the program disables it again, it stays off.
+    peers: Mutex<Vec<usize>>,
 }
 
 impl Device {
@@ -33,53 +45,101 @@ impl Device {
             return Ok(device);
         }
         let driver = driver()?;
-        let handle = driver.device(ordinal)?;
-        // SAFETY: `out` supplies the places for the results.
-        let (count, context) = unsafe {
-            (out(|n| driver.cuDeviceGetCount(n))?, out(|c| driver.cuDevicePrimaryCtxRetain(c, handle))?)
+        let (handle, _current) = (driver.device(ordinal)?, Current::keep(driver)?);
+        // SAFETY: `out` supplies the place for the result.
+        let count = out(|count| unsafe { driver.cuDeviceGetCount(count) })?;
+        let slot = &DEVICES.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect())[ordinal];
+        // Another thread of ours must not take the context that this one creates for the program's.
+        static OPENING: OnceLock<Box<[Mutex<()>]>> = OnceLock::new();
+        let _opening = OPENING.get_or_init(|| (0..count).map(|_| Mutex::new(())).collect())[ordinal].lock();
+        // SAFETY: each result has a place.
+        let (was_active, context) = unsafe {
+            let was_active = out(|active| driver.cuDevicePrimaryCtxGetState(handle, &mut 0, active))?;
+            (was_active, out(|context| driver.cuDevicePrimaryCtxRetain(context, handle))?)
         };
-        let devices = DEVICES.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect());
-        Ok(devices[ordinal].get_or_init(|| Self {
+        Ok(slot.get_or_init(|| Self {
             ordinal,
-            driver,
             context,
-            kernels: Mutex::default(),
+            driver,
+            is_ours: was_active == 0,
+            draining: RwLock::default(),
+            kernels: OnceLock::new(),
+            next_load: Mutex::new(Some(Backoff::default())),
             pool: Mutex::default(),
             spare_events: Mutex::default(),
             spare_queues: Mutex::default(),
             beacons: Mutex::default(),
             prepared: Once::new(),
+            peers: Mutex::default(),
         }))
     }
 
     /// Makes this GPU current until the guard drops, which also undoes any `bind_to_thread` of cudarc's.
     #[inline]
     pub fn enter(&self) -> Result<Current, CudaError> {
-        let current = Current::keep(self.driver)?;
-        if current.previous != self.context {
-            // SAFETY: the context is retained for good.
-            unsafe { self.driver.cuCtxSetCurrent(self.context) }?;
-        }
-        Ok(current)
+        // SAFETY: the context is retained for good.
+        unsafe { Current::enter(self.driver, self.context) }
     }
 
-    /// Lets this GPU reach the `cuMemAlloc` memory of another one in this process.
-    pub fn enable_peer(&self, peer: &Self) -> Result<(), CudaError> {
+    /// Lets this GPU reach the `cuMemAlloc` memory of another one in this process, if that is `allowed`. By default it
+    /// is where gpulane created both contexts: a program that enables it again gets an error.
+    pub fn enable_peer(&self, peer: &Self, allowed: Option<bool>) -> Result<(), CudaError> {
+        let mut peers = self.peers.lock();
+        if !allowed.unwrap_or(self.is_ours && peer.is_ours) || peers.contains(&peer.ordinal) {
+            return Ok(());
+        }
         let _current = self.enter()?;
         // SAFETY: the context is retained for good.
         match unsafe { self.driver.cuCtxEnablePeerAccess(peer.context, 0) } {
-            Err(error) if error.code() == Some(code::PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
-            other => other,
+            Err(error) if error.code() == Some(code::PEER_ACCESS_ALREADY_ENABLED) => {}
+            other => other?,
         }
+        peers.push(peer.ordinal);
+        Ok(())
     }
 
-    /// Does now what would wait for the whole GPU at first use.
+    fn load_kernels(&self) -> Result<(), CudaError> {
+        if self.kernels.get().is_none() {
+            let (_current, _draining) = (self.enter()?, self.draining.write());
+            Kernels::of(self)?;
+        }
+        Ok(())
+    }
+
+    /// Loads the kernels and makes a stream, so that a post need not. `run` is given that work unless it is done or
+    /// under way.
+    fn warm_up_with(&'static self, run: fn(Box<dyn FnOnce() + Send>)) {
+        let Some(mut backoff) = self.next_load.lock().take_if(Backoff::is_due) else { return };
+        run(Box::new(move || match self.load_kernels() {
+            Ok(()) => {
+                let queue = self.enter().and_then(|_current| Queue::take(self));
+                self.spare_queues.lock().extend(queue);
+            }
+            Err(error) => {
+                tracing::debug!(%error, "cannot load the kernels; the driver does the copies");
+                backoff.failed();
+                *self.next_load.lock() = Some(backoff);
+            }
+        }));
+    }
+
+    /// For a call that sets things up. Loading waits for every kernel on the GPU, of which there are few this early.
+    pub fn warm_up(&'static self) {
+        self.warm_up_with(janitor::run_or_defer);
+    }
+
+    /// For a post that finds the kernels missing.
+    pub(super) fn warm_up_later(&'static self) {
+        self.warm_up_with(janitor::defer);
+    }
+
+    /// Does now what would wait for the whole GPU at first use, and so for a stream that is about to be held.
     pub fn prepare(&'static self) -> Result<(), CudaError> {
         if self.prepared.is_completed() {
             return Ok(());
         }
+        self.load_kernels()?;
         let _current = self.enter()?;
-        Kernels::of(self)?;
         // Without them, copies only take longer to queue. A try that fails keeps what it had allocated.
         self.prepared.call_once(|| *self.beacons.lock() = Beacons::new(self).ok());
         Ok(())
@@ -90,69 +150,4 @@ impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
         self.ordinal == other.ordinal
     }
-}
-
-/// Restores the thread's current context.
-pub(crate) struct Current {
-    driver: &'static Driver,
-    previous: RawContext,
-}
-
-impl Current {
-    #[inline]
-    fn keep(driver: &'static Driver) -> Result<Self, CudaError> {
-        // SAFETY: `out` supplies the place for the result.
-        Ok(Self { driver, previous: out(|context| unsafe { driver.cuCtxGetCurrent(context) })? })
-    }
-}
-
-impl Drop for Current {
-    #[inline]
-    fn drop(&mut self) {
-        // SAFETY: `previous` was current on this thread a moment ago.
-        unsafe {
-            if out(|context| self.driver.cuCtxGetCurrent(context)) != Ok(self.previous) {
-                let _ = self.driver.cuCtxSetCurrent(self.previous);
-            }
-        }
-    }
-}
-
-/// A user's stream, for the length of a call. Afterwards it only serves to compare.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Stream {
-    pub device: &'static Device,
-    pub(super) raw: RawStream,
-}
-
-impl Stream {
-    pub fn of(stream: &CudaStream) -> Result<Self, CudaError> {
-        Ok(Self { device: Device::get(stream.context().ordinal())?, raw: stream.cu_stream() as RawStream })
-    }
-
-    /// Queues a copy between two ranges that this stream's GPU reaches.
-    ///
-    /// # Safety
-    /// Both ranges stay valid until the stream has passed this point.
-    pub unsafe fn copy(self, dst: u64, src: u64, len: usize) -> Result<(), CudaError> {
-        let _current = self.device.enter()?;
-        // SAFETY: the caller vouches for the ranges.
-        unsafe { self.device.driver.cuMemcpyAsync(dst, src, len, self.raw) }
-    }
-
-    /// Queues the setting of each byte of a range.
-    ///
-    /// # Safety
-    /// The range stays valid until the stream has passed this point.
-    pub unsafe fn set(self, ptr: u64, len: usize, value: u8) -> Result<(), CudaError> {
-        let _current = self.device.enter()?;
-        // SAFETY: the caller vouches for the range.
-        unsafe { self.device.driver.cuMemsetD8Async(ptr, value, len, self.raw) }
-    }
-}
-
-/// Runs code that may call cudarc, and leaves the thread's current context as it was.
-pub(crate) fn keeping_context<T>(work: impl FnOnce() -> T) -> T {
-    let _current = super::driver::initialised().and_then(|driver| Current::keep(driver).ok());
-    work()
 }

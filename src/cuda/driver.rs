@@ -63,6 +63,7 @@ pub(crate) mod code {
     pub const NO_DEVICE: u32 = 100;
     pub const NOT_READY: u32 = 600;
     pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+    pub const STREAM_CAPTURE_IMPLICIT: u32 = 906;
 }
 
 fn error_name(code: u32) -> String {
@@ -178,14 +179,17 @@ entry_points! {
     cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
 
     cuDevicePrimaryCtxRetain(context: *mut RawContext, device: c_int);
+    cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int);
     cuCtxGetCurrent(context: *mut RawContext);
     cuCtxSetCurrent(context: RawContext);
-    cuCtxSynchronize();
+    cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
+    cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_uint);
     cuCtxEnablePeerAccess(peer: RawContext, flags: c_uint);
     cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
 
     cuStreamCreateWithPriority(stream: *mut RawStream, flags: c_uint, priority: c_int);
     cuStreamDestroy_v2(stream: RawStream);
+    cuStreamIsCapturing(stream: RawStream, status: *mut c_uint);
     cuStreamQuery(stream: RawStream);
     cuStreamSynchronize(stream: RawStream);
     cuStreamWaitEvent(stream: RawStream, event: RawEvent, flags: c_uint);
@@ -215,6 +219,7 @@ entry_points! {
     cuMemcpyPeerAsync(dst: u64, to: RawContext, src: u64, from: RawContext, len: usize, stream: RawStream);
     cuMemsetD8Async(dst: u64, value: u8, len: usize, stream: RawStream);
 
+    cuPointerGetAttribute(value: *mut u64, attribute: c_uint, ptr: u64);
     cuPointerGetAttributes(count: c_uint, attributes: *const c_uint, values: *const *mut u64, ptr: u64);
     cuMemGetAddressRange_v2(base: *mut u64, size: *mut usize, ptr: u64);
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
@@ -287,6 +292,10 @@ pub(super) fn initialised() -> Option<&'static Driver> {
 /// The initialised driver. This creates no context.
 #[inline]
 pub(crate) fn driver() -> Result<&'static Driver, CudaError> {
-    // SAFETY: cuInit takes no pointer.
-    READY.get_or_init(|| table().and_then(|table| unsafe { table.cuInit(0) }.map(|()| table))).clone()
+    let start = || {
+        super::scheduling::read_environment();
+        // SAFETY: cuInit takes no pointer.
+        table().and_then(|table| unsafe { table.cuInit(0) }.map(|()| table))
+    };
+    READY.get_or_init(start).clone()
 }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::batch::{Batch, Pieces, Via};
 use super::device::Device;
 use super::driver::{CudaError, has_ended};
+use super::health::Health;
 use super::kernels::{AtomicEntry, Kernels, Piece};
 use super::queue::{DEPTH, Queue, TABLE_BYTES};
 
@@ -43,6 +44,7 @@ pub(crate) struct Engine<T> {
     flights: VecDeque<Flight<T>>,
     batch: Batch,
     empty_polls: u32,
+    health: Health,
 }
 
 impl<T> Engine<T> {
@@ -58,6 +60,7 @@ impl<T> Engine<T> {
             flights: VecDeque::new(),
             batch: Batch::default(),
             empty_polls: 0,
+            health: Health::default(),
         })
     }
 
@@ -65,7 +68,7 @@ impl<T> Engine<T> {
     /// Both ranges are as `via` says, and stay valid until `token` comes back.
     #[inline(always)]
     pub unsafe fn copy(&mut self, piece: Piece, via: Via, token: T) {
-        self.gathered += piece.len.min(GATHER_BYTES) * if via == Via::Device { 1 } else { HOST_SLOWNESS };
+        self.gathered += piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
         self.pending.push_back((Work::One(piece, via), token));
     }
 
@@ -109,20 +112,27 @@ impl<T> Engine<T> {
     }
 
     fn launch(&mut self) -> bool {
+        // The driver would block this thread, and the worker with it, until unrelated kernels have ended.
+        let Some(_not_draining) = self.device.draining.try_read() else { return false };
         let Some(mut queue) = self.queue.take() else { return false };
         // A table is free once its launch has ended and its results are read.
         let reported = self.flights.front().map_or(queue.issued, |flight| flight.ticket.wrapping_sub(1));
         let room = [reported, queue.finished()].iter().all(|&done| queue.issued.wrapping_sub(done) < DEPTH);
-        if room {
+        // If the context cannot be entered, earlier launches may still run, so only a fault fails them.
+        let current = room.then(|| self.device.enter());
+        let room = current.as_ref().is_some_and(|current| {
+            self.health.judge(current.as_ref().map(|_| true).map_err(Clone::clone)) != Ok(false)
+        });
+        if let Some(current) = current.filter(|_| room) {
             let (first, waiting) = (self.flights.len(), self.pending.len());
             let earlier_error = self.partial_error.clone();
-            let result = self.device.enter().and_then(|_current| {
+            let result = current.and_then(|_current| {
                 let result = match self.pending.front() {
                     Some((Work::Atomic(_), _)) => self.launch_atomics(&mut queue),
                     _ => self.launch_copies(&mut queue),
                 };
-                // SAFETY: the stream is ours. Parts of a failed batch may be running.
-                result.inspect_err(|_| drop(unsafe { self.device.driver.cuStreamSynchronize(queue.stream) }))
+                // Parts of a failed batch may be running.
+                result.inspect_err(|_| drop(queue.drain(self.device)))
             });
             queue.issued = queue.issued.wrapping_add(1);
             if let Some(flight) = self.flights.get_mut(first) {
@@ -179,15 +189,15 @@ impl<T> Engine<T> {
         let (device, signal) = (self.device, queue.signal());
         let mut batch = std::mem::take(&mut self.batch);
         batch.clear();
-        let lone = self.pending.len() <= 2;
+        let (lone, has_kernels) = (self.pending.len() <= 2, device.kernels.get().is_some());
         while let Some((work, _)) = self.pending.front_mut() {
-            let use_kernel = self.use_kernel;
+            let use_kernel = self.use_kernel && has_kernels;
             let whole = match work {
                 Work::Atomic(_) => break,
                 _ if batch.is_full() => break,
                 &mut Work::One(piece, via) => {
                     // Alone, a copy to or from the host is as quick on a copy engine, and disturbs no kernel.
-                    let use_kernel = use_kernel && (via == Via::Device || !lone);
+                    let use_kernel = use_kernel && (via.is_between_gpus() || !lone);
                     batch.add(device, queue, piece, via, use_kernel).map(|()| true)?
                 }
                 Work::Many(pieces, via) => batch.add_list(device, queue, &mut **pieces, *via, use_kernel)?,
@@ -198,6 +208,9 @@ impl<T> Engine<T> {
         }
         let result = batch.launch(device, queue);
         self.batch = batch;
+        if self.use_kernel && !has_kernels {
+            device.warm_up_later();
+        }
         result
     }
 
@@ -237,7 +250,7 @@ impl<T> Engine<T> {
     fn check_stream(&mut self, queue: &Queue) {
         // SAFETY: the stream is ours.
         let query = |_current| has_ended(unsafe { self.device.driver.cuStreamQuery(queue.stream) });
-        if let Err(error) = self.device.enter().and_then(query) {
+        if let Err(error) = self.health.judge(self.device.enter().and_then(query)) {
             let finished = queue.finished();
             let ended =
                 self.flights.iter().take_while(|flight| finished.wrapping_sub(flight.ticket) as i32 >= 0);

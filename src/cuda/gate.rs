@@ -1,16 +1,18 @@
 //! Holding a user's stream until the host, or a copy on another stream, says so.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::device::{Device, Stream};
+use super::device::Device;
 use super::driver::CudaError;
 use super::janitor::{self, ClosedGate};
 use super::memory::alloc_pinned;
+use super::scheduling::waiting_stream_limit;
+use super::stream::Stream;
 use crate::{Error, Result};
 
 /// `CU_STREAM_WAIT_VALUE_GEQ`. It compares cyclically, so a word can be reused by counting up.
@@ -56,7 +58,7 @@ impl Gate {
             janitor::quiet_board().ok_or_else(|| Error::invalid("cannot start a watchdog thread"))?;
         board.add(ClosedGate { word, value, stream, deadline, on_expiry: Box::new(on_expiry) });
         drop(board);
-        let (driver, _current) = (stream.device.driver, stream.device.enter()?);
+        let (driver, _current) = (stream.device.driver, stream.enter()?);
         // SAFETY: the word is pinned memory that is never freed, and the stream is alive during this call.
         unsafe { driver.cuStreamWaitValue32_v2(stream.raw, word.as_ptr() as u64, value, AT_LEAST) }?;
         Ok(gate)
@@ -85,17 +87,6 @@ impl Drop for Gate {
     fn drop(&mut self) {
         janitor::open(self.0.word, self.0.value);
     }
-}
-
-/// A waiting stream occupies one of the GPU's hardware queues, and with all of them taken no copy can start.
-fn waiting_stream_limit() -> usize {
-    static LIMIT: OnceLock<usize> = OnceLock::new();
-    *LIMIT.get_or_init(|| {
-        let queues =
-            std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|text| text.parse::<usize>().ok());
-        let queues = queues.unwrap_or(8).clamp(1, 32);
-        queues - (queues / 4).max(1)
-    })
 }
 
 fn take_word(device: &Device) -> Result<&'static AtomicU32, CudaError> {

@@ -10,10 +10,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::device::Stream;
+use super::stream::Stream;
 use crate::process;
 
 type Chore = Box<dyn FnOnce() + Send>;
+
+/// Between two looks at what postponed chores wait for, of which nothing tells: a capture's end, or a peer's unmapping.
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 /// A stream that waits until `word` reaches `value`.
 pub(super) struct ClosedGate {
@@ -27,6 +30,8 @@ pub(super) struct ClosedGate {
 
 pub(super) struct Board {
     chores: VecDeque<Chore>,
+    /// Chores to queue again, each with its time, in that order.
+    postponed: VecDeque<(Instant, Chore)>,
     running: usize,
     pub gates: Vec<ClosedGate>,
     started: bool,
@@ -36,6 +41,7 @@ pub(super) struct Board {
 
 static BOARD: Mutex<Board> = Mutex::new(Board {
     chores: VecDeque::new(),
+    postponed: VecDeque::new(),
     running: 0,
     gates: Vec::new(),
     started: false,
@@ -52,6 +58,21 @@ pub(crate) fn defer(chore: impl FnOnce() + Send + 'static) {
     board.chores.push_back(Box::new(chore));
     start(&mut board);
     CHANGED.notify_all();
+}
+
+/// Runs `chore` on the janitor's thread, right after `is_ready` has said so there.
+pub(crate) fn defer_until(
+    is_ready: impl Fn() -> bool + Send + 'static,
+    chore: impl FnOnce() + Send + 'static,
+) {
+    fn attempt(is_ready: impl Fn() -> bool + Send + 'static, chore: impl FnOnce() + Send + 'static) {
+        if is_ready() {
+            return chore();
+        }
+        let again = Box::new(move || attempt(is_ready, chore));
+        BOARD.lock().postponed.push_back((Instant::now() + LOOK_AGAIN, again));
+    }
+    defer(move || attempt(is_ready, chore));
 }
 
 /// Runs `chore` on this thread, unless a gate is closed.
@@ -96,7 +117,7 @@ pub(super) fn open(word: &'static AtomicU32, value: u32) {
     word.store(value, Ordering::Release);
     let mut board = BOARD.lock();
     board.gates.retain(|gate| !std::ptr::eq(gate.word, word));
-    if board.gates.is_empty() && !board.chores.is_empty() {
+    if board.gates.is_empty() && !(board.chores.is_empty() && board.postponed.is_empty()) {
         CHANGED.notify_all();
     }
 }
@@ -131,6 +152,11 @@ fn work() {
                 let _running = process::running();
                 chore();
             });
+        } else if let Some(&(due, _)) = board.postponed.front() {
+            CHANGED.wait_until(&mut board, due);
+            let due = board.postponed.partition_point(|&(due, _)| due <= Instant::now());
+            let Board { chores, postponed, .. } = &mut *board;
+            chores.extend(postponed.drain(..due).map(|(_, chore)| chore));
         } else {
             CHANGED.wait(&mut board);
         }

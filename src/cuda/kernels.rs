@@ -78,8 +78,7 @@ pub(super) struct Kernels {
 impl Kernels {
     /// Loads them on first use. `device` must be current.
     pub fn of(device: &Device) -> Result<Self, CudaError> {
-        let mut loaded = device.kernels.lock();
-        if let Some(kernels) = *loaded {
+        if let Some(&kernels) = device.kernels.get() {
             return Ok(kernels);
         }
         // SAFETY: the image ends with a zero, and `out` supplies the place for the result.
@@ -87,7 +86,8 @@ impl Kernels {
         // SAFETY: the module is never unloaded.
         let find =
             |name: &CStr| out(|f| unsafe { device.driver.cuModuleGetFunction(f, module, name.as_ptr()) });
-        Ok(*loaded.insert(Self { copy: find(c"gpulane_copy")?, atomics: find(c"gpulane_atomics")? }))
+        let kernels = Self { copy: find(c"gpulane_copy")?, atomics: find(c"gpulane_atomics")? };
+        Ok(*device.kernels.get_or_init(|| kernels))
     }
 
     /// Launches a copy of `pieces`, which the kernel reads in place if there are more than [`INLINE_PIECES`].

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::device::Stream;
+use cudarc::driver::CudaEvent;
+
 use super::driver::{CudaError, RawEvent, has_ended, out};
+use super::stream::Stream;
+use super::{janitor, keeping_context};
 
 const DISABLE_TIMING: u32 = 2;
 
@@ -12,6 +15,8 @@ const DISABLE_TIMING: u32 = 2;
 pub(crate) struct Marker {
     pub stream: Stream,
     event: RawEvent,
+    /// An event must be of its stream's context. Outside the primary one, this owns it and keeps that context alive.
+    owner: Option<CudaEvent>,
     passed: AtomicBool,
     deferred: AtomicBool,
 }
@@ -20,7 +25,7 @@ impl Marker {
     /// Marks the work now on `stream`, unless there is none.
     #[inline]
     pub fn if_busy(stream: Stream) -> Result<Option<Arc<Self>>, CudaError> {
-        let _current = stream.device.enter()?;
+        let _current = stream.enter()?;
         // SAFETY: the stream is alive during this call.
         match has_ended(unsafe { stream.device.driver.cuStreamQuery(stream.raw) })? {
             true => Ok(None),
@@ -35,12 +40,16 @@ impl Marker {
 
     /// One that may not be needed. It does not pass until it has been [placed](Self::place).
     pub fn deferred(stream: Stream) -> Result<Arc<Self>, CudaError> {
-        let (device, _current) = (stream.device, stream.device.enter()?);
-        let spare = device.spare_events.lock().pop();
+        let (device, _current) = (stream.device, stream.enter()?);
+        let owner = stream.other_context().map(|context| context.new_event(None)).transpose()?;
+        let spare = owner
+            .as_ref()
+            .map(|owner| owner.cu_event() as RawEvent)
+            .or_else(|| device.spare_events.lock().pop());
         // SAFETY: `out` supplies the place for the result.
         let create = || out(|event| unsafe { device.driver.cuEventCreate(event, DISABLE_TIMING) });
         let event = spare.map_or_else(create, Ok)?;
-        Ok(Arc::new(Self { stream, event, passed: false.into(), deferred: true.into() }))
+        Ok(Arc::new(Self { stream, event, owner, passed: false.into(), deferred: true.into() }))
     }
 
     pub fn is_deferred(&self) -> bool {
@@ -50,7 +59,7 @@ impl Marker {
     /// Marks the work now on the stream, if it was deferred. Only the call that was given the stream may do so.
     pub fn place(&self) -> Result<(), CudaError> {
         if self.is_deferred() {
-            let _current = self.stream.device.enter()?;
+            let _current = self.stream.enter()?;
             // SAFETY: the event is ours, and the stream is alive during this call.
             unsafe { self.stream.device.driver.cuEventRecord(self.event, self.stream.raw) }?;
             self.deferred.store(false, Ordering::Release);
@@ -65,7 +74,7 @@ impl Marker {
         if self.is_deferred() {
             return Ok(false);
         }
-        let _current = self.stream.device.enter()?;
+        let _current = self.stream.enter()?;
         // SAFETY: the event is ours.
         let passed = has_ended(unsafe { self.stream.device.driver.cuEventQuery(self.event) })?;
         self.passed.fetch_or(passed, Ordering::Release);
@@ -79,7 +88,7 @@ impl Marker {
         if stream == self.stream && stream.raw != PER_THREAD {
             return Ok(());
         }
-        let _current = stream.device.enter()?;
+        let _current = stream.enter()?;
         // SAFETY: the event is ours, and the stream is alive during this call.
         unsafe { stream.device.driver.cuStreamWaitEvent(stream.raw, self.event, 0) }
     }
@@ -87,8 +96,11 @@ impl Marker {
 
 impl Drop for Marker {
     fn drop(&mut self) {
-        if !crate::process::is_fork() {
-            self.stream.device.spare_events.lock().push(self.event);
+        match self.owner.take() {
+            // It may be the last to hold its context, and destroying that waits for the GPU.
+            Some(owner) => janitor::defer(move || keeping_context(|| drop(owner))),
+            None if crate::process::is_fork() => {}
+            None => self.stream.device.spare_events.lock().push(self.event),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The driver's allocators. Each returns a pointer, and what gives it back.
 
-use super::device::{Device, Stream};
-use super::driver::{AccessRights, CudaError, Opaque, Properties, VmmProperties, out};
+use super::device::Device;
+use super::driver::{AccessRights, CudaError, Driver, VmmProperties, out};
 
 /// `PORTABLE | DEVICEMAP`: every GPU can address the memory.
 const FOR_ALL_GPUS: u32 = 3;
@@ -10,15 +10,29 @@ const ATTACH_GLOBAL: u32 = 1;
 /// Undoes an allocation, a mapping or a registration. It may wait for the whole GPU.
 pub(crate) type Release = Box<dyn FnOnce() + Send + Sync>;
 
-/// Runs `call` with `device` current. A failure here has no one to report to but the log.
+/// A failure to release has no one to report to but the log.
+pub(super) fn log_failure(result: Result<(), CudaError>) {
+    if let Err(error) = result {
+        tracing::debug!(%error, "could not release GPU memory");
+    }
+}
+
+/// Runs `call`, which does not wait for the GPU, with `device` current.
+pub(super) fn quick_release(
+    device: &'static Device,
+    call: impl FnOnce() -> Result<(), CudaError> + Send + Sync + 'static,
+) -> Release {
+    Box::new(move || log_failure(device.enter().and_then(|_current| call())))
+}
+
+/// The same for a call that waits for every kernel on the GPU.
 pub(super) fn release(
     device: &'static Device,
     call: impl FnOnce() -> Result<(), CudaError> + Send + Sync + 'static,
 ) -> Release {
-    Box::new(move || {
-        if let Err(error) = device.enter().and_then(|_current| call()) {
-            tracing::debug!(%error, "could not release GPU memory");
-        }
+    quick_release(device, move || {
+        let _draining = device.draining.write();
+        call()
     })
 }
 
@@ -52,27 +66,23 @@ pub(crate) fn plain(
     Ok((ptr, release(device, move || unsafe { driver.cuMemFree_v2(ptr) })))
 }
 
-fn exportable_pool(device: &Device) -> Result<Opaque, CudaError> {
-    let mut pool = device.pool.lock();
-    if let Some(pool) = *pool {
-        return Ok(pool);
+/// The driver's handle for physical memory. A mapping keeps the memory alive without it.
+pub(crate) struct Physical {
+    pub(super) driver: &'static Driver,
+    pub(super) handle: u64,
+    pub(super) size: usize,
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        if !crate::process::is_fork() {
+            // SAFETY: the handle is released once.
+            log_failure(super::keeping_context(|| unsafe { self.driver.cuMemRelease(self.handle) }));
+        }
     }
-    // SAFETY: the properties are complete, and `out` supplies the place for the result.
-    let created =
-        out(|pool| unsafe { device.driver.cuMemPoolCreate(pool, &Properties::exportable(device.ordinal)) })?;
-    Ok(*pool.insert(created))
 }
 
-/// Allocates in stream order from a pool that can be exported. The stream must outlive the release, which never waits.
-pub(crate) fn pooled(stream: Stream, size: usize) -> Result<(u64, Release), CudaError> {
-    let (device, _current) = (stream.device, stream.device.enter()?);
-    let pool = exportable_pool(device)?;
-    // SAFETY: the pool is never destroyed, and `out` supplies the place for the result.
-    let ptr = out(|ptr| unsafe { device.driver.cuMemAllocFromPoolAsync(ptr, size, pool, stream.raw) })?;
-    // SAFETY: the pointer is freed once, by its owner.
-    Ok((ptr, release(device, move || unsafe { device.driver.cuMemFreeAsync(ptr, stream.raw) })))
-}
-
+/// VMM memory that nothing uses any more by the time of its release.
 pub(crate) fn vmm(device: &'static Device, size: usize) -> Result<(u64, Release), CudaError> {
     let (driver, _current) = (device.driver, device.enter()?);
     let properties = VmmProperties::exportable(device.ordinal);
@@ -80,37 +90,46 @@ pub(crate) fn vmm(device: &'static Device, size: usize) -> Result<(u64, Release)
     let granule = out(|granule| unsafe { driver.cuMemGetAllocationGranularity(granule, &properties, 0) })?;
     let size = size.next_multiple_of(granule.max(1));
     // SAFETY: as above.
-    map_chunks(device, &[size], |_| out(|handle| unsafe { driver.cuMemCreate(handle, size, &properties, 0) }))
+    let handle = out(|handle| unsafe { driver.cuMemCreate(handle, size, &properties, 0) })?;
+    map_chunks(device, &[Physical { driver, handle, size }])
 }
 
-/// Maps chunks of these sizes side by side for the current `device`. `handle` gives a new reference to each.
-pub(super) fn map_chunks(
-    device: &'static Device,
-    sizes: &[usize],
-    mut handle: impl FnMut(usize) -> Result<u64, CudaError>,
-) -> Result<(u64, Release), CudaError> {
-    let (driver, total) = (device.driver, sizes.iter().sum());
+/// VMM memory whose release first waits for the program's kernels, as a free does and an unmap does not.
+///
+/// `cuCtxSynchronize` would spoil any graph capture. A free waits for the same work and spoils none, so one byte is
+/// allocated for that.
+pub(crate) fn vmm_for_kernels(device: &'static Device, size: usize) -> Result<(u64, Release), CudaError> {
+    let (ptr, unmap) = vmm(device, size)?;
+    match plain(device, 1, false) {
+        Ok((_, wait_for_kernels)) => {
+            Ok((ptr, Box::new(move || [wait_for_kernels, unmap].into_iter().for_each(|step| step()))))
+        }
+        Err(error) => {
+            unmap();
+            Err(error)
+        }
+    }
+}
+
+/// Maps chunks side by side for `device`. The release does not wait for work that uses them.
+pub(crate) fn map_chunks(device: &'static Device, chunks: &[Physical]) -> Result<(u64, Release), CudaError> {
+    let (driver, total, _current) =
+        (device.driver, chunks.iter().map(|chunk| chunk.size).sum(), device.enter()?);
     // SAFETY: `out` supplies the place for the result.
     let base = out(|ptr| unsafe { driver.cuMemAddressReserve(ptr, total, 0, 0, 0) })?;
     let (mut mapped, mut next) = (Vec::new(), base);
-    let result = sizes.iter().enumerate().try_for_each(|(index, &size)| {
-        let handle = handle(index)?;
-        // SAFETY: the range lies in our reservation. The mapping keeps the memory alive without the handle.
-        unsafe { driver.cuMemMap(next, size, 0, handle, 0).and(driver.cuMemRelease(handle)) }?;
+    let result = chunks.iter().try_for_each(|&Physical { handle, size, .. }| {
+        // SAFETY: the range lies in our reservation.
+        unsafe { driver.cuMemMap(next, size, 0, handle, 0) }?;
         mapped.push((next, size));
         next += size as u64;
         Ok(())
     });
-    // SAFETY: the range is ours and wholly mapped.
-    let result = result.and_then(|()| unsafe {
-        driver.cuMemSetAccess(base, total, &AccessRights::read_write(device.ordinal), 1)
-    });
-    let in_use = result.is_ok();
-    // SAFETY: the range is unmapped once, by its owner. Unlike a free, an unmap does not wait for the GPU by itself.
-    let undo = release(device, move || unsafe {
-        let idle = if in_use { driver.cuCtxSynchronize() } else { Ok(()) };
+    let result = result.and_then(|()| grant(device, base, total));
+    // SAFETY: the range is unmapped once, by its owner.
+    let undo = quick_release(device, move || unsafe {
         mapped.iter().try_for_each(|&(ptr, size)| driver.cuMemUnmap(ptr, size))?;
-        driver.cuMemAddressFree(base, total).and(idle)
+        driver.cuMemAddressFree(base, total)
     });
     match result {
         Ok(()) => Ok((base, undo)),
@@ -119,6 +138,13 @@ pub(super) fn map_chunks(
             Err(error)
         }
     }
+}
+
+/// Lets the kernels of `device` use whole VMM mappings of ours, on any GPU.
+pub(crate) fn grant(device: &Device, ptr: u64, size: usize) -> Result<(), CudaError> {
+    let _current = device.enter()?;
+    // SAFETY: the driver checks the range.
+    unsafe { device.driver.cuMemSetAccess(ptr, size, &AccessRights::read_write(device.ordinal), 1) }
 }
 
 /// Pins host memory, if it can, and says whether GPUs address it by the same pointer.

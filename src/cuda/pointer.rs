@@ -3,10 +3,12 @@
 use smallvec::SmallVec;
 
 use super::device::Device;
-use super::driver::{BY_DESCRIPTOR, CudaError, Opaque, driver, out};
+use super::driver::{BY_DESCRIPTOR, CudaError, Opaque, RawContext, driver, out};
 
 /// Values of `CUpointer_attribute`.
+const CONTEXT: u32 = 1;
 const MEMORY_TYPE: u32 = 2;
+const DEVICE_POINTER: u32 = 3;
 const BUFFER_ID: u32 = 7;
 const IS_MANAGED: u32 = 8;
 const DEVICE_ORDINAL: u32 = 9;
@@ -27,6 +29,8 @@ pub(crate) enum Class {
     Managed,
     /// `cuMemAlloc`.
     Legacy,
+    /// The same, in a context other than the primary one. Our kernels do not reach it.
+    OtherContext(RawContext),
     Pool {
         pool: Opaque,
         exportable: bool,
@@ -42,6 +46,7 @@ pub(crate) enum Class {
 pub(crate) struct PointerInfo {
     pub class: Class,
     pub ordinal: usize,
+    pub context: RawContext,
     /// Never given out twice in a process, unlike the address.
     pub buffer_id: u64,
     /// The allocation; for VMM, the whole reserved range.
@@ -72,8 +77,10 @@ pub(crate) fn inspect(ptr: u64) -> Result<PointerInfo, CudaError> {
         BUFFER_ID,
         RANGE_START,
         RANGE_SIZE,
+        CONTEXT,
     ];
-    let [memory, managed, legacy, handles, pool, ordinal, buffer_id, base, size] = attributes(names, ptr)?;
+    let [memory, managed, legacy, handles, pool, ordinal, buffer_id, base, size, context] =
+        attributes(names, ptr)?;
     let exportable = handles & u64::from(BY_DESCRIPTOR) != 0;
     let class = match memory {
         0 => Class::Pageable,
@@ -83,12 +90,28 @@ pub(crate) fn inspect(ptr: u64) -> Result<PointerInfo, CudaError> {
         _ if legacy != 0 => Class::Legacy,
         _ => Class::Vmm { exportable },
     };
-    Ok(PointerInfo { class, ordinal: (ordinal as i32).max(0) as usize, buffer_id, base, size: size as usize })
+    Ok(PointerInfo {
+        class,
+        ordinal: (ordinal as i32).max(0) as usize,
+        context: context as RawContext,
+        buffer_id,
+        base,
+        size: size as usize,
+    })
 }
 
 /// The id of the allocation or VMM chunk now at `ptr`, or 0.
 pub(crate) fn buffer_id(ptr: u64) -> u64 {
     attributes([BUFFER_ID], ptr).map_or(0, |[id]| id)
+}
+
+/// Whether the kernels of `device` reach this memory now, and by this very pointer. Those of another GPU do only while
+/// peer access is enabled, and write-combined host memory may have another address.
+pub(crate) fn is_addressable(device: &Device, ptr: u64) -> bool {
+    // SAFETY: `out` supplies the place for the result. The driver does not follow `ptr`.
+    let ask =
+        |_current| out(|seen| unsafe { device.driver.cuPointerGetAttribute(seen, DEVICE_POINTER, ptr) });
+    device.enter().and_then(ask) == Ok(ptr)
 }
 
 /// An allocation, or one mapped chunk of a VMM range.

@@ -58,8 +58,8 @@ impl Module {
 impl Drop for Module {
     fn drop(&mut self) {
         let (driver, raw) = (self.device.driver, self.raw);
-        // SAFETY: the module is unloaded once, when none of its kernels runs.
-        let unload = move || unsafe { driver.cuCtxSynchronize().and(driver.cuModuleUnload(raw)) };
+        // SAFETY: the module is unloaded once. The driver first waits for the kernels that are queued.
+        let unload = move || unsafe { driver.cuModuleUnload(raw) };
         janitor::run_or_defer(memory::release(self.device, unload));
     }
 }

@@ -4,8 +4,10 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
 
+use super::batch::Via;
 use super::device::Device;
 use super::driver::{CudaError, RawStream, out};
+use super::health::Health;
 use super::kernels::{Kernels, Piece, Signal};
 use super::memory::alloc_pinned;
 
@@ -72,6 +74,16 @@ impl Queue {
         self.flag().store(self.issued, Ordering::Release);
     }
 
+    /// Waits until nothing of the stream runs any more. It fails only if the GPU has faulted. `device` must be current.
+    pub fn drain(&self, device: &Device) -> Result<(), CudaError> {
+        let mut health = Health::default();
+        // SAFETY: the stream is ours.
+        while !health.judge(unsafe { device.driver.cuStreamSynchronize(self.stream) }.map(|()| true))? {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
     /// How the next launch reports its end.
     pub fn signal(&self) -> Signal {
         Signal {
@@ -111,7 +123,7 @@ impl Queue {
                 let by_cpu = |src: u64, dst: u64| (dst as *mut u8).copy_from(src as *const u8, len as usize);
                 let by_gpu = |src: u64, dst: u64| {
                     Kernels::of(device)?.copy(device, &[Piece { src, dst, len }], len, signal)?;
-                    device.driver.cuStreamSynchronize(self.stream)
+                    self.drain(device)
                 };
                 if upload {
                     by_cpu(src, buffer);
@@ -169,15 +181,13 @@ impl Device {
     ///
     /// # Safety
     /// Each range is valid, and this GPU or the CPU reaches it.
-    pub unsafe fn copy_now(&self, copies: &[Piece]) -> Result<(), CudaError> {
+    pub unsafe fn copy_now(&self, copies: impl IntoIterator<Item = (Piece, Via)>) -> Result<(), CudaError> {
         let _current = self.enter()?;
         let queue = Queue::take(self)?;
         // SAFETY: the caller vouches for the ranges, and the copies end before this returns.
         let result = unsafe {
-            let copy = |piece: &Piece| {
-                self.driver.cuMemcpyAsync(piece.dst, piece.src, piece.len as usize, queue.stream)
-            };
-            copies.iter().try_for_each(copy).and(self.driver.cuStreamSynchronize(queue.stream))
+            let queued = copies.into_iter().try_for_each(|(piece, via)| via.copy(self, piece, queue.stream));
+            queued.and(queue.drain(self))
         };
         self.spare_queues.lock().push(queue);
         result

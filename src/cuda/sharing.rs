@@ -3,10 +3,12 @@
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use super::device::Device;
-use super::driver::{AccessRights, BY_DESCRIPTOR, CudaError, IpcHandle, Opaque, code, out};
-use super::memory::{Release, map_chunks, release};
+use super::driver::{AccessRights, BY_DESCRIPTOR, CudaError, IpcHandle, Opaque, code, driver, out};
+use super::memory::{Physical, Release, quick_release, release};
 
 const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
+/// Driver 580 imports a pool allocation of this size. From about 5.2 GiB on, it crashes the importing process.
+pub(crate) const LARGEST_POOL_IMPORT: usize = 5 << 30;
 
 /// Takes over a descriptor that the driver has just made.
 fn own(fd: i32) -> Result<OwnedFd, CudaError> {
@@ -70,8 +72,8 @@ impl ImportedPool {
             driver.cuMemPoolSetAccess(self.pool, &AccessRights::read_write(device.ordinal), 1)?;
             out(|ptr| driver.cuMemPoolImportPointer(ptr, self.pool, handle))?
         };
-        // SAFETY: the pointer is freed once, by its owner.
-        Ok((ptr, release(device, move || unsafe { driver.cuMemFree_v2(ptr) })))
+        // SAFETY: the pointer is freed once, by its owner. For pool memory that does not wait.
+        Ok((ptr, quick_release(device, move || unsafe { driver.cuMemFree_v2(ptr) })))
     }
 }
 
@@ -79,7 +81,7 @@ impl Drop for ImportedPool {
     fn drop(&mut self) {
         let (device, pool) = (self.device, self.pool);
         // SAFETY: the pool is destroyed once.
-        super::janitor::defer(release(device, move || unsafe { device.driver.cuMemPoolDestroy(pool) }));
+        super::janitor::defer(quick_release(device, move || unsafe { device.driver.cuMemPoolDestroy(pool) }));
     }
 }
 
@@ -94,16 +96,10 @@ pub(crate) fn export_chunk(device: &Device, base: u64) -> Result<OwnedFd, CudaEr
     }
 }
 
-/// Maps another process's VMM chunks side by side. There is one descriptor for each size.
-pub(crate) fn import_chunks(
-    device: &'static Device,
-    sizes: &[usize],
-    fds: &[OwnedFd],
-) -> Result<(u64, Release), CudaError> {
-    let _current = device.enter()?;
-    map_chunks(device, sizes, |index| {
-        let fd = fds[index].as_raw_fd() as usize;
-        // SAFETY: `out` supplies the place for the result. The driver checks the descriptor.
-        out(|handle| unsafe { device.driver.cuMemImportFromShareableHandle(handle, fd, BY_DESCRIPTOR) })
-    })
+/// Another process's VMM chunk. This needs no context, and the handle does not need the descriptor to stay open.
+pub(crate) fn import_chunk(fd: &OwnedFd, size: usize) -> Result<Physical, CudaError> {
+    let (driver, fd) = (driver()?, fd.as_raw_fd() as usize);
+    // SAFETY: `out` supplies the place for the result. The driver checks the descriptor.
+    let import = || out(|handle| unsafe { driver.cuMemImportFromShareableHandle(handle, fd, BY_DESCRIPTOR) });
+    Ok(Physical { driver, handle: super::keeping_context(import)?, size })
 }

@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use super::batch::DRIVER_BYTES;
-use super::device::{Device, Stream};
+use super::batch::{DRIVER_BYTES, Via};
+use super::device::Device;
 use super::driver::{CudaError, out};
 use super::gate::Opener;
+use super::health::Health;
 use super::kernels::{Kernels, Piece, Signal};
 use super::marker::Marker;
 use super::memory::alloc_pinned;
+use super::stream::Stream;
 use super::timeline::OwnedStream;
 
 /// Copies beyond these are the driver's.
@@ -40,7 +42,7 @@ impl Beacons {
         let (flags, counters) = unsafe {
             let counters = out(|ptr| device.driver.cuMemAlloc_v2(ptr, size))?;
             (page as *mut u8).write_bytes(0, size);
-            device.copy_now(&[Piece { src: page, dst: counters, len: size as u64 }])?;
+            device.copy_now([(Piece { src: page, dst: counters, len: size as u64 }, Via::Upload)])?;
             (std::slice::from_raw_parts(page as *const AtomicU32, BEACONS), counters)
         };
         let counters = (counters..).step_by(size_of::<u32>());
@@ -96,6 +98,7 @@ enum End {
 pub(crate) struct StreamCopy {
     pub stream: Stream,
     end: End,
+    health: Health,
     _opener: Option<Arc<Opener>>,
 }
 
@@ -107,36 +110,49 @@ impl StreamCopy {
     pub unsafe fn queue(
         stream: Stream,
         piece: Piece,
+        via: Via,
         beacon: Option<Beacon>,
         opener: Option<Arc<Opener>>,
     ) -> Result<Self, CudaError> {
         let (device, _current) = (stream.device, stream.device.enter()?);
         let gate = opener.as_deref().map(Opener::write);
         let Some(mut beacon) = beacon else {
+            // Making the event can fail, and must not once the copy is queued.
+            let marker = Marker::deferred(stream)?;
             // SAFETY: the caller vouches for the ranges.
-            unsafe { stream.copy(piece.dst, piece.src, piece.len as usize) }?;
+            unsafe { via.copy(device, piece, stream.raw) }?;
             if let Some((word, value)) = gate {
                 // SAFETY: the word is never freed. If this fails, the host opens the gate.
                 let _ = unsafe { device.driver.cuStreamWriteValue32_v2(stream.raw, word, value, 0) };
             }
-            return Ok(Self { stream, end: End::Event(Marker::record(stream)?), _opener: opener });
+            let mut health = Health::default();
+            while !health.judge(marker.place().map(|()| true))? {
+                std::thread::yield_now();
+            }
+            return Ok(Self { stream, end: End::Event(marker), health, _opener: opener });
         };
         let (Words { flag, counter }, ticket) = (beacon.words, beacon.ticket.wrapping_add(1));
         let signal = Signal { stream: stream.raw, counter, flag: flag.as_ptr() as u64, ticket, gate };
         // SAFETY: the caller vouches for the ranges, and the words are never freed.
         unsafe { Kernels::of(device)?.copy(device, &[piece], piece.len, signal) }?;
         beacon.ticket = ticket;
-        Ok(Self { stream, end: End::Beacon(beacon, Instant::now()), _opener: opener })
+        Ok(Self {
+            stream,
+            end: End::Beacon(beacon, Instant::now()),
+            health: Health::default(),
+            _opener: opener,
+        })
     }
 
     pub fn has_ended(&mut self) -> Result<bool, CudaError> {
         match &mut self.end {
-            End::Event(marker) => marker.has_passed(),
+            End::Event(marker) => self.health.judge(marker.has_passed()),
             End::Beacon(beacon, _) if beacon.is_lit() => Ok(true),
             End::Beacon(beacon, checked) => {
                 if checked.elapsed() >= CHECK_EVERY {
                     *checked = Instant::now();
-                    beacon.device.beacons.lock().as_ref().map_or(Ok(true), |all| all.witness.is_idle())?;
+                    let beacons = beacon.device.beacons.lock();
+                    self.health.judge(beacons.as_ref().map_or(Ok(true), |all| all.witness.is_idle()))?;
                 }
                 Ok(false)
             }

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::device::{Device, Stream};
+use super::device::Device;
 use super::driver::{CudaError, RawEvent, has_ended, out};
+use super::stream::Stream;
 
 /// `CU_STREAM_NON_BLOCKING`.
 const INDEPENDENT_OF_LEGACY_STREAM: u32 = 1;
@@ -16,7 +17,7 @@ impl OwnedStream {
         let (flags, _current) = (INDEPENDENT_OF_LEGACY_STREAM, device.enter()?);
         // SAFETY: `out` supplies the place for the result.
         let raw = out(|stream| unsafe { device.driver.cuStreamCreateWithPriority(stream, flags, 0) })?;
-        Ok(Self(Stream { device, raw }))
+        Ok(Self(Stream { device, context: device.context, raw }))
     }
 
     pub fn get(&self) -> Stream {
@@ -27,6 +28,12 @@ impl OwnedStream {
         let _current = self.0.device.enter()?;
         // SAFETY: the stream is ours.
         has_ended(unsafe { self.0.device.driver.cuStreamQuery(self.0.raw) })
+    }
+
+    pub fn synchronize(&self) -> Result<(), CudaError> {
+        let _current = self.0.device.enter()?;
+        // SAFETY: the stream is ours.
+        unsafe { self.0.device.driver.cuStreamSynchronize(self.0.raw) }
     }
 
     /// The end of the work that is queued now.
@@ -49,7 +56,7 @@ impl OwnedStream {
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
-        let Stream { device, raw } = self.0;
+        let Stream { device, raw, .. } = self.0;
         // SAFETY: the stream is destroyed once. That does not wait for its work.
         let _ = device.enter().and_then(|_current| unsafe { device.driver.cuStreamDestroy_v2(raw) });
     }

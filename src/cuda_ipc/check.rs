@@ -1,11 +1,17 @@
 //! A one-time check that copies between two GPUs arrive. Behind some IOMMUs the driver allows them, and they are lost.
+//!
+//! Each kind of memory is checked by itself, as each is mapped in its own way: one driver lost only writes into pools,
+//! and between containers only legacy handles fail to open.
 
 use std::sync::{Arc, LazyLock};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use crate::cuda::{CudaError, Device, Piece};
+use super::method;
+use crate::Result;
+use crate::cuda::timeline::OwnedStream;
+use crate::cuda::{CudaError, Device, Piece, Via, pool};
 use crate::memory::{Allocation, Span};
 use crate::process::random;
 use crate::topology::GpuUuid;
@@ -13,32 +19,48 @@ use crate::topology::GpuUuid;
 pub(crate) const SCRATCH_BYTES: usize = 64 << 10;
 const CELL: usize = size_of::<[u64; 2]>();
 
-/// Memory of `device` that any peer may overwrite in its check.
-pub(crate) fn scratch(device: &'static Device) -> Result<Span, CudaError> {
-    static SCRATCH: LazyLock<Mutex<HashMap<usize, Arc<Allocation>>>> = LazyLock::new(Mutex::default);
+/// Memory of `device`, of the kind that is shown by `method`, that any peer may overwrite in its check.
+pub(crate) fn scratch(device: &'static Device, method: u8) -> Result<Span, CudaError> {
+    static SCRATCH: LazyLock<Mutex<HashMap<(usize, u8), Span>>> = LazyLock::new(Mutex::default);
     let mut all = SCRATCH.lock();
-    if !all.contains_key(&device.ordinal) {
-        all.insert(device.ordinal, Arc::new(Allocation::exportable(device, SCRATCH_BYTES)?));
+    if let Some(known) = all.get(&(device.ordinal, method)) {
+        return Ok(known.clone());
     }
-    Ok(Span::within(all[&device.ordinal].clone(), 0, SCRATCH_BYTES))
+    let allocation = match method {
+        method::VMM => Allocation::grantable(device, SCRATCH_BYTES)?,
+        method::POOL => {
+            let stream = Arc::new(OwnedStream::new(device)?);
+            let memory = pool::allocate(stream.get(), SCRATCH_BYTES, true, stream.clone())?;
+            Allocation::on_gpu(device, SCRATCH_BYTES, memory)
+                .and_then(|done| stream.synchronize().map(|()| done))?
+        }
+        _ => Allocation::exportable(device, SCRATCH_BYTES)?,
+    };
+    let span = Span::within(Arc::new(allocation), 0, SCRATCH_BYTES);
+    all.insert((device.ordinal, method), span.clone());
+    Ok(span)
 }
 
-/// Whether `device` can write to the GPU `peer` and read it back. Only the first call for a pair uses `far`, which maps
-/// that GPU's [`scratch`].
+/// Whether `device` can write to this kind of memory on the GPU `peer` and read it back. Only the first call that gets
+/// an answer uses `far`, which maps that GPU's [`scratch`].
 pub(crate) fn copies_arrive(
     device: &'static Device,
     peer: GpuUuid,
-    far: impl FnOnce() -> crate::Result<Span>,
-) -> crate::Result<bool> {
-    static VERDICTS: LazyLock<Mutex<HashMap<(usize, GpuUuid), bool>>> = LazyLock::new(Mutex::default);
-    let mut verdicts = VERDICTS.lock();
-    if let Some(&verdict) = verdicts.get(&(device.ordinal, peer)) {
+    method: u8,
+    is_local: bool,
+    far: impl FnOnce() -> Result<Span>,
+) -> Result<bool> {
+    type Key = (usize, GpuUuid, u8, bool);
+    static VERDICTS: LazyLock<Mutex<HashMap<Key, bool>>> = LazyLock::new(Mutex::default);
+    // Within a process and between two, the same memory is reached in different ways.
+    let (key, mut verdicts) = ((device.ordinal, peer, method, is_local), VERDICTS.lock());
+    if let Some(&verdict) = verdicts.get(&key) {
         return Ok(verdict);
     }
-    let (near, far) = (scratch(device)?, far()?);
+    let (near, far) = (scratch(device, method::LEGACY)?, far()?);
     // Another process may pick the same cell at the same moment, so one failure proves nothing.
     let verdict = round_trip(device, &near, &far)? || round_trip(device, &near, &far)?;
-    verdicts.insert((device.ordinal, peer), verdict);
+    verdicts.insert(key, verdict);
     Ok(verdict)
 }
 
@@ -46,9 +68,9 @@ fn round_trip(device: &Device, near: &Span, far: &Span) -> Result<bool, CudaErro
     let cell = |span: &Span| span.ptr + random() % (SCRATCH_BYTES / CELL) as u64 * CELL as u64;
     let (sent, mut returned) = ([random(), random()], [0u64; 2]);
     let stops = [sent.as_ptr() as u64, cell(near), cell(far), cell(near), returned.as_mut_ptr() as u64];
-    let hops: Vec<Piece> =
-        stops.windows(2).map(|hop| Piece { src: hop[0], dst: hop[1], len: CELL as u64 }).collect();
+    let hops = stops.windows(2).map(|hop| Piece { src: hop[0], dst: hop[1], len: CELL as u64 });
+    let ways = [Via::Pageable, Span::via(near, far, device), Span::via(far, near, device), Via::Pageable];
     // SAFETY: every stop is a cell of a scratch allocation, or one of the two arrays.
-    unsafe { device.copy_now(&hops) }?;
+    unsafe { device.copy_now(hops.zip(ways)) }?;
     Ok(returned == sent)
 }

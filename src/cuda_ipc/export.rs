@@ -11,9 +11,9 @@ use smallvec::SmallVec;
 use super::{MAX_DESCRIPTORS, MAX_EXPORTS, method};
 use crate::cuda::driver::Opaque;
 use crate::cuda::pointer::{self, Chunk, Class};
-use crate::cuda::{CudaError, Device, sharing};
+use crate::cuda::{Device, pool, sharing};
 use crate::memory::{Allocation, Span};
-use crate::process;
+use crate::{descriptors, process};
 
 /// Marks the ids of runs of several VMM chunks, which no buffer id of the driver's reaches.
 const COMPOSITE_ID: u64 = 1 << 63;
@@ -64,7 +64,9 @@ impl Export {
             [only] => only.buffer_id,
             many => COMPOSITE_ID | BuildHasherDefault::<DefaultHasher>::default().hash_one(many),
         };
-        (id != 0 && chunks.len() <= MAX_DESCRIPTORS).then_some(Self {
+        let is_too_large =
+            matches!(class, Class::Pool { .. }) && chunks[0].size > sharing::LARGEST_POOL_IMPORT;
+        (id != 0 && chunks.len() <= MAX_DESCRIPTORS && !is_too_large).then_some(Self {
             id,
             chunks,
             class,
@@ -82,6 +84,10 @@ impl Export {
         self.chunks[self.chunks.len() - 1].end()
     }
 
+    fn overlaps(&self, span: &Span) -> bool {
+        self.base() < span.ptr + span.extent() as u64 && span.ptr < self.end()
+    }
+
     fn is_stale(&self) -> bool {
         match &self.own {
             Some(own) => own.is_retired(),
@@ -90,11 +96,14 @@ impl Export {
     }
 
     /// The descriptors are made anew each time: one that we kept would keep the user's freed memory alive.
-    fn announcement(&self) -> Result<Option<Announcement>, CudaError> {
+    fn announcement(&self) -> crate::Result<Option<Announcement>> {
+        if method::of(self.class) != method::LEGACY || self.device.is_none() {
+            descriptors::check(self.chunks.len(), "export memory")?;
+        }
         let (id, size, base) = (self.id, self.end() - self.base(), self.base());
         let announce = |method, pool, handle, fds| Announcement { id, size, method, pool, handle, fds };
         Ok(match (self.class, self.device) {
-            (Class::Legacy, Some(device)) => {
+            (Class::Legacy | Class::OtherContext(_), Some(device)) => {
                 Some(announce(method::LEGACY, 0, sharing::export_legacy(device, base)?.0.into(), Vec::new()))
             }
             (Class::Pool { pool, .. }, Some(device)) => {
@@ -116,10 +125,11 @@ impl Export {
     /// A user's pool may be destroyed and its handle given to another. While one of its allocations lives, it was not.
     fn pool_name(&self, pool: Opaque) -> u64 {
         static NAMES: LazyLock<Mutex<HashMap<Opaque, (u64, Chunk)>>> = LazyLock::new(Mutex::default);
+        if let Some(name) = pool::name(pool) {
+            return name;
+        }
         let mut names = NAMES.lock();
-        let same = |(_, witness): &&(u64, Chunk)| {
-            self.own.is_some() || pointer::buffer_id(witness.base) == witness.buffer_id
-        };
+        let same = |(_, witness): &&(u64, Chunk)| pointer::buffer_id(witness.base) == witness.buffer_id;
         let name = names.get(&pool).filter(same).map_or_else(process::serial, |&(name, _)| name);
         names.insert(pool, (name, self.chunks[0]));
         name
@@ -189,9 +199,28 @@ impl Exports {
         self.shown.extract_if(|_, export| doomed(export)).map(withdraw).collect()
     }
 
-    /// The peer has closed this export.
+    /// Withdraws the allocations under `span`, freed or not.
+    pub fn withdraw_under(&mut self, span: &Span) -> Vec<u64> {
+        self.withdraw(|export| export.overlaps(span))
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Export> {
+        self.shown.values().chain(self.leaving.values())
+    }
+
+    /// Whether the peer may have mapped some of `span`.
+    pub fn covers(&self, span: &Span) -> bool {
+        self.all().any(|export| export.overlaps(span))
+    }
+
+    pub fn has_gpu_memory(&self) -> bool {
+        self.all().any(|export| export.device.is_some())
+    }
+
+    /// The peer has closed this export: on request, or because it could not use it and wants it announced again.
     pub fn released(&mut self, id: u64) {
         self.leaving.remove(&id);
+        self.shown.remove(&id);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,61 +1,41 @@
-//! Mapping a peer's allocations, through one bounded cache for the whole process.
+//! Mapping the allocations that a peer has shown.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, LazyLock, Weak};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::import_cache::{CACHE, Key, Mapping, Receipt, touch};
 use super::{Announcement, MAX_EXPORTS, Place, method};
+use crate::backoff::Backoff;
 use crate::cuda::driver::IpcHandle;
-use crate::cuda::memory::Release;
+use crate::cuda::memory::{Physical, Release, map_chunks};
 use crate::cuda::pointer::{Chunk, Class};
 use crate::cuda::sharing::{self, ImportedPool};
 use crate::cuda::{Device, janitor};
 use crate::memory::{Allocation, SharedMemory, Span};
-use crate::{Error, Result};
+use crate::{Error, Result, descriptors};
 
 /// More host staging than a peer has reason to show in one piece.
 const MAX_HOST_SEGMENT: usize = 64 << 20;
 /// More than any GPU holds, and small enough that sums of sizes cannot overflow.
 const MAX_ALLOCATION: u64 = 1 << 44;
 
-/// The exporting process, its id for the allocation, and the GPU that it is mapped for.
-type Key = (u64, u64, Option<usize>);
-/// Dead once the driver has closed a mapping.
-type Receipt = Weak<()>;
-
-#[derive(Clone)]
-struct Mapping {
-    allocation: Arc<Allocation>,
-    receipt: Receipt,
-    last_use: Arc<AtomicU64>,
+/// A peer's pool: its descriptor until the first use, and then the driver's handle.
+enum RemotePool {
+    Shown(OwnedFd),
+    Imported(Arc<ImportedPool>),
 }
 
-#[derive(Default)]
-struct Cache {
-    mappings: HashMap<Key, Mapping>,
-    pools: HashMap<(u64, u64), Weak<RemotePool>>,
-}
-
-static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
-/// Counts misses, which is fine enough a clock to tell which mapping to evict.
-static CLOCK: AtomicU64 = AtomicU64::new(0);
-
-struct RemotePool {
-    fd: OwnedFd,
-    imported: Mutex<Option<Arc<ImportedPool>>>,
-}
-
+/// No descriptor is kept for an allocation, or a few thousand would leave the program none.
 enum Opener {
     Legacy(IpcHandle),
-    Pool(IpcHandle, Arc<RemotePool>),
-    Vmm(Vec<usize>, Vec<OwnedFd>),
-    Host(OwnedFd),
-    /// Descriptors were lost on the way, as happens at the limit of open files.
-    Unusable,
+    Pool(IpcHandle, Arc<Mutex<RemotePool>>),
+    Vmm(Vec<Physical>),
+    Host(Arc<SharedMemory>),
 }
 
 /// A GPU that has used an allocation, or the host.
@@ -68,9 +48,12 @@ struct Use {
 
 struct Remote {
     size: u64,
-    opener: Opener,
+    method: u8,
+    /// An error if the descriptors were lost or refused. The peer then has to announce the allocation again.
+    opener: Result<Opener>,
     uses: SmallVec<[Use; 1]>,
-    failure: Option<(Option<usize>, Error)>,
+    /// The last failure to map it, for which GPU, and when to try again.
+    failure: Option<(Option<usize>, Error, Backoff)>,
 }
 
 /// The allocations that one connection's peer has shown. They are mapped on first use.
@@ -79,11 +62,16 @@ pub(crate) struct Imports {
     capacity: usize,
     remotes: HashMap<u64, Remote>,
     closing: Vec<(u64, SmallVec<[Receipt; 1]>)>,
+    /// When to ask for an unusable allocation to be announced again.
+    next_renewal: Backoff,
+    /// Every mapping holds it, so it is dropped once the connection has ended and all are closed.
+    presence: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Imports {
-    pub fn new(process: u64, capacity: usize) -> Self {
-        Self { process, capacity, remotes: HashMap::new(), closing: Vec::new() }
+    pub fn new(process: u64, capacity: usize, presence: Option<Arc<dyn Send + Sync>>) -> Self {
+        let (remotes, closing, next_renewal) = Default::default();
+        Self { process, capacity, remotes, closing, next_renewal, presence }
     }
 
     /// Fails with the rule that the peer broke.
@@ -94,37 +82,60 @@ impl Imports {
         }
         let ipc_handle =
             || handle.as_slice().try_into().map(IpcHandle).map_err(|_| "an IPC handle of the wrong size");
+        let lost = || Error::invalid("its descriptors did not arrive; check `ulimit -n`");
         let opener = match method {
             _ if size > MAX_ALLOCATION => return Err("an export larger than any GPU"),
-            method::LEGACY => Opener::Legacy(ipc_handle()?),
-            method::POOL => match fds.pop() {
-                Some(fd) => Opener::Pool(ipc_handle()?, self.pool(pool, fd)),
-                None => Opener::Unusable,
-            },
+            method::LEGACY => Ok(Opener::Legacy(ipc_handle()?)),
+            method::POOL if size > sharing::LARGEST_POOL_IMPORT as u64 => {
+                return Err("a pool allocation that the driver cannot import");
+            }
+            method::POOL => {
+                let handle = ipc_handle()?;
+                fds.pop()
+                    .ok_or_else(lost)
+                    .and_then(|fd| self.pool(pool, fd))
+                    .map(|pool| Opener::Pool(handle, pool))
+            }
             method::VMM => {
                 let sizes =
                     handle.as_chunks().0.iter().map(|&size| u64::from_le_bytes(size).min(MAX_ALLOCATION));
-                let sizes: Vec<usize> = sizes.map(|size| size as usize).collect();
-                if sizes.iter().sum::<usize>() as u64 != size {
+                if sizes.clone().sum::<u64>() != size {
                     return Err("chunks that do not add up to their export");
                 }
-                if sizes.len() == fds.len() { Opener::Vmm(sizes, fds) } else { Opener::Unusable }
+                let import = |(fd, size)| Ok(sharing::import_chunk(fd, size as usize)?);
+                match sizes.len() == fds.len() {
+                    true => fds.iter().zip(sizes).map(import).collect::<Result<_>>().map(Opener::Vmm),
+                    false => Err(lost()),
+                }
             }
-            method::HOST => fds.pop().map_or(Opener::Unusable, Opener::Host),
+            method::HOST => {
+                let map = |fd| SharedMemory::open(&fd, MAX_HOST_SEGMENT);
+                fds.pop().ok_or_else(lost).and_then(map).map(|memory| Opener::Host(memory.into()))
+            }
             _ => return Err("an unknown kind of export"),
         };
-        self.remotes.insert(id, Remote { size, opener, uses: SmallVec::new(), failure: None });
+        self.remotes.insert(id, Remote { size, method, opener, uses: SmallVec::new(), failure: None });
         Ok(())
     }
 
     /// One descriptor serves all of a pool's allocations.
-    fn pool(&self, name: u64, fd: OwnedFd) -> Arc<RemotePool> {
-        let pools = &mut CACHE.lock().pools;
+    fn pool(&self, name: u64, fd: OwnedFd) -> Result<Arc<Mutex<RemotePool>>> {
+        type Pools = HashMap<(u64, u64), Weak<Mutex<RemotePool>>>;
+        static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
+        let mut pools = POOLS.lock();
         pools.retain(|_, pool| pool.strong_count() > 0);
-        let known = pools.get(&(self.process, name)).and_then(Weak::upgrade);
-        let pool = known.unwrap_or_else(|| Arc::new(RemotePool { fd, imported: Mutex::default() }));
+        if let Some(known) = pools.get(&(self.process, name)).and_then(Weak::upgrade) {
+            return Ok(known);
+        }
+        descriptors::check(1, "import a peer's memory pool")?;
+        let pool = Arc::new(Mutex::new(RemotePool::Shown(fd)));
         pools.insert((self.process, name), Arc::downgrade(&pool));
-        pool
+        Ok(pool)
+    }
+
+    /// How the memory at `place` was shown, unless it has been withdrawn.
+    pub fn method(&self, place: Place) -> Option<u8> {
+        self.remotes.get(&place.export).map(|remote| remote.method)
     }
 
     /// `len` bytes at `place`, as `device` addresses them, or as the CPU does if the export is host memory.
@@ -134,20 +145,36 @@ impl Imports {
             .remotes
             .get_mut(&place.export)
             .ok_or_else(|| Error::invalid("the peer has withdrawn the memory"))?;
-        let device = device.filter(|_| !matches!(remote.opener, Opener::Host(_)));
+        let device = device.filter(|_| remote.method != method::HOST);
         let ordinal = device.map(|device| device.ordinal);
         let upgrade = |known: &Use| {
-            known.last_use.store(CLOCK.load(Ordering::Relaxed), Ordering::Relaxed);
+            touch(&known.last_use);
             known.allocation.upgrade()
         };
         let allocation = match remote.uses.iter().find(|known| known.user == ordinal).and_then(upgrade) {
             Some(allocation) => allocation,
-            None => remote.map((self.process, place.export, ordinal), device, self.capacity)?,
+            None => self.map(place.export, device)?,
         };
         if place.offset.checked_add(len as u64).is_none_or(|end| end > allocation.size as u64) {
             return Err(Error::invalid("the peer named bytes outside its export"));
         }
         Ok(Span::within(allocation, place.offset, len))
+    }
+
+    #[cold]
+    fn map(&mut self, id: u64, device: Option<&'static Device>) -> Result<Arc<Allocation>> {
+        let remote = self.remotes.get_mut(&id).expect("the caller has found it");
+        let key = (self.process, id, device.map(|device| device.ordinal));
+        let mapped = remote.map(key, device, self.capacity, &self.presence);
+        match remote.opener {
+            Ok(_) => self.next_renewal = if mapped.is_ok() { Backoff::default() } else { self.next_renewal },
+            Err(_) if self.next_renewal.is_due() => {
+                self.next_renewal.failed();
+                self.close(id);
+            }
+            Err(_) => {}
+        }
+        mapped
     }
 
     /// Starts to close an export that the peer has withdrawn.
@@ -179,61 +206,79 @@ impl Imports {
         let ids: Vec<u64> = self.remotes.keys().copied().collect();
         ids.into_iter().for_each(|id| self.close(id));
         self.closing.clear();
+        self.presence = None;
     }
 }
 
 impl Remote {
-    #[cold]
-    fn map(&mut self, key: Key, device: Option<&'static Device>, capacity: usize) -> Result<Arc<Allocation>> {
-        if let Some((_, error)) = self.failure.as_ref().filter(|(user, _)| *user == key.2) {
-            return Err(error.clone());
+    fn map(
+        &mut self,
+        key: Key,
+        device: Option<&'static Device>,
+        capacity: usize,
+        presence: &Option<Arc<dyn Send + Sync>>,
+    ) -> Result<Arc<Allocation>> {
+        let opener = self.opener.as_ref().map_err(Clone::clone)?;
+        let mut backoff = Backoff::default();
+        if let Some((_, error, earlier)) = self.failure.as_mut().filter(|(user, ..)| *user == key.2) {
+            if !earlier.is_due() {
+                return Err(error.clone());
+            }
+            backoff = *earlier;
         }
         let mut cache = CACHE.lock();
         let mapping = match cache.mappings.get(&key) {
             Some(mapping) => mapping.clone(),
             None => {
                 // The driver refuses an address at which a mapping of freed memory is still waiting to be closed.
-                let opened = self
-                    .open(device)
-                    .or_else(|error| if janitor::catch_up() { self.open(device) } else { Err(error) });
-                let mapping = opened.inspect_err(|error| self.failure = Some((key.2, error.clone())))?;
+                let open = || opener.open(self.size as usize, device, presence.clone());
+                let mapping = open().or_else(|error| if janitor::catch_up() { open() } else { Err(error) });
+                let mapping = mapping.inspect_err(|error| {
+                    backoff.failed();
+                    self.failure = Some((key.2, error.clone(), backoff));
+                })?;
                 tracing::debug!(export = key.1, size = self.size, "mapped a peer's allocation");
                 cache.insert(key, mapping.clone(), capacity);
                 mapping
             }
         };
         let Mapping { allocation, receipt, last_use } = mapping;
-        last_use.store(CLOCK.load(Ordering::Relaxed), Ordering::Relaxed);
+        touch(&last_use);
         self.uses.retain(|known| known.user != key.2);
         self.uses.push(Use { user: key.2, allocation: Arc::downgrade(&allocation), receipt, last_use });
         Ok(allocation)
     }
+}
 
-    fn open(&self, device: Option<&'static Device>) -> Result<Mapping> {
-        let open = Arc::new(());
-        let (receipt, size) = (Arc::downgrade(&open), self.size as usize);
-        let allocation = match (&self.opener, device) {
-            (Opener::Host(fd), _) => {
-                Allocation::shared(SharedMemory::open(fd, MAX_HOST_SEGMENT)?, None, open)
-            }
-            (Opener::Legacy(handle), Some(device)) => {
+impl Opener {
+    fn open(
+        &self,
+        size: usize,
+        device: Option<&'static Device>,
+        presence: Option<Arc<dyn Send + Sync>>,
+    ) -> Result<Mapping> {
+        let open: Arc<dyn Send + Sync> = Arc::new(presence.filter(|_| device.is_some()));
+        let receipt = Arc::downgrade(&open);
+        let allocation = match (self, device) {
+            (Self::Host(memory), _) => Allocation::shared(memory.clone(), None, open),
+            (Self::Legacy(handle), Some(device)) => {
                 checked(device, size, keeping(sharing::import_legacy(device, *handle)?, open))?
             }
-            (Opener::Pool(handle, pool), Some(device)) => {
-                let mut imported = pool.imported.lock();
-                let pool = match imported.clone() {
-                    Some(pool) => pool,
-                    None => imported.insert(Arc::new(ImportedPool::open(device, &pool.fd)?)).clone(),
+            (Self::Pool(handle, pool), Some(device)) => {
+                let mut pool = pool.lock();
+                let imported = match &*pool {
+                    RemotePool::Shown(fd) => Arc::new(ImportedPool::open(device, fd)?),
+                    RemotePool::Imported(imported) => imported.clone(),
                 };
-                checked(device, size, keeping(pool.import(device, handle)?, (open, pool)))?
+                *pool = RemotePool::Imported(imported.clone());
+                checked(device, size, keeping(imported.import(device, handle)?, (open, imported)))?
             }
-            (Opener::Vmm(sizes, fds), Some(device)) => {
-                let memory = keeping(sharing::import_chunks(device, sizes, fds)?, open);
-                Allocation::mapped(Some(device), Class::Legacy, size, memory)
-            }
-            (Opener::Unusable, _) => {
-                return Err(Error::invalid("its descriptors did not arrive; check `ulimit -n`"));
-            }
+            (Self::Vmm(chunks), Some(device)) => Allocation::mapped(
+                Some(device),
+                Class::Legacy,
+                size,
+                keeping(map_chunks(device, chunks)?, open),
+            ),
             (_, None) => return Err(Error::invalid("GPU memory cannot be mapped for the CPU")),
         };
         Ok(Mapping { allocation: Arc::new(allocation), receipt, last_use: Arc::default() })
@@ -256,18 +301,4 @@ fn checked(device: &'static Device, size: usize, memory: (u64, Release)) -> Resu
         return Err(Error::invalid("the peer's allocation is smaller than it said"));
     }
     Ok(allocation)
-}
-
-impl Cache {
-    fn insert(&mut self, key: Key, mapping: Mapping, capacity: usize) {
-        // An evicted mapping is closed once the copies that use it have ended.
-        while self.mappings.len() >= capacity.max(1) {
-            let oldest =
-                self.mappings.iter().min_by_key(|(_, mapping)| mapping.last_use.load(Ordering::Relaxed));
-            let Some(oldest) = oldest.map(|(key, _)| *key) else { break };
-            self.mappings.remove(&oldest);
-        }
-        CLOCK.fetch_add(1, Ordering::Relaxed);
-        self.mappings.insert(key, mapping);
-    }
 }

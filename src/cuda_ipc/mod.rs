@@ -3,6 +3,7 @@
 pub(crate) mod check;
 mod export;
 mod import;
+mod import_cache;
 
 pub(crate) use export::{Announcement, Exports, Place};
 pub(crate) use import::Imports;
@@ -13,9 +14,19 @@ pub(crate) const MAX_DESCRIPTORS: usize = 240;
 const MAX_EXPORTS: usize = 1 << 14;
 
 /// How an allocation is opened. The numbers are on the wire.
-mod method {
+pub(crate) mod method {
     pub const LEGACY: u8 = 0;
     pub const POOL: u8 = 1;
     pub const VMM: u8 = 2;
     pub const HOST: u8 = 3;
+
+    /// How GPU memory of this class is shown to a peer, if it can be.
+    pub fn of(class: crate::cuda::pointer::Class) -> u8 {
+        use crate::cuda::pointer::Class;
+        match class {
+            Class::Pool { .. } => POOL,
+            Class::Vmm { .. } => VMM,
+            _ => LEGACY,
+        }
+    }
 }

@@ -1,16 +1,20 @@
 //! Memory that gpulane itself allocated or mapped.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock};
 
 use super::kind::MemoryKind;
 use super::shared::SharedMemory;
+use crate::backoff::Backoff;
 use crate::cuda::driver::code;
 use crate::cuda::memory::{self, Release};
 use crate::cuda::pointer::{self, Class};
-use crate::cuda::{CudaError, Device, Stream, janitor, keeping_context};
+use crate::cuda::{CudaError, Device, Stream, janitor, pool};
 use crate::{Error, Result, process};
 
 /// Marks the ids of shared host memory, which no buffer id of the driver's reaches.
@@ -19,6 +23,9 @@ const HOST_ID: u64 = 1 << 62;
 static RETIREMENTS: AtomicU64 = AtomicU64::new(0);
 /// Allocations that their owner has dropped and that a peer still maps.
 static AWAITING_PEERS: AtomicUsize = AtomicUsize::new(0);
+
+/// The allocations of users' buffers, by address. A view of one, in a loan or a stream group, is only a pointer.
+static BY_ADDRESS: RwLock<BTreeMap<u64, Weak<Allocation>>> = RwLock::new(BTreeMap::new());
 
 /// Changes whenever an owner drops an allocation that may have been shown to a peer.
 #[inline]
@@ -39,7 +46,10 @@ pub(crate) struct Allocation {
     pub fd: Option<OwnedFd>,
     retired: AtomicBool,
     /// For shared host memory: whether GPUs can address it, and how to undo that.
-    pinned: OnceLock<Option<(bool, Release)>>,
+    pinned: OnceLock<(bool, Release)>,
+    next_pin: Mutex<Backoff>,
+    /// For VMM memory that other GPUs of this process may be given access to: those that have been.
+    guests: Option<Mutex<Vec<usize>>>,
     release: Option<Release>,
 }
 
@@ -51,8 +61,20 @@ impl Allocation {
         size: usize,
         (ptr, release): (u64, Release),
     ) -> Self {
-        let (retired, pinned) = Default::default();
-        Self { ptr, size, class, id: 0, device, fd: None, retired, pinned, release: Some(release) }
+        let (fd, retired, pinned, next_pin, guests) = Default::default();
+        Self {
+            ptr,
+            size,
+            class,
+            id: 0,
+            device,
+            fd,
+            retired,
+            pinned,
+            next_pin,
+            guests,
+            release: Some(release),
+        }
     }
 
     pub fn on_gpu(device: &'static Device, size: usize, memory: (u64, Release)) -> Result<Self, CudaError> {
@@ -71,21 +93,14 @@ impl Allocation {
         owner: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Self> {
         let (device, reserved) = (stream.device, size.max(1));
-        let memory = match kind {
-            MemoryKind::Cuda => Self::patiently(|| memory::plain(device, reserved, false))?,
-            MemoryKind::CudaManaged => Self::patiently(|| memory::plain(device, reserved, true))?,
-            MemoryKind::CudaVmm => Self::patiently(|| memory::vmm(device, reserved))?,
-            MemoryKind::CudaAsync => {
-                let ((ptr, free), owner) =
-                    (Self::patiently(|| memory::pooled(stream, reserved))?, owner.clone());
-                let free_and_let_go = move || {
-                    free();
-                    keeping_context(|| drop(owner));
-                };
-                (ptr, Box::new(free_and_let_go) as Release)
-            }
-            _ => return Err(Error::invalid(format!("{kind} is not GPU memory; use a Vec or alloc_pinned"))),
-        };
+        let memory = Self::patiently(device, || match kind {
+            MemoryKind::Cuda if stream.is_primary() => Ok(memory::plain(device, reserved, false)?),
+            // Kernels of another context do not reach the primary one's `cuMemAlloc` memory.
+            MemoryKind::Cuda | MemoryKind::CudaVmm => Ok(memory::vmm_for_kernels(device, reserved)?),
+            MemoryKind::CudaManaged => Ok(memory::plain(device, reserved, true)?),
+            MemoryKind::CudaAsync => Ok(pool::allocate(stream, reserved, false, owner.clone())?),
+            _ => Err(Error::invalid(format!("{kind} is not GPU memory; use a Vec or alloc_pinned"))),
+        })?;
         let allocation = Self::on_gpu(device, size, memory)?;
         // SAFETY: the memory was just allocated, and a free waits for the stream.
         unsafe { stream.set(allocation.ptr, reserved, 0) }?;
@@ -100,8 +115,37 @@ impl Allocation {
         }
     }
 
+    /// GPU memory that other GPUs of this process can be given access to, with no change to any context.
+    pub fn grantable(device: &'static Device, size: usize) -> Result<Self, CudaError> {
+        let mut allocation = Self::on_gpu(device, size, memory::vmm(device, size)?)?;
+        allocation.guests = Some(Mutex::default());
+        Ok(allocation)
+    }
+
+    /// Gives `device` access on first use, if the memory is [grantable](Self::grantable), and says whether it has it.
+    pub fn grant(&self, device: &Device) -> bool {
+        let Some(mut guests) = self.guests.as_ref().map(Mutex::lock) else { return false };
+        let grant = || memory::grant(device, self.ptr, pointer::inspect(self.ptr)?.size);
+        if !guests.contains(&device.ordinal) && grant().is_ok() {
+            guests.push(device.ordinal);
+        }
+        guests.contains(&device.ordinal)
+    }
+
+    /// Lets [`find`](Self::find) find it.
+    pub fn list(self: &Arc<Self>) {
+        BY_ADDRESS.write().insert(self.ptr, Arc::downgrade(self));
+    }
+
+    /// The listed allocation that holds these bytes.
+    #[inline]
+    pub fn find(ptr: u64, len: usize) -> Option<Arc<Self>> {
+        let nearest = BY_ADDRESS.read().range(..=ptr).next_back()?.1.upgrade();
+        nearest.filter(|own| (ptr - own.ptr).saturating_add(len as u64) <= own.size as u64)
+    }
+
     /// `keep` lives until the memory is unmapped.
-    pub fn shared(memory: SharedMemory, fd: Option<OwnedFd>, keep: impl Send + Sync + 'static) -> Self {
+    pub fn shared(memory: Arc<SharedMemory>, fd: Option<OwnedFd>, keep: impl Send + Sync + 'static) -> Self {
         let (ptr, size) = (memory.as_ptr() as u64, memory.size());
         let mut allocation =
             Self::mapped(None, Class::Pageable, size, (ptr, Box::new(move || drop((memory, keep)))));
@@ -110,13 +154,15 @@ impl Allocation {
     }
 
     /// Calls `allocate` again while memory runs short only because frees are waiting for peers or streams.
-    fn patiently<T>(allocate: impl Fn() -> Result<T, CudaError>) -> Result<T, CudaError> {
+    fn patiently<T>(device: &Device, allocate: impl Fn() -> Result<T>) -> Result<T> {
         let deadline = Instant::now() + Duration::from_secs(1);
         loop {
             let awaiting = AWAITING_PEERS.load(Ordering::Relaxed) > 0;
             let result = allocate();
-            let short = matches!(&result, Err(error) if error.code() == Some(code::OUT_OF_MEMORY));
-            if !short || Instant::now() > deadline || !(janitor::catch_up() || awaiting) {
+            let short =
+                matches!(&result, Err(Error::Cuda(error)) if error.code() == Some(code::OUT_OF_MEMORY));
+            if !short || Instant::now() > deadline || !(pool::trim(device) | janitor::catch_up() || awaiting)
+            {
                 return result;
             }
             std::thread::sleep(Duration::from_millis(5));
@@ -125,9 +171,17 @@ impl Allocation {
 
     /// Pins shared host memory on first use, and says whether GPUs can address it.
     pub fn pin(&self, device: &'static Device) -> bool {
-        // SAFETY: `drop` unpins the range before it unmaps it.
-        let pin = || unsafe { memory::pin(device, self.ptr, self.size) };
-        matches!(self.pinned.get_or_init(pin), Some((true, _)))
+        if self.pinned.get().is_none() {
+            let mut next_pin = self.next_pin.lock();
+            if self.pinned.get().is_none() && next_pin.is_due() {
+                // SAFETY: `drop` unpins the range before it unmaps it.
+                match unsafe { memory::pin(device, self.ptr, self.size) } {
+                    Some(pinned) => drop(self.pinned.set(pinned)),
+                    None => next_pin.failed(),
+                }
+            }
+        }
+        matches!(self.pinned.get(), Some((true, _)))
     }
 
     pub fn is_retired(&self) -> bool {
@@ -148,7 +202,10 @@ impl Allocation {
 
     fn release(&mut self, run: fn(Release)) {
         let Some(release) = self.release.take() else { return };
-        match self.pinned.take().flatten() {
+        if self.device.is_some() && self.id != 0 && !process::is_fork() {
+            BY_ADDRESS.write().remove(&self.ptr);
+        }
+        match self.pinned.take() {
             _ if process::is_fork() => std::mem::forget(release),
             Some((_, unpin)) => run(Box::new(|| {
                 unpin();

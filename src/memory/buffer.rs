@@ -20,16 +20,18 @@ pub struct Description {
     /// Whether the request can keep the memory for as long as a peer might write it.
     pub(crate) owned: bool,
     pub(crate) lender: Option<Arc<Lender>>,
+    /// The stream on which dropping the buffer queues work.
+    pub(crate) freed_on: Option<Arc<CudaStream>>,
 }
 
 impl Description {
     #[inline]
     pub(crate) fn owned(span: Span) -> Self {
-        Self { span, owned: true, lender: None }
+        Self { span, owned: true, lender: None, freed_on: None }
     }
 
     pub(crate) fn borrowed(span: Span) -> Self {
-        Self { span, owned: false, lender: None }
+        Self { owned: false, ..Self::owned(span) }
     }
 }
 
@@ -181,7 +183,7 @@ impl<B: RecvBuffer + ?Sized> RecvBuffer for Box<B> {
 /// Makes a slice's own stream follow its writers on other streams, and marks what is then queued there.
 pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option<Arc<Marker>>)> {
     let stream = Stream::of(slice.stream())?;
-    let _current = stream.device.enter()?;
+    let _current = stream.enter_outside_capture()?;
     let (ptr, record) = slice.device_ptr(slice.stream());
     // The transfer ends before the slice comes back, so there is nothing for later users to wait for.
     std::mem::forget(record);
@@ -192,7 +194,7 @@ pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option
 pub(super) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64, Option<Arc<Marker>>)> {
     let own = slice.stream().clone();
     let stream = Stream::of(&own)?;
-    let _current = stream.device.enter()?;
+    let _current = stream.enter_outside_capture()?;
     let (ptr, record) = slice.device_ptr_mut(&own);
     std::mem::forget(record);
     Ok((ptr, Marker::if_busy(stream)?))
@@ -202,17 +204,22 @@ pub(super) fn gpu_span((ptr, marker): (u64, Option<Arc<Marker>>), len: usize) ->
     Ok(Span { marker, ..Span::detect_gpu(ptr, len)? })
 }
 
+fn describe_slice<T>(ready: (u64, Option<Arc<Marker>>), slice: &impl DeviceSlice<T>) -> Result<Description> {
+    let span = gpu_span(ready, slice.num_bytes())?;
+    Ok(Description { freed_on: Some(slice.stream().clone()), ..Description::owned(span) })
+}
+
 macro_rules! cudarc_buffers {
     ($($buffer:ident),*) => {$(
         impl<T: 'static> SendBuffer for $buffer<T> {
             fn source(&self) -> Result<Description> {
-                gpu_span(ready_to_read(self)?, DeviceSlice::num_bytes(self)).map(Description::owned)
+                describe_slice(ready_to_read(self)?, self)
             }
         }
 
         impl<T: Pod> RecvBuffer for $buffer<T> {
             fn sink(&mut self) -> Result<Description> {
-                gpu_span(ready_to_write(self)?, DeviceSlice::num_bytes(self)).map(Description::owned)
+                describe_slice(ready_to_write(self)?, self)
             }
         }
     )*};
@@ -263,6 +270,7 @@ impl Description {
 
     fn after(mut self, stream: &CudaStream) -> Result<Self> {
         let stream = Stream::of(stream)?;
+        let _current = stream.enter_outside_capture()?;
         if let Some(earlier) = &self.span.marker {
             earlier.precede(stream)?;
         }

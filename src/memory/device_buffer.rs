@@ -72,13 +72,15 @@ pub struct DeviceBuffer<T> {
 
 impl<T: Pod> DeviceBuffer<T> {
     pub(crate) fn zeroed(on: &Arc<CudaStream>, kind: MemoryKind, len: usize) -> Result<Self> {
-        let allocation = Allocation::zeroed(Stream::of(on)?, kind, bytes_for::<T>(len)?, on)?;
-        let owner = Arc::new(Owner::new(allocation));
+        let stream = Stream::of(on)?;
+        let _current = stream.enter_outside_capture()?;
+        let owner = Arc::new(Owner::new(Allocation::zeroed(stream, kind, bytes_for::<T>(len)?, on)?));
+        owner.list();
         Self::part(owner, on, 0, len)
     }
 
     fn part(owner: Arc<Owner>, stream: &Arc<CudaStream>, offset: u64, len: usize) -> Result<Self> {
-        let _current = Stream::of(stream)?.device.enter()?;
+        let _current = Stream::of(stream)?.enter()?;
         // cudarc panics below if it cannot make an event, as after a GPU fault.
         let probe = stream.context().new_event(None).map_err(crate::cuda::CudaError::from)?;
         drop(probe);
@@ -246,12 +248,22 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut DeviceBuffer<T>> for LaunchArgs
 
 impl<T> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
-        if !process::is_fork() {
-            // SAFETY: the field is not used again.
-            let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
-            // This makes its stream follow the work of other streams, which a stream-ordered free relies on.
-            keeping_context(|| slice.leak());
+        if process::is_fork() {
+            return;
         }
+        // SAFETY: the field is not used again.
+        let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
+        let capturing = Stream::of(slice.stream()).ok().filter(|stream| stream.is_capturing());
+        // This makes its stream follow the work of other streams, which a stream-ordered free relies on.
+        let let_go = move || _ = keeping_context(|| slice.leak());
+        let Some(stream) = capturing else { return let_go() };
+        let (let_go, owner): (Box<dyn FnOnce() + Send + '_>, _) = (Box::new(let_go), self.owner.clone());
+        // SAFETY: a slice holds no `T`, so it may outlive whatever `T` borrows.
+        let let_go: Box<dyn FnOnce() + Send> = unsafe { std::mem::transmute(let_go) };
+        stream.defer(move || {
+            let_go();
+            drop(owner);
+        });
     }
 }
 

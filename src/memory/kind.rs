@@ -43,7 +43,7 @@ impl MemoryKind {
         match class {
             Class::Pageable => Self::Host,
             Class::Pinned => Self::Pinned,
-            Class::Legacy => Self::Cuda,
+            Class::Legacy | Class::OtherContext(_) => Self::Cuda,
             Class::Pool { .. } => Self::CudaAsync,
             Class::Vmm { .. } => Self::CudaVmm,
             Class::Managed => Self::CudaManaged,

@@ -120,7 +120,7 @@ pub struct LoanMut(Loan);
 
 impl SendBuffer for Loan {
     fn source(&self) -> Result<Description> {
-        Ok(Description { span: self.span.clone()?, owned: false, lender: Some(self.lender.clone()) })
+        Ok(Description { lender: Some(self.lender.clone()), ..Description::borrowed(self.span.clone()?) })
     }
 }
 

@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
 
 use super::allocation::Allocation;
 use super::buffer::{Description, RecvBuffer, SendBuffer};
@@ -18,6 +19,19 @@ use crate::{Error, Result};
 /// Host memory that GPUs copy to and from directly. It is a slice of `T`, and reads as quickly as a `Vec`.
 ///
 /// Made by [`Context::alloc_pinned`](crate::Context::alloc_pinned).
+///
+/// **Give cudarc's copies the buffer itself, not a slice of it.** With `&mut buffer`, a copy has ended when the call
+/// returns, as with a `Vec`. cudarc takes a plain slice such as `&mut buffer[..]` for pageable memory and does not wait,
+/// so the GPU goes on reading or writing it after the borrow has ended. Only cudarc can close that hole. If you pass a
+/// slice, synchronise the stream before the buffer is next used or sent.
+///
+/// ```no_run
+/// let context = gpulane::Context::open(0)?;
+/// let (on_gpu, mut pinned) = (context.alloc::<f32>(64)?, context.alloc_pinned::<f32>(64)?);
+/// context.cuda()?.default_stream().memcpy_dtoh(&on_gpu, &mut pinned)?;
+/// assert_eq!(pinned[63], 0.0);
+/// # Ok::<(), gpulane::Error>(())
+/// ```
 pub struct PinnedBuffer<T> {
     owner: Owner,
     len: usize,
@@ -49,6 +63,23 @@ impl<T> DerefMut for PinnedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`.
         unsafe { std::slice::from_raw_parts_mut(self.owner.ptr as *mut T, self.len) }
+    }
+}
+
+impl<T> HostSlice<T> for PinnedBuffer<T> {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    unsafe fn stream_synced_slice<'a>(&'a self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
+        (self, SyncOnDrop::sync_stream(stream))
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        (self, SyncOnDrop::sync_stream(stream))
     }
 }
 

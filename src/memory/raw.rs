@@ -12,6 +12,10 @@ use crate::{Error, Result};
 /// Host or GPU memory named by a pointer. Its kind and its GPU are detected.
 ///
 /// gpulane knows nothing of the streams that use it: wrap it in [`After`](crate::After) if work on it is queued.
+///
+/// A peer on this host keeps GPU memory mapped after a transfer, and CUDA leaves freeing it before the peer has
+/// closed that mapping undefined. [`Worker::unmap`](crate::Worker::unmap) has it closed. If the memory is freed first
+/// anyway, gpulane notices within 200 ms, and never takes a new allocation at the same address for the old one.
 pub struct RawBuffer {
     span: Span,
     owner: Option<Box<dyn Any + Send + Sync>>,
@@ -32,7 +36,7 @@ impl RawBuffer {
         Ok(Self { span, owner: None })
     }
 
-    /// `len` bytes at `ptr` that `owner` keeps alive. It is dropped once neither a GPU nor a peer can touch them.
+    /// `len` bytes at `ptr` that `owner` keeps alive. It is dropped once no transfer can touch them.
     ///
     /// # Safety
     /// The bytes are valid until `owner` is dropped. While a request holds this buffer, nothing else writes them
@@ -60,7 +64,7 @@ impl RawBuffer {
 
 impl SendBuffer for RawBuffer {
     fn source(&self) -> Result<Description> {
-        Ok(Description { span: self.span.clone(), owned: self.owner.is_some(), lender: None })
+        Ok(Description { owned: self.owner.is_some(), ..Description::owned(self.span.clone()) })
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::allocation::Allocation;
 use super::layout::{Cursor, Layout, pair_up};
 use crate::cuda::pointer::{self, Class};
-use crate::cuda::{Device, Marker};
+use crate::cuda::{Device, Marker, Via};
 use crate::{Error, Result};
 
 /// `len` bytes at `ptr`, or laid out from there. It does not keep a user's memory alive: the request does.
@@ -43,6 +43,9 @@ impl Span {
         if len == 0 {
             return Ok(Self::EMPTY);
         }
+        if let Some(own) = Allocation::find(ptr, len) {
+            return Ok(Self::within(own.clone(), ptr - own.ptr, len));
+        }
         let info = pointer::inspect(ptr)?;
         let inside = ptr.checked_add(len as u64).is_some_and(|end| end <= info.base + info.size as u64);
         match info.class {
@@ -54,7 +57,12 @@ impl Span {
                 "{len} bytes at {ptr:#x} reach past the end of their GPU allocation of {} bytes",
                 info.size
             ))),
-            class => Ok(Self { class, device: Some(Device::get(info.ordinal)?), ..Self::host(ptr, len) }),
+            class => {
+                let device = Device::get(info.ordinal)?;
+                let is_elsewhere = class == Class::Legacy && ![0, device.context].contains(&info.context);
+                let class = if is_elsewhere { Class::OtherContext(info.context) } else { class };
+                Ok(Self { class, device: Some(device), ..Self::host(ptr, len) })
+            }
         }
     }
 
@@ -128,12 +136,41 @@ impl Span {
         matches!(self.class, Class::Pool { fleeting: true, .. })
     }
 
-    /// Whether this span's GPU can copy between it and `other` in one step, given peer access.
+    /// Whether the kernels of `device` reach this GPU memory.
+    #[inline]
+    pub fn is_mapped_on(&self, device: &Device) -> bool {
+        match self.class {
+            Class::OtherContext(_) => false,
+            _ if self.device == Some(device) => true,
+            // The program may enable or disable peer access at any time, so this is not remembered.
+            Class::Legacy => pointer::is_addressable(device, self.ptr),
+            // Peer access does not extend to pools and VMM, and granting it would change the program's.
+            _ => self.allocation.as_ref().is_some_and(|own| own.grant(device)),
+        }
+    }
+
+    /// The way between two spans of GPU memory, for a copy that `device` does.
+    #[inline(always)]
+    pub fn via(src: &Self, dst: &Self, device: &Device) -> Via {
+        let context = |span: &Self| match span.class {
+            Class::OtherContext(context) => context,
+            _ => span.device.unwrap_or(device).context,
+        };
+        let (from, to) = (context(src), context(dst));
+        if from == to && to == device.context {
+            return Via::Device;
+        }
+        Via::Peer { from, to, mapped: src.is_mapped_on(device) && dst.is_mapped_on(device) }
+    }
+
+    /// Whether this span's GPU should copy between it and `other` in one step, and not through a bounce buffer.
     #[inline]
     pub fn copies_with(&self, other: &Self) -> bool {
-        !(self.is_fleeting() || other.is_fleeting())
-            || self.device.zip(other.device).is_none_or(|(ours, theirs)| ours == theirs)
-            || other.class == Class::Legacy
+        let (Some(ours), Some(theirs)) = (self.device, other.device) else { return true };
+        // Without peer access, the driver would take `cuMemAlloc` memory through the host.
+        let needs_mapping =
+            self.is_fleeting() || other.is_fleeting() || (ours != theirs && other.class == Class::Legacy);
+        !needs_mapping || (self.is_mapped_on(ours) && other.is_mapped_on(ours))
     }
 
     /// The bytes from `ptr` to the end of the last piece.
@@ -147,8 +184,10 @@ impl Span {
 
     /// Whether the kernels of `device` can address this host memory, pinning it if it is ours.
     pub fn is_pinned_for(&self, device: &'static Device) -> bool {
-        self.class == Class::Pinned
-            || self.allocation.as_ref().is_some_and(|allocation| allocation.pin(device))
+        match &self.allocation {
+            Some(own) => self.class == Class::Pinned || own.pin(device),
+            None => self.class == Class::Pinned && pointer::is_addressable(device, self.ptr),
+        }
     }
 
     /// Copies `len` bytes of host memory, from `skip` bytes into `src` to `at` bytes into this span.

@@ -21,6 +21,7 @@ const ALIGNMENT: usize = 256;
 
 struct Segment {
     allocation: Arc<Allocation>,
+    for_peer_gpu: bool,
     free: Mutex<RangeAllocator<usize>>,
 }
 
@@ -47,10 +48,19 @@ impl Staging {
     }
 
     /// `len` bytes that peers can map, or `None` if the pool is full and cannot grow within `budget`.
-    pub fn take(&self, device: Option<&'static Device>, len: usize, budget: usize) -> Option<Slot> {
+    ///
+    /// With `for_peer_gpu` it is for another GPU of this process, which need not have peer access enabled.
+    pub fn take(
+        &self,
+        device: Option<&'static Device>,
+        for_peer_gpu: bool,
+        len: usize,
+        budget: usize,
+    ) -> Option<Slot> {
         let (size, segment_size) = (len.max(1).next_multiple_of(ALIGNMENT), Self::largest(device, budget));
         let carve = |segment: &Arc<Segment>| {
-            let range = segment.free.lock().allocate_range(size).ok()?;
+            let suits = segment.for_peer_gpu || !for_peer_gpu;
+            let range = suits.then(|| segment.free.lock().allocate_range(size).ok())??;
             let span = Span::within(segment.allocation.clone(), range.start as u64, len);
             Some(Slot { span, home: Home::Pool(segment.clone(), range) })
         };
@@ -63,24 +73,27 @@ impl Staging {
         if size > segment_size || held + segment_size > budget {
             return None;
         }
-        let allocation = allocate(device, segment_size)
+        let allocation = allocate(device, for_peer_gpu, segment_size)
             .inspect_err(|error| tracing::debug!(%error, "the staging pool cannot grow"))
             .ok()?;
         let free = Mutex::new(RangeAllocator::new(0..segment_size));
-        pool.push(Arc::new(Segment { allocation: Arc::new(allocation), free }));
+        pool.push(Arc::new(Segment { allocation: Arc::new(allocation), for_peer_gpu, free }));
         pool.last().and_then(carve)
     }
 
     /// `len` bytes of host memory: from the pool, which GPUs copy quickly, or else from the heap.
     pub fn take_host(&self, len: usize, budget: usize) -> Slot {
-        self.take(None, len, budget).unwrap_or_else(|| Slot::heap(len))
+        self.take(None, false, len, budget).unwrap_or_else(|| Slot::heap(len))
     }
 }
 
-fn allocate(device: Option<&'static Device>, size: usize) -> crate::Result<Allocation> {
+fn allocate(device: Option<&'static Device>, for_peer_gpu: bool, size: usize) -> crate::Result<Allocation> {
     match device {
+        Some(device) if for_peer_gpu => Ok(Allocation::grantable(device, size)?),
         Some(device) => Ok(Allocation::exportable(device, size)?),
-        None => SharedMemory::create(size).map(|(memory, fd)| Allocation::shared(memory, Some(fd), ())),
+        None => {
+            SharedMemory::create(size).map(|(memory, fd)| Allocation::shared(memory.into(), Some(fd), ()))
+        }
     }
 }
 

@@ -78,6 +78,23 @@ impl Value for bool {
     }
 }
 
+/// A switch whose default depends on the situation.
+impl Value for Option<bool> {
+    type Range = ();
+
+    fn parse(text: &str) -> Option<Self> {
+        <bool as Value>::parse(text).map(Some)
+    }
+
+    fn is_within(&self, (): &()) -> bool {
+        true
+    }
+
+    fn expected((): &()) -> String {
+        bool::expected(&())
+    }
+}
+
 impl Value for Lanes {
     type Range = ();
 
@@ -115,12 +132,13 @@ macro_rules! settings {
             pub lanes: Lanes,
             pub key: Option<Key>,
             pub socket_dir: Option<PathBuf>,
+            pub enable_peer_access: Option<bool>,
             $(pub $name: $type,)*
         }
 
         impl Default for ContextBuilder {
             fn default() -> Self {
-                Self(Config { lanes: Lanes::ALL, key: None, socket_dir: None, $($name: $default,)* })
+                Self(Config { lanes: Lanes::ALL, key: None, socket_dir: None, enable_peer_access: None, $($name: $default,)* })
             }
         }
 
@@ -140,6 +158,7 @@ macro_rules! settings {
                     lanes: resolve("GPULANE_LANES", self.0.lanes, ())?,
                     key: self.0.key.clone().map_or_else(Key::from_environment, |key| Ok(Some(key)))?,
                     socket_dir: variable("GPULANE_SOCKET_DIR").map(PathBuf::from).or_else(|| self.0.socket_dir.clone()),
+                    enable_peer_access: resolve("GPULANE_ENABLE_PEER_ACCESS", self.0.enable_peer_access, ())?,
                     $($name: resolve($variable, self.0.$name, $range)?,)*
                 })
             }
@@ -201,6 +220,17 @@ impl ContextBuilder {
     #[must_use]
     pub fn key(mut self, key: Key) -> Self {
         self.0.key = Some(key);
+        self
+    }
+
+    /// Whether gpulane calls `cuCtxEnablePeerAccess` for two GPUs of this process. By default it does only where it
+    /// created both CUDA contexts itself. `GPULANE_ENABLE_PEER_ACCESS` overrides it.
+    ///
+    /// Without peer access, `cuMemAlloc` memory passes through a bounce buffer. With it, a program's own call to
+    /// enable it gives `CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED`.
+    #[must_use]
+    pub fn enable_peer_access(mut self, enable: bool) -> Self {
+        self.0.enable_peer_access = Some(enable);
         self
     }
 

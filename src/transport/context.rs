@@ -56,7 +56,8 @@ impl ContextBuilder {
 
     /// As [`Context::from_cuda`].
     pub fn from_cuda(&self, cuda: &Arc<CudaContext>) -> Result<Context> {
-        Ok(Context { cuda: Arc::new(cuda.clone().into()), ..self.open(cuda.ordinal())? })
+        let context = Context { cuda: Arc::new(cuda.clone().into()), ..self.open(cuda.ordinal())? };
+        context.device().map(|_| context)
     }
 
     /// As [`Context::host`].
@@ -111,15 +112,23 @@ impl Context {
         Ok(Path::new(&self.home, peer.clone(), Carrier::best(&self.home, peer)?))
     }
 
+    /// The first call loads gpulane's kernels, so that no post has to.
     fn device(&self) -> Result<&'static Device> {
         process::refuse_fork()?;
         let ordinal = self.home.gpu.and_then(Gpu::cuda_ordinal);
-        Ok(Device::get(
+        let device = Device::get(
             ordinal.ok_or_else(|| Error::invalid("a host-only context has no GPU; use Context::open"))?,
-        )?)
+        )?;
+        if !self.home.config.copy_engines_only {
+            device.warm_up();
+        }
+        Ok(device)
     }
 
     /// cudarc's context for its GPU.
+    ///
+    /// The process's first call for a GPU loads gpulane's kernels, which waits for the kernels that are running there.
+    /// So do the allocators and [`from_cuda`](Self::from_cuda).
     pub fn cuda(&self) -> Result<&Arc<CudaContext>> {
         let ordinal = self.device()?.ordinal;
         if let Some(cuda) = self.cuda.get() {

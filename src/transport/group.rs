@@ -41,6 +41,10 @@ struct Item<'a> {
 /// Transfers that start after the work already queued on a stream, and that later work on it follows. The host waits
 /// for neither, and the buffers are only borrowed, as for a kernel launch.
 ///
+/// **Keep a `CudaSlice`, or other pool memory that is not gpulane's, until the group has ended.** Its copy may be
+/// launched after the commit, and CUDA leaves such a launch undefined once the free is queued. A
+/// [`DeviceBuffer`](crate::DeviceBuffer) may be dropped at once, as the group keeps its memory.
+///
 /// Put a step's sends and receives in one group. A stream waits for each group in turn, so two peers that each commit
 /// a send and then a receive would wait for each other until the timeout.
 ///
@@ -90,7 +94,9 @@ impl<'a> StreamGroup<'a> {
         borrow: impl FnOnce(&'a CudaStream) -> (u64, SyncOnDrop<'a>),
     ) -> Self {
         let memory = process::refuse_fork().and_then(|()| {
-            let (ptr, record) = keeping_context(|| borrow(self.stream));
+            // Borrowing makes the stream wait for the buffer's events, which would spoil a capture.
+            let _current = Stream::of(self.stream)?.enter_outside_capture()?;
+            let (ptr, record) = borrow(self.stream);
             self.records.0.push(record);
             Ok(Description::borrowed(Span::detect_gpu(ptr, len)?.fleeting()))
         });
@@ -153,14 +159,18 @@ impl<'a> StreamGroup<'a> {
     }
 
     /// Queues the group on its stream. If this fails, the stream is not held and no transfer goes on.
+    ///
+    /// A group cannot be captured in a CUDA graph. On a capturing stream this fails, and leaves the capture whole.
     pub fn commit(self) -> Result<Committed> {
         process::refuse_fork()?;
         let (stream, mut ops) = (Stream::of(self.stream)?, Vec::with_capacity(self.items.len()));
         let Some(first) = self.items.first() else { return Ok(Committed::default()) };
         let timeout = self.timeout.unwrap_or(first.endpoint.worker().shared().home.config.stream_timeout);
+        let _current = stream.enter_outside_capture()?;
+        // Loading a kernel waits for every stream, the held one included.
+        stream.device.prepare()?;
         for Item { endpoint, action, memory } in self.items {
             let memory = memory?;
-            // Loading a kernel waits for every stream, the held one included.
             memory.span.device.map_or(Ok(()), |device| device.prepare())?;
             ops.push((endpoint, action, memory));
         }
@@ -180,6 +190,7 @@ impl<'a> StreamGroup<'a> {
             let (is_recv, worker) = (matches!(action, Action::Recv(_)), endpoint.worker());
             memory.span.marker = marker.clone();
             let mut state = worker.shared().lock_to_poll();
+            memory.span.device.into_iter().for_each(|device| state.make_contact(endpoint.conn(), device));
             guards.extend(state.guard(endpoint.conn()));
             let op = state.committing(|state| post(state, endpoint, action, memory, &latch))?;
             committed

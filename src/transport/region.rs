@@ -10,7 +10,7 @@ use super::core::Rights;
 use super::key::RemoteKey;
 use super::request::{Failure, Request};
 use super::worker::{Worker, give_back};
-use crate::memory::{GpuBuffer, RecvBuffer, Span};
+use crate::memory::{GpuBuffer, RecvBuffer, SendBuffer, Span};
 use crate::{Error, Result, process};
 
 /// A buffer that peers can reach with its [`key`](Self::key).
@@ -66,6 +66,10 @@ impl Worker {
                 std::thread::sleep(Duration::from_micros(20));
             }
             sink.span.marker = None;
+            if let Some(device) = sink.span.device.filter(|_| rights == Rights::READ_WRITE) {
+                // A peer's first atomic would otherwise load the kernels with the worker locked.
+                device.warm_up();
+            }
             Ok(sink)
         };
         let mut registered = None;
@@ -84,6 +88,17 @@ impl Worker {
             }
             None => Err(request.into_failure()),
         }
+    }
+}
+
+impl Worker {
+    /// Has this worker's peers close their mappings of a GPU buffer's allocation, and then gives the buffer back.
+    ///
+    /// CUDA leaves it undefined to free memory that another process has mapped. gpulane's own buffers wait for that by
+    /// themselves. Call this before freeing other memory that went zero copy, or drop the request to free the buffer
+    /// afterwards. It waits for a peer that is stopped, and for the kernels of one that is busy.
+    pub fn unmap<B: SendBuffer>(&self, buffer: B) -> Request<B> {
+        self.post(buffer, B::source_exclusive, give_back, |state, memory| Ok(Some(state.post_unmap(memory))))
     }
 }
 

@@ -37,8 +37,9 @@ fn a_kernel_needs_peer_access_in_its_own_direction() {
     let (_, on_second) = (enter(1), allocate(MIB));
     ok!(cuCtxEnablePeerAccess(first, 0));
     assert_eq!(code!(cuCtxEnablePeerAccess(first, 0)), 704);
-    assert_eq!(Fill::load().run(on_first, 64, 1), 0);
+    assert_eq!((device_pointer(on_first), Fill::load().run(on_first, 64, 1)), (Some(on_first), 0));
     enter(0);
+    assert_eq!(device_pointer(on_second), None);
     assert_eq!(download(on_first, 64), pattern(64, 1));
     assert_eq!(Fill::load().run(on_second, 64, 1), 700);
 }

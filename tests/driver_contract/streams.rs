@@ -114,12 +114,15 @@ fn freeing_unregistering_and_loading_wait_for_every_stream() {
     enter(0);
     let (stream, device, mut bytes) = (stream(), allocate(4 * MIB), vec![0u8; MIB]);
     let bytes_side_by_side = [allocate(1), allocate(1)];
+    let module = load_module();
+    get!(cuModuleGetFunction(module, c"test_fill".as_ptr()));
     let host = bytes.as_mut_ptr().cast();
     ok!(cuMemHostRegister_v2(host, MIB, 0));
-    let calls: [(&str, &dyn Fn()); 4] = [
+    let calls: [(&str, &dyn Fn()); 5] = [
         ("cuMemFree", &|| ok!(cuMemFree_v2(device))),
         ("cuMemFree of one byte", &|| ok!(cuMemFree_v2(bytes_side_by_side[1]))),
         ("cuMemHostUnregister", &|| ok!(cuMemHostUnregister(host))),
+        ("cuModuleUnload", &|| ok!(cuModuleUnload(module))),
         ("cuModuleLoadData", &|| _ = Fill::load()),
     ];
     for (name, call) in calls {
@@ -136,7 +139,8 @@ fn allocating_waits_for_no_stream() {
     let (stream, gate) = (stream(), Gate::new());
     gate.hold(stream);
     allocate(4 * MIB);
-    pinned(MIB);
+    let host = pinned(MIB);
+    assert_eq!(device_pointer(host + 1), Some(host + 1));
     ok!(cuMemUnmap(map(0, &[chunk(0, NO_HANDLE)]), CHUNK));
     assert!(!gate.is_open());
     gate.open();

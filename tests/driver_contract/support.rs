@@ -257,3 +257,9 @@ pub fn exchange_mode(mut mode: CUstreamCaptureMode) -> CUstreamCaptureMode {
     ok!(cuThreadExchangeStreamCaptureMode(&mut mode));
     mode
 }
+
+/// The address at which kernels of the current context reach this memory, if they do.
+pub fn device_pointer(address: u64) -> Option<u64> {
+    let (mut seen, which) = (0u64, CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
+    (code!(cuPointerGetAttribute((&raw mut seen).cast(), which, address)) == 0).then_some(seen)
+}

@@ -7,6 +7,7 @@ use hashbrown::HashMap;
 use zerocopy::IntoBytes;
 
 use super::mapping::Mappings;
+use super::pairing::Pairings;
 use super::remote::Attachment;
 use super::staged::Pipeline;
 use super::{ConnId, Counters, MessageId, OpId, State};
@@ -74,6 +75,7 @@ pub(crate) struct Conn {
     pub(super) runs: Vec<Run>,
     pub(super) attachments: HashMap<u64, Attachment>,
     pub(super) mappings: Mappings,
+    pub(super) pairings: Pairings,
     pub(super) pipeline: Pipeline,
     pub(super) counters: Counters,
     pub(super) fallback: Option<(Why, String)>,
@@ -85,13 +87,16 @@ impl Conn {
         if path.carrier == Carrier::Socket {
             crate::cuda::note_neighbour();
         }
+        let (guard, mut pairings) = (link.guard(), Pairings::default());
+        pairings.enable_peer_access = config.enable_peer_access;
         Self {
             peer: path.peer().worker(),
             channel,
             origin,
             local: path.carrier == Carrier::Process,
             lead: Lead::with(process),
-            guard: link.guard(),
+            mappings: Mappings::new(process, config.import_cache, guard.as_ref()),
+            guard,
             link: Some(link),
             path,
             ended: None,
@@ -112,7 +117,7 @@ impl Conn {
             offers: HashMap::new(),
             runs: Vec::new(),
             attachments: HashMap::new(),
-            mappings: Mappings::new(process, config.import_cache),
+            pairings,
             pipeline: Pipeline::default(),
             counters: Counters::default(),
             fallback: None,

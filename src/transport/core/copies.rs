@@ -6,7 +6,6 @@ use zerocopy::IntoBytes;
 
 use super::staged::Chunk;
 use super::{ConnId, OpId, Role, State};
-use crate::cuda::pointer::Class;
 use crate::cuda::{AtomicEntry, Device, Engine, Piece, Pieces, Via};
 use crate::memory::{Allocation, Slot, Span, pair_up};
 use crate::topology::Protocol;
@@ -68,8 +67,8 @@ impl Plan {
     /// How to copy `len` bytes from `skip` bytes into `src` to `at` bytes into `dst`. Between two GPUs, `ours` does it.
     ///
     /// # Safety
-    /// Both spans hold those bytes, and stay valid until the plan's job is done. `ours` has peer access to the other GPU,
-    /// and its span [`copies_with`](Span::copies_with) the other.
+    /// Both spans hold those bytes, and stay valid until the plan's job is done. The span of `ours`
+    /// [`copies_with`](Span::copies_with) the other.
     #[inline(always)]
     pub unsafe fn new(
         dst: &Span,
@@ -85,14 +84,13 @@ impl Plan {
                 unsafe { dst.copy_from(at, src, skip, len) };
                 return Self::Done;
             }
-            (Some(from), Some(to)) if from == to => (to, Via::Device),
             (Some(from), Some(to)) => {
-                let (device, other) = if ours == Some(from) { (from, dst) } else { (to, src) };
-                // Peer access does not extend to pools and VMM, which only the driver's peer copy reaches.
-                (device, if other.class == Class::Legacy { Via::Device } else { Via::Peer { from, to } })
+                let device = if ours == Some(from) { from } else { to };
+                (device, Span::via(src, dst, device))
             }
-            (None, Some(to)) => (to, if src.is_pinned_for(to) { Via::Upload } else { Via::Pageable }),
-            (Some(from), None) => (from, if dst.is_pinned_for(from) { Via::Download } else { Via::Pageable }),
+            (None, Some(to)) if src.is_pinned_for(to) && dst.is_mapped_on(to) => (to, Via::Upload),
+            (Some(from), None) if dst.is_pinned_for(from) && src.is_mapped_on(from) => (from, Via::Download),
+            (None, Some(device)) | (Some(device), None) => (device, Via::Pageable),
         };
         let via =
             if src.is_fleeting() || dst.is_fleeting() { via.without_driver(src.is_host()) } else { via };

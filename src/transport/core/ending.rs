@@ -231,9 +231,9 @@ impl State {
         conn.link.take().iter_mut().for_each(|link| link.commit());
         (conn.overflow, conn.backlog, conn.runs, conn.attachments) = Default::default();
         conn.pipeline.clear();
-        conn.mappings.clear();
         let (key, by_us, origin) = ((conn.peer, conn.channel), conn.closing, conn.origin);
         self.live.retain(|&live| live != id);
+        self.end_mappings(id);
         self.detach_regions(id);
         if origin == Origin::Dialled && !by_us {
             // What the peer sent last may be on a connection of its own that we have not even taken yet.

@@ -2,20 +2,17 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
-use super::outgoing::device_of;
-use super::{Conn, ConnId, State};
-use crate::cuda::Device;
-use crate::cuda_ipc::check::{self, SCRATCH_BYTES};
-use crate::cuda_ipc::{Announcement, Exports, Imports, Place};
-use crate::memory::Span;
-use crate::topology::{PeerSysDevice, SysDevice};
-use crate::transport::lanes::Lent;
+use super::{Conn, ConnId, Op, OpId, Retry, Role, State};
+use crate::cuda::{Device, janitor};
+use crate::cuda_ipc::{Announcement, Exports, Imports, Place, method};
+use crate::memory::{Description, Span};
+use crate::topology::PeerSysDevice;
+use crate::transport::lanes::{Guard, Lent};
 use crate::transport::latch::Ticket;
-use crate::transport::protocol::frame::{self, Export, Head, Probe, Release, Released};
-use crate::transport::protocol::{Reach, Violation, Why};
+use crate::transport::protocol::frame::{Export, Head, Release, Released};
+use crate::transport::protocol::{Violation, Why};
 use crate::{Error, Result};
 
 /// Within a process, the place of whatever was lent with the frame.
@@ -36,36 +33,17 @@ impl Far {
     }
 }
 
-/// One of our GPUs and one of the peer's.
-struct Pairing {
-    ours: usize,
-    theirs: PeerSysDevice,
-    reach: Result<Reach, Why>,
-    /// Whether a test copy has arrived.
-    proven: bool,
-}
-
 pub(super) struct Mappings {
     exports: Exports,
-    imports: Imports,
-    pairings: Vec<Pairing>,
-    /// Our GPUs whose scratch memory the peer has been shown.
-    probed: SmallVec<[usize; 2]>,
-    /// The peer's scratch memory.
-    probes: Vec<(PeerSysDevice, Place)>,
+    pub imports: Imports,
     /// The last failure to map.
     pub failure: Option<Error>,
 }
 
 impl Mappings {
-    pub fn new(process: u64, capacity: usize) -> Self {
-        let (exports, pairings, probed, probes) = Default::default();
-        Self { exports, imports: Imports::new(process, capacity), pairings, probed, probes, failure: None }
-    }
-
-    pub fn clear(&mut self) {
-        self.imports.clear();
-        self.exports = Exports::default();
+    pub fn new(process: u64, capacity: usize, guard: Option<&Guard>) -> Self {
+        let notice = guard.map(|guard| Arc::new(guard.announce_mapping()) as _);
+        Self { exports: Exports::default(), imports: Imports::new(process, capacity, notice), failure: None }
     }
 
     #[inline]
@@ -86,14 +64,21 @@ impl Conn {
             self.link.as_mut()?.lend(Lent { span: span.clone(), ticket: ticket.cloned() });
             return Some(LENT);
         }
-        let place = self.mappings.exports.known(span).or_else(|| self.export(span))?;
+        let place = self.mappings.exports.known(span).or_else(|| {
+            let place = self.export(span)?;
+            span.device.into_iter().for_each(|device| self.owe_scratch(device, method::of(span.class)));
+            Some(place)
+        })?;
+        if self.pairings.owes_scratch() {
+            self.show_scratch();
+        }
         if let Some(ticket) = ticket {
             self.mappings.exports.keep_for(place, Arc::downgrade(ticket) as _);
         }
         Some(place)
     }
 
-    fn export(&mut self, span: &Span) -> Option<Place> {
+    pub(super) fn export(&mut self, span: &Span) -> Option<Place> {
         if self.guard.is_none() || (!span.is_host() && !self.path.maps) {
             return None;
         }
@@ -110,28 +95,7 @@ impl Conn {
             },
         );
         frames.iter().for_each(|frame| self.send(&[frame]));
-        if let Some(device) =
-            span.device.filter(|device| place.is_some() && !self.mappings.probed.contains(&device.ordinal))
-        {
-            self.mappings.probed.push(device.ordinal);
-            self.show_scratch(device);
-        }
         place
-    }
-
-    /// A peer that sees only this very GPU has no pair to check.
-    fn show_scratch(&mut self, device: &'static Device) {
-        let is_ours = |gpu: &crate::PeerGpu| {
-            self.path
-                .translate(gpu.sys_device())
-                .is_some_and(|gpu| gpu.cuda_ordinal() == Some(device.ordinal))
-        };
-        if !self.path.peer().gpus().iter().all(is_ours)
-            && let Ok(scratch) = check::scratch(device)
-            && let Some(Place { export, offset }) = self.export(&scratch)
-        {
-            self.send(&[Probe { device: device_of(&scratch), export, offset }.wire().as_bytes()]);
-        }
     }
 
     /// What a frame's `export` and `offset` name. Call it once for each frame that has them.
@@ -145,29 +109,6 @@ impl Conn {
         }
     }
 
-    #[inline(always)]
-    fn pairing(&mut self, ours: &Device, theirs: PeerSysDevice) -> Option<usize> {
-        let (pairings, ours) = (&self.mappings.pairings, ours.ordinal);
-        let known = pairings.iter().position(|known| (known.ours, known.theirs) == (ours, theirs));
-        known.or_else(|| self.add_pairing(ours, theirs))
-    }
-
-    #[cold]
-    fn add_pairing(&mut self, ours: usize, theirs: PeerSysDevice) -> Option<usize> {
-        // Only GPUs in the peer's address are remembered, so it cannot make the list grow.
-        self.path.peer().position(theirs)?;
-        let (reach, pairings) =
-            (self.path.reach(SysDevice::from_index(ours), theirs), &mut self.mappings.pairings);
-        pairings.push(Pairing { ours, theirs, proven: matches!(reach, Ok(Reach::Same)), reach });
-        Some(pairings.len() - 1)
-    }
-
-    #[inline]
-    pub(super) fn reach(&mut self, ours: &Device, theirs: PeerSysDevice) -> Result<&Reach, Why> {
-        let index = self.pairing(ours, theirs).ok_or(Why::UnknownGpu)?;
-        self.mappings.pairings[index].reach.as_ref().map_err(|&why| why)
-    }
-
     /// `len` bytes of the peer's memory, as `ours` or the CPU addresses them.
     #[inline(always)]
     pub(super) fn open(
@@ -178,11 +119,7 @@ impl Conn {
         ours: Option<&'static Device>,
     ) -> Result<Span, Why> {
         if let (Some(ours), Some(theirs)) = (ours, theirs) {
-            let index = self.pairing(ours, theirs).ok_or(Why::UnknownGpu)?;
-            self.mappings.pairings[index].reach.as_ref().map_err(|&why| why)?;
-            if !self.mappings.pairings[index].proven {
-                self.prove(index, ours, theirs)?;
-            }
+            self.check_pair(ours, theirs, far)?;
         }
         match far {
             Far::None => Err(Why::NotExportable),
@@ -194,36 +131,10 @@ impl Conn {
     }
 
     #[cold]
-    fn map_failed(&mut self, error: Error) -> Why {
+    pub(super) fn map_failed(&mut self, error: Error) -> Why {
         tracing::debug!(%error, peer = %self.path.peer(), "cannot map the peer's memory");
         self.mappings.failure = Some(error);
         Why::MapFailed
-    }
-
-    #[cold]
-    fn prove(&mut self, index: usize, ours: &'static Device, theirs: PeerSysDevice) -> Result<(), Why> {
-        let verdict = match self.copies_arrive(ours, theirs) {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(Why::LostWrites),
-            Err(error) => Err(self.map_failed(error)),
-        };
-        let pairing = &mut self.mappings.pairings[index];
-        verdict.map(|()| pairing.proven = true).inspect_err(|&why| pairing.reach = Err(why))
-    }
-
-    fn copies_arrive(&mut self, ours: &'static Device, theirs: PeerSysDevice) -> Result<bool> {
-        let unknown = || Error::invalid("the peer has shown no memory to test the pair with");
-        let gpu = self.path.translate(theirs).ok_or_else(unknown)?;
-        if self.local {
-            let other = Device::get(gpu.cuda_ordinal().ok_or_else(unknown)?)?;
-            ours.enable_peer(other)?;
-            return check::copies_arrive(ours, gpu.uuid(), || Ok(check::scratch(other)?));
-        }
-        let Mappings { probes, imports, .. } = &mut self.mappings;
-        check::copies_arrive(ours, gpu.uuid(), || {
-            let &(_, place) = probes.iter().find(|(device, _)| *device == theirs).ok_or_else(unknown)?;
-            imports.open(place, SCRATCH_BYTES, Some(ours))
-        })
     }
 
     /// Begins an access to the peer's memory, unless it has revoked something that we have yet to read of.
@@ -254,20 +165,13 @@ impl Conn {
         self.mappings.imports.learn(Announcement { id, size, method, pool, handle: handle.to_vec(), fds })
     }
 
-    pub(super) fn on_probe(&mut self, Probe { device, export, offset }: Probe) -> Result<(), Violation> {
-        let known = frame::peer_device(device).filter(|&device| self.path.peer().position(device).is_some());
-        let device = known.ok_or("a GPU that is not in its address")?;
-        self.mappings.probes.retain(|(earlier, _)| *earlier != device);
-        self.mappings.probes.push((device, Place { export, offset }));
-        Ok(())
-    }
-
     pub(super) fn on_release(&mut self, export: u64) {
         self.mappings.imports.close(export);
     }
 
     pub(super) fn on_released(&mut self, export: u64) {
         self.mappings.exports.released(export);
+        self.pairings.released(export);
     }
 }
 
@@ -277,6 +181,46 @@ impl State {
         for export in self.conns[conn].mappings.imports.take_closed() {
             self.send(conn, Released { export });
         }
+    }
+
+    /// Closes what an ended connection had mapped, and keeps what it had shown until the peer has closed that.
+    pub(super) fn end_mappings(&mut self, id: ConnId) {
+        let Conn { mappings, guard, .. } = &mut self.conns[id];
+        mappings.imports.clear();
+        let exports = Arc::new(std::mem::take(&mut mappings.exports));
+        if let Some(guard) = guard.clone().filter(|guard| exports.has_gpu_memory() && guard.is_mapped()) {
+            self.lingering.retain(|exports| exports.strong_count() > 0);
+            self.lingering.push(Arc::downgrade(&exports));
+            janitor::defer_until(move || !guard.is_mapped(), move || drop(exports));
+        }
+    }
+
+    /// Has every peer close its mappings of this memory.
+    pub fn post_unmap(&mut self, memory: Description) -> OpId {
+        let id = self.add(Op::new(Role::Unmap, memory));
+        self.unmap(id);
+        id
+    }
+
+    pub(super) fn unmap(&mut self, id: OpId) {
+        let Some(span) = self.ops.get(id).filter(|op| !op.has_ended()).map(|op| op.span.clone()) else {
+            return;
+        };
+        let mut is_mapped =
+            self.lingering.iter().filter_map(|ended| ended.upgrade()).any(|ended| ended.covers(&span));
+        for index in 0..self.live.len() {
+            let conn = self.live[index];
+            for export in self.conns[conn].mappings.exports.withdraw_under(&span) {
+                self.send(conn, Release { export });
+            }
+            is_mapped |= self.conns[conn].mappings.exports.covers(&span);
+        }
+        if is_mapped { self.retries.push_back(Retry::Unmap(id)) } else { self.succeed(id) }
+    }
+
+    /// Readies a connection for a transfer of this GPU's memory that a stream will wait for.
+    pub fn make_contact(&mut self, conn: ConnId, device: &'static Device) {
+        self.conns[conn].make_contact(device, self.home.machine.visible().get(device.ordinal));
     }
 
     /// Has peers close the allocations that were freed: those of our allocator, or any.

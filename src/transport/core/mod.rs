@@ -17,6 +17,7 @@ mod network;
 mod on_stream;
 mod op;
 mod outgoing;
+mod pairing;
 mod posting;
 mod progress;
 mod receive;
@@ -32,7 +33,7 @@ mod unstaging;
 mod waiters;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -64,6 +65,7 @@ use super::lanes::Doorway;
 use super::protocol::{Matcher, WorkerId};
 use super::signal::Signal;
 use crate::cuda::{Engine, StreamCopy};
+use crate::cuda_ipc::Exports;
 use crate::memory::Staging;
 
 /// What has to be done once the lock is released, because it runs the user's code.
@@ -94,6 +96,8 @@ pub(super) struct State {
     active: Matcher<OpId, MessageId>,
     streams: HashMap<StreamKey, ByteStream>,
     regions: HashMap<u64, RegionEntry>,
+    /// What ended connections had shown, while their peers may still have it mapped.
+    lingering: Vec<Weak<Exports>>,
     doorway: Option<Doorway>,
     network: Network,
     /// By listener's token.
@@ -153,6 +157,7 @@ impl State {
             active: Matcher::default(),
             streams: HashMap::new(),
             regions: HashMap::new(),
+            lingering: Vec::new(),
             doorway: None,
             network: Network::default(),
             doors: HashMap::new(),

@@ -184,14 +184,17 @@ impl State {
         let link = self.conns[conn].link.as_mut().and_then(|link| link.bulk()).ok_or(UNSUITED)?;
         let op = &mut self.ops[id];
         let at = op.outcome.len + head.at as usize;
-        let (into, slot) =
-            match link.reaches(&op.span).then(|| op.span.clone().slice(at as u64, len)).flatten() {
-                Some(direct) => (direct, None),
-                None => {
-                    let slot = self.staging.take_host(len, self.home.config.host_staging);
-                    (slot.span.clone(), Some(slot))
-                }
-            };
+        let (into, slot) = match (link.reaches(&op.span)
+            && op.span.device.is_none_or(|gpu| gpu.takes_remote_writes()))
+        .then(|| op.span.clone().slice(at as u64, len))
+        .flatten()
+        {
+            Some(direct) => (direct, None),
+            None => {
+                let slot = self.staging.take_host(len, self.home.config.host_staging);
+                (slot.span.clone(), Some(slot))
+            }
+        };
         op.left -= len;
         op.outcome.protocol = if into.is_host() { Protocol::HostStaging } else { Protocol::ZeroCopy };
         let transfer = self.begin(Transfer {
@@ -226,6 +229,11 @@ impl State {
                 // SAFETY: the request keeps its memory valid and holds the range, and the job keeps the slot.
                 let plan = unsafe { Plan::new(&self.ops[op].span, at, &slot.span, 0, slot.span.len, None) };
                 self.run(plan, Job::new(op, conn, Step::Uploaded(Box::new(slot))));
+            }
+            (Direction::In { .. }, None) if result.is_ok() => {
+                if let Some(Err(error)) = self.ops[op].span.device.map(|gpu| gpu.flush_remote_writes()) {
+                    self.fail(op, error.into());
+                }
             }
             (Direction::In { .. }, _) => {}
         }

@@ -8,7 +8,9 @@ use super::mapping::Far;
 use super::op::Phase;
 use super::{OpId, State};
 use crate::Error;
-use crate::cuda::{Beacon, CudaError, Piece, StreamCopy};
+use crate::cuda::pointer::Class;
+use crate::cuda::{Beacon, CudaError, Piece, StreamCopy, Via};
+use crate::memory::Span;
 use crate::topology::Protocol;
 
 impl State {
@@ -28,8 +30,10 @@ impl State {
         // Another group's gate on this stream is ahead of the copy, and waits for it.
         let blocked =
             same_group.is_none() && lent.ticket.as_ref().is_some_and(|sender| sender.latch.stream == stream);
-        let simple =
-            op.span.layout.is_none() && source.layout.is_none() && op.span.device == Some(stream.device);
+        let simple = op.span.layout.is_none()
+            && source.layout.is_none()
+            && op.span.device == Some(stream.device)
+            && stream.is_primary();
         if blocked
             || !simple
             || earlier.is_some_and(|marker| marker.is_deferred())
@@ -38,10 +42,15 @@ impl State {
         {
             return false;
         }
+        let via = Span::via(source, &op.span, stream.device);
+        // Without peer access, the driver would take `cuMemAlloc` memory through the host.
+        if source.class == Class::Legacy && !source.is_mapped_on(stream.device) {
+            return false;
+        }
         // The group's own buffers are still borrowed, so the driver knows them.
         let needs_kernel = same_group.is_none() && source.is_fleeting();
         let suits_kernel = !self.home.config.copy_engines_only && Beacon::suits(op.segment);
-        let by_kernel = source.device == op.span.device && (needs_kernel || suits_kernel);
+        let by_kernel = via == Via::Device && (needs_kernel || suits_kernel);
         let beacon = by_kernel.then(|| Beacon::take(stream.device)).flatten();
         if needs_kernel && beacon.is_none() {
             return false;
@@ -57,7 +66,7 @@ impl State {
             }
             let piece = Piece { src: source.ptr, dst: op.span.ptr, len: op.segment as u64 };
             // SAFETY: the pin keeps the send buffer, and the stream's own order keeps the receive buffer.
-            unsafe { StreamCopy::queue(stream, piece, beacon, opener) }
+            unsafe { StreamCopy::queue(stream, piece, via, beacon, opener) }
         };
         let (queued, job) =
             (queue(), Job { pin: Some(pin), ..Job::new(id, op.conn, Step::Landed { chunk: 0 }) });

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
+use cudarc::driver::CudaStream;
 use slotmap::Key;
 
 use super::{ConnId, MessageId, OpId};
@@ -49,6 +50,8 @@ pub(crate) enum Role {
     Region,
     /// Does a peer's atomic, for its op with this number.
     Serve(u64),
+    /// Waits until no peer has its buffer mapped.
+    Unmap,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -114,6 +117,8 @@ pub(crate) struct Rare {
     pub(super) lender: Option<Arc<Lender>>,
     /// The buffer, once no request owns it.
     pub(super) keep: Option<Box<dyn Send>>,
+    /// The stream on which dropping that buffer queues work.
+    pub(super) freed_on: Option<Arc<CudaStream>>,
     /// The region that it serves.
     pub(super) parent: OpId,
     /// Credit to free when it is done.
@@ -154,8 +159,9 @@ pub(crate) struct Op {
 
 impl Op {
     #[inline]
-    pub fn new(role: Role, Description { span, owned, lender }: Description) -> Self {
-        let rare = lender.map(|lender| Box::new(Rare { lender: Some(lender), ..Rare::default() }));
+    pub fn new(role: Role, Description { span, owned, lender, freed_on }: Description) -> Self {
+        let rare = (lender.is_some() || freed_on.is_some())
+            .then(|| Box::new(Rare { lender, freed_on, ..Rare::default() }));
         Self { rare, ..Self::of(role, span, owned) }
     }
 

@@ -20,6 +20,7 @@ pub(crate) const TICK: Duration = Duration::from_millis(200);
 pub(super) enum Retry {
     Receive(OpId),
     Verify(OpId),
+    Unmap(OpId),
     Push(OpId, Box<Fetch>),
     Stream(StreamKey),
 }
@@ -137,6 +138,10 @@ impl State {
                 }
                 Some(Retry::Verify(op)) => {
                     self.check_arrival(op);
+                    op
+                }
+                Some(Retry::Unmap(op)) => {
+                    self.unmap(op);
                     op
                 }
                 Some(Retry::Push(op, fetch)) => {

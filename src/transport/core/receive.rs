@@ -8,6 +8,7 @@ use super::mapping::Far;
 use super::op::Phase;
 use super::outgoing::device_of;
 use super::{ConnId, MessageId, OpId, Retry, Role, State, wire};
+use crate::cuda::is_mps_client;
 use crate::cuda_ipc::Place;
 use crate::memory::Span;
 use crate::topology::Protocol;
@@ -102,18 +103,15 @@ impl State {
             can_push: op.owned
                 && op.span.layout.is_none()
                 && conn.guard.as_ref().is_some_and(|guard| guard.sees_exit()),
+            takes_turns: !is_mps_client(),
             leads: conn.lead.is_ours(),
             obstacle: if offered.scattered { Why::Scattered } else { Why::NotExportable },
         };
-        let needs_bounce = matches!(&offered.far, Far::Local(lent) if !op.span.copies_with(&lent.span));
         let conn = op.conn;
         loop {
             let reach = self.conns[conn].reach(ours, theirs);
-            let shared = matches!(reach, Ok(Reach::Same));
+            let shared = case.takes_turns && matches!(reach, Ok(Reach::Same));
             match (Case { reach, ..case }).route() {
-                Route::Pull | Route::Push if needs_bounce => {
-                    return self.fetch(id, Mode::Bounce, Why::Natural, Place::default());
-                }
                 Route::Pull => match self.pull(id) {
                     Ok(()) => return,
                     Err(why) if self.conns[conn].local => {
@@ -149,6 +147,10 @@ impl State {
         let source = conn.open(&offered.far, offered.device, message.len, op.span.device)?;
         let mut job = Job::new(id, op.conn, Step::Landed { chunk: 0 });
         if conn.local {
+            if !op.span.copies_with(&source) {
+                self.fetch(id, Mode::Bounce, Why::Natural, Place::default());
+                return Ok(());
+            }
             job.pin = conn.pin();
             if job.pin.is_none() {
                 self.retries.push_back(Retry::Receive(id));

@@ -98,23 +98,23 @@ impl State {
         }
     }
 
-    pub(super) fn on_attach(&mut self, id: ConnId, region: u64) -> Result<(), Violation> {
+    pub(super) fn on_attach(&mut self, id: ConnId, region: u64) {
         let (mut head, conn) = (Attached { region, ..Attached::default() }, &mut self.conns[id]);
         if let Some(entry) = self.regions.get_mut(&region) {
-            if entry.attached.iter().any(|&(peer, _)| peer == id) {
-                return Err("it attached a region twice");
-            }
             let op = &self.ops[entry.op];
             // As with a receive buffer, only what we can keep for as long as it takes is mapped.
             let safe = op.owned && (conn.local || conn.guard.as_ref().is_some_and(|guard| guard.sees_exit()));
             let place = (safe && !op.span.is_host()).then(|| conn.show(&op.span, None)).flatten();
-            entry.attached.push((id, place.is_some()));
+            // A peer asks again after it has failed to map the region.
+            match entry.attached.iter_mut().find(|(peer, _)| *peer == id) {
+                Some((_, shown)) => *shown |= place.is_some(),
+                None => entry.attached.push((id, place.is_some())),
+            }
             let (place, len) = (place.unwrap_or_default(), op.span.len as u64);
             (head.rights, head.device, head.len) = (entry.rights.0, device_of(&op.span), len);
             (head.export, head.offset) = (place.export, place.offset);
         }
         self.send(id, head);
-        Ok(())
     }
 
     /// An op on some bytes of a region, if the peer may have that. [`adopt`](Self::adopt) must follow.
@@ -135,7 +135,7 @@ impl State {
             .map_err(|_| Refusal::OutOfBounds)?;
         let whole = &self.ops[entry.op];
         let span = select(whole.span.clone(), at, len, layout.as_ref())?;
-        let mut op = Op::new(role, Description { span, owned: whole.owned, lender: None });
+        let mut op = Op::new(role, Description { owned: whole.owned, ..Description::owned(span) });
         (op.orphan, op.rare().parent) = (true, entry.op);
         Ok(op)
     }
@@ -207,9 +207,13 @@ impl State {
                     self.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
                     return Ok(());
                 };
-                let op = self.adopt(op, cost);
+                let (is_reached, op) = (op.span.is_mapped_on(device), self.adopt(op, cost));
                 let id = self.add(op);
                 self.attach(id, conn);
+                if !is_reached {
+                    self.fail(id, Error::invalid("atomics need memory of a primary CUDA context"));
+                    return Ok(());
+                }
                 self.run(Plan::Atomic(device, entry), Job::new(id, conn, Step::Atomic));
             }
             Err(refusal) => self.refuse(conn, asker, refusal, cost),

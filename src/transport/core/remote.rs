@@ -9,20 +9,36 @@ use super::copies::{Job, Plan, Step};
 use super::mapping::Far;
 use super::op::Phase;
 use super::{ConnId, OpId, Rights, Role, State, Target, wire};
+use crate::backoff::Backoff;
 use crate::cuda::Device;
 use crate::memory::{Run, Span};
 use crate::topology::PeerSysDevice;
 use crate::transport::protocol::frame::{
     self, Atomic, Attach, Attached, Channel, Get, MAX_DATA, Offer, Runs, flag,
 };
-use crate::transport::protocol::{Violation, message_cost};
+use crate::transport::protocol::{Why, message_cost};
 use crate::{Error, Refusal};
 
 /// What is known of mapping one of the peer's regions.
-pub(super) enum Attachment {
-    Asked,
+#[derive(Default)]
+pub(super) struct Attachment {
+    answer: Answer,
+    /// When to ask again after a failure to map, which may pass.
+    next_try: Backoff,
+}
+
+#[derive(Default)]
+enum Answer {
+    #[default]
+    NotAsked,
+    Awaited,
     Unmappable,
-    Mapped { far: Far, device: PeerSysDevice, len: usize, rights: Rights },
+    Mapped {
+        far: Far,
+        device: PeerSysDevice,
+        len: usize,
+        rights: Rights,
+    },
 }
 
 /// What a get takes of its owner's window: its runs, and a reply that may have to wait there.
@@ -80,19 +96,22 @@ impl State {
         }
         let (ours, is_put, conn) =
             (self.copier(&op.span)?, matches!(op.role, Role::Put(_)), &mut self.conns[id]);
-        let (far, theirs, len, rights) = match conn.attachments.get(&target.region) {
-            Some(Attachment::Mapped { far, device, len, rights }) => (far.clone(), *device, *len, *rights),
-            Some(Attachment::Unmappable) => return None,
-            Some(Attachment::Asked) => return Some(false),
-            None => {
-                conn.attachments.insert(target.region, Attachment::Asked);
+        let attachment = conn.attachments.entry(target.region).or_default();
+        let (far, theirs, len, rights) = match &attachment.answer {
+            Answer::Mapped { far, device, len, rights } => (far.clone(), *device, *len, *rights),
+            Answer::Unmappable => return attachment.failed(),
+            Answer::Awaited => return Some(false),
+            Answer::NotAsked => {
+                attachment.answer = Answer::Awaited;
                 self.send(id, Attach { region: target.region });
                 return Some(false);
             }
         };
         conn.reach(ours, theirs).ok().filter(|reach| !reach.prefers_host(op.span.len, true))?;
-        let whole =
-            conn.open(&far, Some(theirs), len, Some(ours)).ok().filter(|whole| op.span.copies_with(whole))?;
+        let whole = match conn.open(&far, Some(theirs), len, Some(ours)) {
+            Err(Why::MapFailed) => return conn.attachments.get_mut(&target.region)?.failed(),
+            whole => whole.ok().filter(|whole| op.span.copies_with(whole))?,
+        };
         let remote = match rights.check(if is_put { Rights::WRITE } else { Rights::READ }) {
             Ok(()) => select(whole, target.at, op.span.len, op.remote_layout()),
             Err(refusal) => Err(refusal),
@@ -143,17 +162,32 @@ impl State {
         }
     }
 
-    pub(super) fn on_attached(&mut self, conn: ConnId, head: Attached) -> Result<(), Violation> {
+    pub(super) fn on_attached(&mut self, conn: ConnId, head: Attached) {
         let (conn, region) = (&mut self.conns[conn], head.region);
-        let attachment = match (conn.far(head.export, head.offset), frame::peer_device(head.device)) {
-            (Far::None, _) | (_, None) => Attachment::Unmappable,
+        let answer = match (conn.far(head.export, head.offset), frame::peer_device(head.device)) {
+            (Far::None, _) | (_, None) => Answer::Unmappable,
             (far, Some(device)) => {
-                Attachment::Mapped { far, device, len: head.len as usize, rights: Rights(head.rights) }
+                Answer::Mapped { far, device, len: head.len as usize, rights: Rights(head.rights) }
             }
         };
-        let asked = conn.attachments.get_mut(&region).filter(|known| matches!(known, Attachment::Asked));
-        *asked.ok_or("a region that was not asked for")? = attachment;
-        Ok(())
+        // The region may have been revoked since we asked.
+        if let Some(asked) =
+            conn.attachments.get_mut(&region).filter(|known| matches!(known.answer, Answer::Awaited))
+        {
+            asked.answer = answer;
+        }
+    }
+}
+
+impl Attachment {
+    /// Leaves this access to the owner, and now and then has the next one ask again.
+    #[cold]
+    fn failed(&mut self) -> Option<bool> {
+        if self.next_try.is_due() {
+            self.next_try.failed();
+            self.answer = Answer::NotAsked;
+        }
+        None
     }
 }
 

@@ -1,14 +1,14 @@
 //! How ops end, and when their buffers may be handed back.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use slotmap::Key;
 
 use super::op::Phase;
 use super::{ConnId, Op, OpId, Retry, Role, State, clock, wire};
 use crate::Error;
-use crate::cuda::janitor;
+use crate::cuda::{Stream, is_mps_client, janitor};
 use crate::memory::Description;
 use crate::transport::lanes::Guard;
 use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status};
@@ -17,11 +17,27 @@ use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status
 /// failure must be reported within 100 ms.
 const GRACE: Duration = Duration::from_millis(80);
 
+/// Under MPS a client's work belongs to the server, and may go on after the client has exited. A peer has only copies
+/// queued, which wait for nothing, and in this time a GPU copies all its memory many times over.
+const MPS_AFTERLIFE: Duration = Duration::from_secs(5);
+
 /// An op whose buffer a peer may still touch.
 pub(super) struct Quarantine {
     op: OpId,
     guard: Guard,
     revocation: u64,
+    /// Under MPS: when the peer was first seen to have exited.
+    exited_at: Option<Instant>,
+}
+
+impl Quarantine {
+    fn is_over(&mut self, on_gpu: bool) -> bool {
+        let is_safe = self.guard.is_safe(self.revocation);
+        if !is_safe || !on_gpu || self.guard.is_unpinned(self.revocation) || !is_mps_client() {
+            return is_safe;
+        }
+        clock::now() >= *self.exited_at.get_or_insert_with(clock::now) + MPS_AFTERLIFE
+    }
 }
 
 impl State {
@@ -38,13 +54,18 @@ impl State {
 
     /// As [`add`](Self::add) of a new op, which is built in its place.
     #[inline(always)]
-    pub fn add_new(&mut self, role: Role, Description { span, owned, lender }: Description) -> OpId {
+    pub fn add_new(
+        &mut self,
+        role: Role,
+        Description { span, owned, lender, freed_on }: Description,
+    ) -> OpId {
         let id = self.ops.insert_with(
             #[inline(always)]
             || Op::of(role, span, owned),
         );
-        if lender.is_some() {
-            self.ops[id].rare().lender = lender;
+        if lender.is_some() || freed_on.is_some() {
+            let rare = self.ops[id].rare();
+            (rare.lender, rare.freed_on) = (lender, freed_on);
         }
         id
     }
@@ -160,9 +181,10 @@ impl State {
     }
 
     pub(super) fn hold_until_safe(&mut self, op: OpId, guard: Guard, revocation: u64) {
-        if !guard.is_safe(revocation) {
+        let mut held = Quarantine { op, guard, revocation, exited_at: None };
+        if !held.is_over(!self.ops[op].span.is_host()) {
             self.ops[op].holds += 1;
-            self.quarantine.push(Quarantine { op, guard, revocation });
+            self.quarantine.push(held);
         }
     }
 
@@ -224,9 +246,13 @@ impl State {
     pub(super) fn bury(&mut self, id: OpId) {
         let Some(op) = self.ops.get_mut(id) else { return };
         let (device, buffer) = (op.span.device, op.rare.as_mut().and_then(|rare| rare.keep.take()));
+        let freed_on = op.rare.as_mut().and_then(|rare| rare.freed_on.take());
         self.ops.remove(id);
         let Some(buffer) = buffer else { return };
-        if let Some(device) = device {
+        if let Some(Ok(stream)) = freed_on.map(|stream| Stream::of(&stream)) {
+            // The buffer keeps its stream alive.
+            stream.defer(move || drop(buffer));
+        } else if let Some(device) = device {
             // Freeing GPU memory can wait for a stream that waits for this thread.
             janitor::defer(move || {
                 // cudarc frees in whatever context is current, and makes a later call report a failure.
@@ -241,7 +267,7 @@ impl State {
 
     /// Lets go of what peers can no longer touch, and of requests that have waited long enough for that.
     pub(super) fn check_holds(&mut self) {
-        let safe = self.quarantine.extract_if(.., |held| held.guard.is_safe(held.revocation));
+        let safe = self.quarantine.extract_if(.., |held| held.is_over(!self.ops[held.op].span.is_host()));
         for op in safe.map(|held| held.op).collect::<Vec<_>>() {
             self.release(op);
         }

@@ -14,6 +14,7 @@ use super::mapping::Far;
 use super::op::Phase;
 use super::outgoing::device_of;
 use super::{ConnId, OpId, Retry, State, unwire, wire};
+use crate::backoff::Backoff;
 use crate::memory::{Slot, Span, Staging};
 use crate::transport::protocol::frame::{self, Bulk, ChunkDone, Data, Fetch, Head, MAX_DATA, Mode};
 use crate::transport::protocol::{Violation, Why};
@@ -100,8 +101,8 @@ pub(super) struct Pipeline {
     in_flight: [usize; 2],
     /// Counts chunks, as a round may fill some and send them all.
     retired: usize,
-    /// The peer could not map our shared host memory.
-    link_only: bool,
+    /// When to use shared host memory again, after the peer could not map it.
+    next_host_try: Backoff,
 }
 
 impl Pipeline {
@@ -220,7 +221,7 @@ impl State {
         }
         let pipeline = &mut conn.pipeline;
         let slot = loop {
-            if part.way == Way::Host && (pipeline.link_only || conn.guard.is_none()) {
+            if part.way == Way::Host && (conn.guard.is_none() || !pipeline.next_host_try.is_due()) {
                 part.way = Way::Link;
             }
             let (device, budget) = match span.device.filter(|_| part.way.is_bounce()) {
@@ -237,7 +238,7 @@ impl State {
             };
             let len = part.range.len().min(even).min(Staging::largest(device, budget).max(SMALLEST_CHUNK));
             let slot = (in_flight + len <= DEPTH * largest)
-                .then(|| self.staging.take(device, len, budget))
+                .then(|| self.staging.take(device, conn.local && device.is_some(), len, budget))
                 .flatten();
             match slot {
                 Some(slot) => break slot,
@@ -306,7 +307,12 @@ impl State {
         pipeline.retire(chunk);
         pipeline.parts.push_front(chunk.part.clone());
         if chunk.slot.span.is_host() {
-            pipeline.link_only = true;
+            pipeline.next_host_try.failed();
+            pipeline
+                .parts
+                .iter_mut()
+                .filter(|part| part.op == chunk.part.op)
+                .for_each(|part| part.way = Way::Link);
             return;
         }
         for part in pipeline.parts.iter_mut().filter(|part| part.op == chunk.part.op) {

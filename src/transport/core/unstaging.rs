@@ -51,7 +51,8 @@ impl State {
             return Ok(());
         };
         let op = &mut self.ops[id];
-        match self.conns[conn].open(&far, frame::peer_device(head.device), len, op.span.device) {
+        let slot = self.conns[conn].open(&far, frame::peer_device(head.device), len, op.span.device);
+        match slot.and_then(|slot| if op.span.copies_with(&slot) { Ok(slot) } else { Err(Why::MapFailed) }) {
             Ok(slot) => {
                 (op.left, op.has_read) = (op.left - len, true);
                 if slot.is_host() {

@@ -63,14 +63,41 @@ impl Guard {
 
     /// Whether the peer can no longer touch what this revocation took back.
     pub fn is_safe(&self, revocation: u64) -> bool {
+        self.is_unpinned(revocation) || self.process.as_deref().is_some_and(has_exited)
+    }
+
+    /// The same by the peer's own word, and not because it has exited.
+    pub fn is_unpinned(&self, revocation: u64) -> bool {
         let pin = self.theirs(Word::Pin);
-        pin == 0 || pin > revocation || self.process.as_deref().is_some_and(has_exited)
+        pin == 0 || pin > revocation
+    }
+
+    /// Tells the peer that we may map its memory, until the result is dropped.
+    pub fn announce_mapping(&self) -> MappingNotice {
+        self.ours(Word::Mapping).store(1, Ordering::SeqCst);
+        MappingNotice { segment: self.segment.clone(), side: self.side }
+    }
+
+    /// Whether the peer may still have some of our memory mapped. That outlasts the connection by a moment.
+    pub fn is_mapped(&self) -> bool {
+        self.theirs(Word::Mapping) != 0 && self.process.as_deref().is_some_and(|process| !has_exited(process))
     }
 
     /// Whether the end of the peer's process would be noticed. If not, a pin might last for ever.
     #[inline]
     pub fn sees_exit(&self) -> bool {
         self.process.is_some()
+    }
+}
+
+pub(crate) struct MappingNotice {
+    segment: Arc<Segment>,
+    side: usize,
+}
+
+impl Drop for MappingNotice {
+    fn drop(&mut self) {
+        self.segment.word(self.side, Word::Mapping).store(0, Ordering::Release);
     }
 }
 

@@ -32,6 +32,8 @@ pub(super) enum Word {
     Sleeping,
     Revocations,
     Pin,
+    /// Whether this side may have some of the other's memory mapped.
+    Mapping,
 }
 
 /// The memory of both rings.
@@ -69,7 +71,7 @@ impl Segment {
 
     #[inline]
     pub fn word(&self, side: usize, word: Word) -> &AtomicU64 {
-        self.atomic((side * 4 + word as usize) * 2 * LINE)
+        self.atomic((side * 5 + word as usize) * 2 * LINE)
     }
 }
 

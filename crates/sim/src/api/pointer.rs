@@ -91,6 +91,9 @@ fn store(out: OutAny, which: u32, value: u64) -> Result {
 api! {
     fn cuPointerGetAttribute(out: OutAny, which: u32, address: u64) |driver| {
         let region = driver.space.find_unfreed(address).ok_or(Error::INVALID_VALUE)?;
+        if which == DEVICE_POINTER {
+            ensure(region.kernel_rights(driver.current()?) != rights::NONE, Error::INVALID_VALUE)?;
+        }
         store(out, which, value_of(driver, &region, address, which).ok_or(Error::INVALID_VALUE)?)
     }
 

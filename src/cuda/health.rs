@@ -1,0 +1,31 @@
+//! Telling a GPU that has faulted from a query that merely failed.
+//!
+//! After a fault nothing runs any more, so the buffers of copies in flight can be handed back. After any other error
+//! those copies may still be running.
+
+use std::time::{Duration, Instant};
+
+use super::driver::CudaError;
+
+/// What cuda.h says leaves a context unusable: shutdown, ECC and NVLink errors, a kernel's faults, and the end of MPS.
+const STICKY: [u32; 16] = [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810];
+/// Any error that lasts this long counts as a fault too. A GPU that has left the bus gives only "unknown error".
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Health {
+    failing_since: Option<Instant>,
+}
+
+impl Health {
+    /// Takes a query of whether work has ended, and fails only if the GPU has faulted.
+    pub fn judge(&mut self, has_ended: Result<bool, CudaError>) -> Result<bool, CudaError> {
+        let Err(error) = has_ended else {
+            self.failing_since = None;
+            return has_ended;
+        };
+        let is_sticky = error.code().is_some_and(|code| STICKY.contains(&code));
+        let is_fault = is_sticky || self.failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
+        if is_fault { Err(error) } else { Ok(false) }
+    }
+}

@@ -1,0 +1,108 @@
+//! A stream of the program's, which may belong to any context and may be capturing a graph.
+
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::{CudaContext, CudaStream};
+use parking_lot::Mutex;
+
+use super::current::Current;
+use super::device::Device;
+use super::driver::{CudaError, RawContext, RawStream, code, out};
+use super::janitor;
+use crate::{Error, Result};
+
+/// The contexts other than primary ones whose streams gpulane has been given.
+static OTHER_CONTEXTS: Mutex<Vec<Weak<CudaContext>>> = Mutex::new(Vec::new());
+
+/// A user's stream, for the length of a call. Afterwards it only serves to compare.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Stream {
+    pub device: &'static Device,
+    /// The handle of a default stream names another stream in each context.
+    pub(super) context: RawContext,
+    pub(super) raw: RawStream,
+}
+
+impl Stream {
+    pub fn of(stream: &CudaStream) -> Result<Self, CudaError> {
+        let cuda = stream.context();
+        let (device, context) = (Device::get(cuda.ordinal())?, cuda.cu_ctx() as RawContext);
+        if context != device.context {
+            let mut others = OTHER_CONTEXTS.lock();
+            others.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(cuda));
+            others.push(Arc::downgrade(cuda));
+        }
+        Ok(Self { device, context, raw: stream.cu_stream() as RawStream })
+    }
+
+    /// Whether it is in the context that gpulane's kernels and `cuMemAlloc` memory belong to.
+    pub fn is_primary(self) -> bool {
+        self.context == self.device.context
+    }
+
+    /// Its context, unless that is the primary one.
+    pub(super) fn other_context(self) -> Option<Arc<CudaContext>> {
+        let others = (!self.is_primary()).then(|| OTHER_CONTEXTS.lock().clone())?;
+        others.iter().filter_map(Weak::upgrade).find(|other| other.cu_ctx() as RawContext == self.context)
+    }
+
+    /// Makes its context current until the guard drops.
+    #[inline]
+    pub fn enter(self) -> Result<Current, CudaError> {
+        // SAFETY: the stream keeps its context alive.
+        unsafe { Current::enter(self.device.driver, self.context) }
+    }
+
+    /// The same, but fails if using the stream now would add to a graph capture or spoil one.
+    #[inline]
+    pub fn enter_outside_capture(self) -> Result<Current> {
+        let current = self.enter()?;
+        // SAFETY: the stream is alive, and `out` supplies the place for the result.
+        match out(|status| unsafe { self.device.driver.cuStreamIsCapturing(self.raw, status) }) {
+            Ok(0) => Ok(current),
+            Ok(_) => Err(Error::invalid(
+                "the stream is capturing a CUDA graph, and gpulane's work cannot be captured; end the capture first",
+            )),
+            Err(error) if error.code() == Some(code::STREAM_CAPTURE_IMPLICIT) => Err(Error::invalid(
+                "the default stream cannot be used while a blocking stream captures a CUDA graph; \
+                 capture on a non-blocking stream",
+            )),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn is_capturing(self) -> bool {
+        matches!(self.enter_outside_capture(), Err(Error::InvalidArgument { .. }))
+    }
+
+    /// Has the janitor run `work`, which uses the stream and keeps it alive, once the stream is not capturing.
+    pub fn defer(self, work: impl FnOnce() + Send + 'static) {
+        janitor::defer_until(
+            move || !self.is_capturing(),
+            move || {
+                let _current = self.enter();
+                work();
+            },
+        );
+    }
+
+    /// Queues a copy between two ranges that this stream's GPU reaches.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the stream has passed this point.
+    pub unsafe fn copy(self, dst: u64, src: u64, len: usize) -> Result<(), CudaError> {
+        let _current = self.enter()?;
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { self.device.driver.cuMemcpyAsync(dst, src, len, self.raw) }
+    }
+
+    /// Queues the setting of each byte of a range.
+    ///
+    /// # Safety
+    /// The range stays valid until the stream has passed this point.
+    pub unsafe fn set(self, ptr: u64, len: usize, value: u8) -> Result<(), CudaError> {
+        let _current = self.enter()?;
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.device.driver.cuMemsetD8Async(ptr, value, len, self.raw) }
+    }
+}
