@@ -61,6 +61,7 @@ functions! {
     cuDeviceGetName(name: &mut [c_char; NAME_BYTES], length: c_int, device: c_int);
     cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int);
     cuDeviceGetAttribute(value: &mut c_uint, attribute: c_uint, device: c_int);
+    cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int);
     cuDeviceGetMemPool(pool: &mut Pool, device: c_int);
     cuCtxGetDevice(device: &mut c_int);
     cuCtxGetCurrent(context: &mut Context);

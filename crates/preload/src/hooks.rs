@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 
 use crate::driver::{Error, PER_THREAD_STREAM, Pool, Result, Stream, check, symbol};
 use crate::loader::{self, Address, Cached};
-use crate::memory::{self, Order, pools};
+use crate::memory::physical::{self, Handle, Properties};
+use crate::memory::{self, Location, Order, notices, pools};
 use crate::{debug, devices, lookup};
 
 /// One ABI of one function.
@@ -80,6 +81,17 @@ fn per_thread(stream: Stream) -> Stream {
     if stream == 0 { PER_THREAD_STREAM } else { stream }
 }
 
+/// `kind` is the start of a `CUgraphNodeParams`.
+fn note_node(kind: Option<&c_uint>) {
+    const MEM_ALLOC: c_uint = 10;
+    if kind == Some(&MEM_ALLOC) {
+        notices::graph_memory();
+    }
+}
+
+/// A handle or pointer that is only passed on.
+type Opaque = *mut c_void;
+
 hooks! {
     11030 fn cuGetProcAddress(name: *const c_char, out: *mut *mut c_void, version: c_int, flags: u64) |real|
         real(name, out, version, flags).map(|()| {
@@ -137,6 +149,48 @@ hooks! {
     11020 fn cuMemFreeAsync_ptsz(address: u64, stream: Stream) |real|
         memory::free(address, Some(per_thread(stream)), || real(address, stream));
 
+    10020 fn cuMemCreate(out: Out<Handle>, bytes: usize, properties: Option<&Properties>, flags: u64) |real|
+        physical::create(out, bytes, properties, |out| real(out, bytes, properties, flags));
+    11000 fn cuMemRetainAllocationHandle(out: Out<Handle>, address: u64) |real|
+        physical::retain(out, address, |out| real(out, address));
+    10020 fn cuMemRelease(handle: Handle) |real|
+        physical::release(handle, || real(handle));
+    10020 fn cuMemMap(address: u64, bytes: usize, offset: usize, handle: Handle, flags: u64) |real|
+        physical::map(address, bytes, handle, || real(address, bytes, offset, handle, flags));
+    10020 fn cuMemUnmap(address: u64, bytes: usize) |real|
+        physical::unmap(address, bytes, || real(address, bytes));
+
+    3020 fn cuArrayCreate_v2(out: Opaque, shape: Opaque) |real|
+        real(out, shape).map(|()| notices::array());
+    3020 fn cuArray3DCreate_v2(out: Opaque, shape: Opaque) |real|
+        real(out, shape).map(|()| notices::array());
+    5000 fn cuMipmappedArrayCreate(out: Opaque, shape: Opaque, levels: c_uint) |real|
+        real(out, shape, levels).map(|()| notices::array());
+    11040 fn cuGraphAddMemAllocNode(out: Opaque, graph: Opaque, after: Opaque, count: usize, node: Opaque) |real|
+        real(out, graph, after, count, node).map(|()| notices::graph_memory());
+    12020 fn cuGraphAddNode(out: Opaque, graph: Opaque, after: Opaque, count: usize, node: *mut c_uint) |real|
+        // SAFETY: the driver has just read there.
+        real(out, graph, after, count, node).map(|()| note_node(unsafe { node.as_ref() }));
+    12030 fn cuGraphAddNode_v2(
+        out: Opaque, graph: Opaque, after: Opaque, edges: Opaque, count: usize, node: *mut c_uint
+    ) |real|
+        // SAFETY: the driver has just read there.
+        real(out, graph, after, edges, count, node).map(|()| note_node(unsafe { node.as_ref() }));
+    13040 fn cuGraphAddNode_v3(
+        out: Opaque, graph: Opaque, after: Opaque, edges: Opaque, count: usize, node: *mut c_uint
+    ) |real|
+        // SAFETY: the driver has just read there.
+        real(out, graph, after, edges, count, node).map(|()| note_node(unsafe { node.as_ref() }));
+
+    11020 fn cuMemPoolCreate(out: *mut Pool, properties: Option<&Properties>) |real|
+        // SAFETY: the driver has just written there.
+        real(out, properties).map(|()| unsafe { pools::locate(out, properties.map(|all| &all.location)) });
+    13000 fn cuMemGetDefaultMemPool(out: *mut Pool, location: Option<&Location>, kind: c_uint) |real|
+        // SAFETY: the driver has just written there.
+        real(out, location, kind).map(|()| unsafe { pools::locate(out, location) });
+    13000 fn cuMemGetMemPool(out: *mut Pool, location: Option<&Location>, kind: c_uint) |real|
+        // SAFETY: the driver has just written there.
+        real(out, location, kind).map(|()| unsafe { pools::locate(out, location) });
     11020 fn cuMemPoolGetAttribute(pool: Pool, attribute: c_uint, value: *mut u64) |real|
         // SAFETY: the driver has just written there.
         real(pool, attribute, value).map(|()| unsafe { pools::add_usage(pool, attribute, value) });

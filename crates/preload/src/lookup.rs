@@ -15,7 +15,7 @@ fn request(hook: &Hook) -> (&[u8], u64) {
     let symbol = hook.symbol.to_bytes();
     match symbol.strip_suffix(b"_ptsz") {
         Some(name) => (name, PER_THREAD_FLAG),
-        None => (symbol.strip_suffix(b"_v2").unwrap_or(symbol), 0),
+        None => (symbol.strip_suffix(b"_v2").or(symbol.strip_suffix(b"_v3")).unwrap_or(symbol), 0),
     }
 }
 

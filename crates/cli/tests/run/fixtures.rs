@@ -1,11 +1,12 @@
 //! Builds and runs the programs of these tests.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use gpulane_testkit::{program, scratch, skip};
+use gpulane_testkit::machine::{Machine, uuid_text};
+use gpulane_testkit::{Channel, Launch, program, scratch, skip};
 
 /// The ways in which `client.c` can reach the driver.
 pub const WAYS: [&str; 4] = ["linked", "dlsym", "proc1", "proc2"];
@@ -28,7 +29,7 @@ pub fn client(way: &str) -> String {
 }
 
 /// The linker does not look in all the places where the loader does.
-fn driver_path() -> String {
+pub fn driver_path() -> String {
     // SAFETY: loading the driver runs only its initialisers.
     unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) };
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
@@ -39,6 +40,21 @@ pub fn gpulane_run(flags: &[&str], words: &[&str]) -> Command {
     let mut command = Command::new(program("gpulane"));
     command.arg("run").args(flags).arg("--").args(words);
     command
+}
+
+/// A test that runs `body` under `gpulane run`.
+pub fn under(flags: &'static [&str], body: fn(&mut Channel)) -> impl FnOnce() {
+    let words = ["run"].iter().chain(flags).map(OsString::from);
+    move || Launch::new().under([program("gpulane")]).under(words).spawn(body).join()
+}
+
+/// The machine's index of each GPU that the client lists.
+#[track_caller]
+pub fn listed(command: &mut Command) -> Vec<usize> {
+    let gpus = Machine::from_environment().unwrap().gpus;
+    let index =
+        |line: &str| gpus.iter().position(|gpu| line.starts_with(&uuid_text(&gpu.uuid).replace('-', "")));
+    stdout(command).lines().map(|line| index(line).unwrap()).collect()
 }
 
 /// The command as a site that preloads for everyone runs it.

@@ -5,10 +5,12 @@ mod fixtures;
 mod leases;
 mod loader;
 mod managed;
+mod notices;
+mod physical;
 mod renumbering;
 
 fn main() {
-    gpulane_testkit::run(
-        [renumbering::tests(), loader::tests(), managed::tests(), leases::tests()].into_iter().flatten(),
-    )
+    let choosing = [renumbering::tests(), leases::tests()];
+    let preloading = [loader::tests(), managed::tests(), physical::tests(), notices::tests()];
+    gpulane_testkit::run(choosing.into_iter().chain(preloading).flatten())
 }

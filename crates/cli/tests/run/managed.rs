@@ -1,24 +1,19 @@
 //! `--managed` and `--memory-limit`.
 
-use std::ffi::OsString;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use gpulane::cudarc::driver::sys::{self, CUresult};
-use gpulane_testkit::{Channel, Launch, Test, program, sim_control};
+use gpulane_testkit::{Channel, Test, sim_control};
 
 use crate::cuda::*;
-use crate::fixtures::{WAYS, client, gpulane_run, stdout};
+use crate::fixtures::{WAYS, client, gpulane_run, stdout, under};
 
 const MIB: usize = 1 << 20;
 const LIMITED: &[&str] = &["--managed", "--memory-limit", "64MiB"];
 
 pub fn tests() -> Vec<Test> {
-    let under = |flags: &'static [&str], body: fn(&mut Channel)| {
-        let words = ["run"].iter().chain(flags).map(OsString::from);
-        move || Launch::new().under([program("gpulane")]).under(words).spawn(body).join()
-    };
     let limited = |name: &str, body| Test::any_gpu(format!("managed::{name}"), under(LIMITED, body));
     let mut tests = vec![
         Test::simulated("managed::exceeds_the_card", "dgx1-v100", under(&["--managed"], exceeds_the_card)),

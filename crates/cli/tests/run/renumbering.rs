@@ -6,7 +6,7 @@ use std::process::Command;
 use gpulane_testkit::machine::{Machine, uuid_text};
 use gpulane_testkit::{Test, program};
 
-use crate::fixtures::{WAYS, assert_fails, client, gpulane_run, preloaded, stdout};
+use crate::fixtures::{WAYS, assert_fails, client, gpulane_run, listed, preloaded, stdout};
 
 pub fn tests() -> Vec<Test> {
     let on_dgx1 = |name: &str, body: fn()| Test::simulated(format!("renumbering::{name}"), "dgx1-v100", body);
@@ -32,15 +32,6 @@ pub fn tests() -> Vec<Test> {
         }));
     }
     tests
-}
-
-/// The machine's index of each GPU that the client lists.
-#[track_caller]
-fn listed(command: &mut Command) -> Vec<usize> {
-    let gpus = Machine::from_environment().unwrap().gpus;
-    let index =
-        |line: &str| gpus.iter().position(|gpu| line.starts_with(&uuid_text(&gpu.uuid).replace('-', "")));
-    stdout(command).lines().map(|line| index(line).unwrap()).collect()
 }
 
 fn is_right(way: &str) {

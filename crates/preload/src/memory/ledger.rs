@@ -17,7 +17,7 @@ const MOST_CANDIDATES: usize = 64;
 
 pub(super) struct Ledger {
     used: BTreeMap<u64, Block>,
-    /// With what is being allocated or freed at this moment.
+    /// With every [`Charge`], and what is being allocated or freed at this moment.
     used_bytes: usize,
     peak_bytes: usize,
     /// By context, size and the order in which they were freed.
@@ -48,12 +48,33 @@ fn limit() -> usize {
 
 /// Makes room for `bytes` within the limit, and records the block that `allocate` then makes.
 pub(super) fn admit(bytes: usize, allocate: impl FnOnce() -> Result<Block>) -> Result<u64> {
+    make_room(bytes)?;
+    let block = allocate().inspect_err(|_| ledger().used_bytes -= bytes)?;
+    Ok(ledger().add_used(block))
+}
+
+/// Counts `bytes` as in use, and gives back the kept blocks that no longer fit beside them.
+fn make_room(bytes: usize) -> Result {
     let evicted = ledger().reserve(bytes)?;
     if !evicted.is_empty() {
         despite_captures(|| evicted.into_iter().for_each(Block::release));
     }
-    let block = allocate().inspect_err(|_| ledger().used_bytes -= bytes)?;
-    Ok(ledger().add_used(block))
+    Ok(())
+}
+
+/// Bytes that are no block, and count against the limit until this is dropped.
+pub(super) struct Charge(usize);
+
+impl Charge {
+    pub fn new(bytes: usize) -> Result<Self> {
+        make_room(bytes).map(|()| Self(bytes))
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        ledger().used_bytes -= self.0;
+    }
 }
 
 impl Ledger {

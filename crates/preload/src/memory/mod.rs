@@ -4,9 +4,11 @@
 mod block;
 mod ledger;
 mod managed;
+pub(crate) mod notices;
+pub(crate) mod physical;
 pub(crate) mod pools;
 
-use std::ffi::c_uint;
+use std::ffi::{c_int, c_uint};
 use std::mem::MaybeUninit;
 
 use self::block::Block;
@@ -28,6 +30,20 @@ pub(crate) struct Order {
     pub pool: Option<Pool>,
 }
 
+/// `CUmemLocation`.
+#[repr(C)]
+pub(crate) struct Location {
+    kind: c_uint,
+    id: c_int,
+}
+
+impl Location {
+    /// The host, one of its NUMA nodes, or the calling thread's node.
+    fn is_host(&self) -> bool {
+        (2..=4).contains(&self.kind)
+    }
+}
+
 fn is_tracking() -> bool {
     settings().managed || settings().memory_limit.is_some()
 }
@@ -43,12 +59,13 @@ pub(crate) fn allocate(
     order: Option<Order>,
     real: impl FnOnce(Out<u64>) -> Result,
 ) -> Result {
-    if !is_tracking() || bytes == 0 {
+    if !is_tracking() || bytes == 0 || order.and_then(|order| order.pool).is_some_and(pools::is_on_host) {
         return real(out);
     }
     if is_capturing(order.map(|order| order.stream))? {
         // The call becomes a node of the graph, which allocates at each launch.
         debug(format_args!("{bytes} bytes are left to a graph: not managed, and not counted"));
+        notices::graph_memory();
         return real(out);
     }
     if !settings().managed {

@@ -1,10 +1,11 @@
-//! What each pool would hold if its allocations were not managed. PyTorch's memory statistics are
-//! the default pool's, and would otherwise read zero.
+//! Where each pool lies, and what it would hold if its allocations were not managed. PyTorch's memory
+//! statistics are the default pool's, and would otherwise read zero.
 
 use std::collections::BTreeMap;
 use std::ffi::c_uint;
 use std::sync::{Mutex, PoisonError};
 
+use super::Location;
 use crate::driver::Pool;
 
 // `CUmemPool_attribute`.
@@ -19,11 +20,26 @@ struct Usage {
     bytes: u64,
     reserved_peak: u64,
     used_peak: u64,
+    on_host: bool,
 }
 
 fn with_usage<T>(pool: Pool, work: impl FnOnce(&mut Usage) -> T) -> T {
     static POOLS: Mutex<BTreeMap<Pool, Usage>> = Mutex::new(BTreeMap::new());
     work(POOLS.lock().unwrap_or_else(PoisonError::into_inner).entry(pool).or_default())
+}
+
+/// Records the place of a pool that the driver has just given out. A destroyed pool may have had the same handle.
+///
+/// # Safety
+/// The driver has just written a handle to `pool`.
+pub(crate) unsafe fn locate(pool: *mut Pool, location: Option<&Location>) {
+    // SAFETY: the caller's promise.
+    with_usage(unsafe { pool.read() }, |usage| usage.on_host = location.is_some_and(Location::is_host));
+}
+
+/// Such a pool takes nothing from a GPU, so it is neither counted nor managed.
+pub(super) fn is_on_host(pool: Pool) -> bool {
+    with_usage(pool, |usage| usage.on_host)
 }
 
 /// Bytes that count as a pool's until this is dropped.

@@ -4,6 +4,8 @@
 //   list      prints each GPU's UUID and name, then runs the rest of the arguments as a command
 //   allocate  prints whether each way to allocate gives managed memory
 //   per-thread does so through the per-thread-stream functions
+//   create    prints the memory in use as a block of cuMemCreate loses its handle, its mapping and a retained handle
+//   capture   allocates while a graph is captured
 //   old-abi   prints what CUDA 2's cuMemAlloc returns
 #include <dlfcn.h>
 #include <stdint.h>
@@ -19,7 +21,8 @@ typedef int (*Function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
     X(cuCtxSetCurrent) X(cuPointerGetAttribute) X(cuDeviceGetDefaultMemPool) X(cuMemGetInfo_v2) \
     X(cuMemAlloc) X(cuMemAlloc_v2) X(cuMemAllocPitch_v2) X(cuMemFree_v2) X(cuMemAllocAsync) \
     X(cuMemAllocAsync_ptsz) X(cuMemAllocFromPoolAsync) X(cuMemAllocFromPoolAsync_ptsz) X(cuMemFreeAsync) \
-    X(cuMemFreeAsync_ptsz)
+    X(cuMemFreeAsync_ptsz) X(cuMemCreate) X(cuMemAddressReserve) X(cuMemMap) X(cuMemUnmap) X(cuMemRelease) \
+    X(cuMemRetainAllocationHandle) X(cuStreamCreate) X(cuStreamBeginCapture_v2) X(cuStreamEndCapture)
 
 #ifdef LINKED
 #define DECLARE(name) int name(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
@@ -99,6 +102,30 @@ static void allocate(const char *suffix) {
     print_in_use();
 }
 
+static void create(void) {
+    enum { BYTES = 8 << 20, PINNED = 1, DEVICE = 1 };
+    uint64_t properties[4] = {PINNED, DEVICE};
+    uintptr_t handle, address;
+    CALL(cuMemCreate, "", AT(handle), BYTES, AT(properties));
+    CALL(cuMemAddressReserve, "", AT(address), BYTES);
+    CALL(cuMemMap, "", address, BYTES, 0, handle);
+    CALL(cuMemRelease, "", handle);
+    print_in_use();
+    CALL(cuMemRetainAllocationHandle, "", AT(handle), address);
+    CALL(cuMemUnmap, "", address, BYTES);
+    print_in_use();
+    CALL(cuMemRelease, "", handle);
+    print_in_use();
+}
+
+static void capture(void) {
+    uintptr_t stream, block, graph;
+    CALL(cuStreamCreate, "", AT(stream));
+    CALL(cuStreamBeginCapture, "_v2", stream);
+    CALL(cuMemAllocAsync, "", AT(block), 1 << 20, stream);
+    CALL(cuStreamEndCapture, "", stream, AT(graph));
+}
+
 int main(int count, char **words) {
     way = words[1];
     CALL(cuInit, "", 0);
@@ -114,6 +141,10 @@ int main(int count, char **words) {
         uint32_t address[2] = {0, 7};
         int code = find("cuMemAlloc", "", 2000)(AT(address), 64, 0, 0, 0);
         printf("%d %u\n", code, address[1]);
+    } else if (!strcmp(words[2], "create")) {
+        create();
+    } else if (!strcmp(words[2], "capture")) {
+        capture();
     } else {
         allocate(strcmp(words[2], "per-thread") ? "" : "_ptsz");
     }
