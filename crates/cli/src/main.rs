@@ -13,6 +13,7 @@ mod run;
 mod serve;
 mod sim;
 mod topo;
+mod values;
 
 use std::process::ExitCode;
 
@@ -28,7 +29,10 @@ use clap::{CommandFactory, Parser, Subcommand};
   gpulane topo                                    # its GPUs and their links
   gpulane perf --local -t tag_bw -m cuda -s 1MiB
   gpulane sim --machine hgx-h100 -- gpulane topo  # no GPU needed
-  gpulane help run"
+  gpulane help run
+
+A size is 4096, 64KiB (binary) or 1.5GB (decimal). A time is 500ms, 2m or a number of seconds.
+A place is HOST, HOST:PORT or [IPV6]:PORT."
 )]
 struct Cli {
     #[command(subcommand)]

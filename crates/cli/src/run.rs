@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use gpulane::topology::{GpuUuid, SysDevice, Topology};
 use gpulane_placement::spec::{Identity, Spec};
-use gpulane_placement::{Gpu, Settings, Variables, parse_size, renumber, take_map};
+use gpulane_placement::{Gpu, Settings, Variables, renumber, take_map};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::lease::{self, Board};
-use crate::process;
+use crate::{process, values};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, requires = "lease", conflicts_with = "timeout")]
     no_wait: bool,
     /// Fail with status 75 after waiting this long for a lease
-    #[arg(long, value_name = "SECONDS", requires = "lease", value_parser = parse_seconds)]
+    #[arg(long, value_name = "SECONDS", requires = "lease", value_parser = values::time)]
     timeout: Option<Duration>,
     /// Share one lease with your other commands that give this id [default: the Slurm, LSF or PBS job]
     #[arg(long, value_name = "ID", requires = "lease")]
@@ -47,7 +47,7 @@ pub struct Args {
     #[arg(long)]
     managed: bool,
     /// The most GPU memory that each process may allocate, such as 256MiB
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = values::binary_size)]
     memory_limit: Option<u64>,
     /// Add the virtual and the real number to each GPU's name
     #[arg(long)]
@@ -58,10 +58,6 @@ pub struct Args {
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-fn parse_seconds(text: &str) -> Result<Duration> {
-    Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
 pub fn run(args: Args) -> Result<()> {

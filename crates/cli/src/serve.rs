@@ -11,7 +11,10 @@ use anyhow::{Context as _, Result, ensure};
 use gpulane::devices::DeviceMap;
 use gpulane::devices::server::{Server, run_session};
 use gpulane::{Context, Key};
-use gpulane_placement::parse_size;
+
+use crate::values::{HostPort, binary_size};
+
+const DEFAULT_PORT: u16 = 7070;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,8 +28,8 @@ Whoever has the key can run code on these GPUs as this user. Traffic is not encr
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Where to listen. Port 0 takes a free one
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7070")]
+    /// Where to listen. The port is 7070 if none is given, and 0 takes a free one
+    #[arg(long, value_name = "HOST[:PORT]", default_value = "127.0.0.1:7070")]
     listen: String,
     /// The GPUs to offer, in order: numbers, UUIDs or bus ids, or @ for all [default: $GPULANE_DEVICES, or @]
     #[arg(long, value_name = "SPEC")]
@@ -34,8 +37,8 @@ pub struct Args {
     /// The key that clients must have [default: $GPULANE_KEY or $GPULANE_KEY_FILE]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
-    /// The most memory that one client's buffers may take, on all GPUs together [default: no limit]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    /// The most memory that one client's buffers may take, on all GPUs together (1G is 1GiB) [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = binary_size)]
     quota: Option<u64>,
     /// The most clients at once
     #[arg(long, value_name = "N", default_value = "16")]
@@ -49,7 +52,9 @@ pub fn run(args: Args) -> Result<()> {
     if args.session {
         return Ok(run_session()?);
     }
-    keep_ucx_on_loopback(&args.listen)?;
+    let listen =
+        HostPort::preferring_a_port(&args.listen).context("--listen")?.complete(None, DEFAULT_PORT)?;
+    keep_ucx_on_loopback(&listen)?;
     let mut settings = Context::builder().progress_thread(true);
     if let Some(file) = &args.key_file {
         settings = settings.key(Key::from_file(file)?);
@@ -60,7 +65,7 @@ pub fn run(args: Args) -> Result<()> {
         "a server runs its clients' code, so it needs a key: give --key-file, or set GPULANE_KEY_FILE or GPULANE_KEY"
     );
     let ordinals = args.devices.map_or_else(DeviceMap::from_env, Ok)?.ordinals()?;
-    let listener = context.worker()?.listen(&args.listen)?;
+    let listener = context.worker()?.listen(&listen)?;
     let plural = if ordinals.len() == 1 { "" } else { "s" };
     writeln!(std::io::stdout(), "serving {} GPU{plural} at {}", ordinals.len(), listener.local_addr())?;
     let (quota, max_clients) = (args.quota.map(|bytes| bytes as usize), args.max_clients.get());

@@ -3,13 +3,15 @@
 
 mod renumber;
 mod settings;
+mod size;
 // The library owns the parser, so that its package is complete. Depending on the library instead
 // would load all of it into every process of a site that preloads for everyone.
 #[path = "../../../src/devices/spec.rs"]
 pub mod spec;
 
 pub use renumber::{Gpu, real_number, renumber, take_map};
-pub use settings::{Settings, parse_size};
+pub use settings::Settings;
+pub use size::{Letter, parse_size};
 
 /// What to set in an environment.
 pub type Variables = Vec<(&'static str, String)>;

@@ -6,13 +6,13 @@ mod validate;
 
 use anyhow::{Context as _, Result, ensure};
 use gpulane::Context;
-use gpulane_placement::parse_size;
 use gpulane_simulate::SIMULATED_VARIABLE;
 use serde::Serialize;
 
 use self::checks::{Check, Status};
 use self::validate::Transfer;
 use crate::output::{self, Format};
+use crate::values::binary_size;
 
 /// Tells what this machine has, what is slow for lack of something, and how to mend it
 #[derive(clap::Args)]
@@ -26,8 +26,8 @@ pub struct Args {
     /// Also verify and time transfers between every pair of GPUs, in one process and between two
     #[arg(long)]
     validate: bool,
-    /// The size of the large transfers. Each side holds four
-    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_size, requires = "validate")]
+    /// The size of the large transfers (1M is 1MiB). Each side holds four
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = binary_size, requires = "validate")]
     size: u64,
     /// How to write the report
     #[arg(long, value_enum, default_value = "table")]

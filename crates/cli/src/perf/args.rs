@@ -1,12 +1,13 @@
 //! The flags of `gpulane perf`, and the cases that they ask for.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use gpulane::{Context, Lane};
 use gpulane_perf::{Case, Effort, Memory, Test};
+
+use crate::values::{self, HostPort};
 
 /// Measures latency, bandwidth and message rate. With neither HOST nor --local, it serves a client
 #[derive(clap::Args)]
@@ -17,17 +18,17 @@ use gpulane_perf::{Case, Effort, Memory, Test};
   gpulane perf --bind 0.0.0.0                     # on node1
   gpulane perf node1 -t get_bw -m cuda -s 1MiB    # on node2")]
 pub struct Args {
-    /// The host on which `gpulane perf` serves
-    pub host: Option<String>,
+    /// The host on which `gpulane perf` serves, or HOST:PORT
+    pub host: Option<HostPort>,
     /// Start a peer on this host: a process, or a thread for --lane cuda_copy
     #[arg(long)]
     pub local: bool,
-    /// The server's TCP port. A server takes a free one for 0
-    #[arg(short, long, default_value_t = 13337, conflicts_with = "local")]
-    pub port: u16,
+    /// The server's TCP port. A server takes a free one for 0 [default: 13337]
+    #[arg(short, long, conflicts_with = "local")]
+    pub port: Option<u16>,
     /// The address to serve on. Clients on other hosts need the same GPULANE_KEY as the server
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", conflicts_with = "client")]
-    pub bind: IpAddr,
+    #[arg(long, value_name = "HOST[:PORT]", default_value = "127.0.0.1", conflicts_with = "client")]
+    pub bind: HostPort,
     /// Serve one client after another, instead of ending after the first
     #[arg(long, conflicts_with = "client")]
     pub keep_serving: bool,
@@ -48,13 +49,13 @@ pub struct What {
     /// The memory of both sides
     #[arg(short, long, value_enum, default_value = "host")]
     memory: Memory,
-    /// The size of a message, or of each piece: 4096 or 64KiB, a comma list, or FROM..TO for a sweep that doubles
+    /// The size of a message, or of each piece: 4096 or 64KiB (1M is 1MB), a comma list, or FROM..TO for a sweep that doubles
     #[arg(short, long, value_name = "BYTES", default_value = "8", value_parser = sizes)]
     size: Sizes,
     /// Timed iterations [default: as many as take --time]
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 48))]
     iterations: Option<u64>,
-    /// About how long to time each case
+    /// About how long to time each case: 500ms, or a number of seconds
     #[arg(long, default_value = "500ms", value_parser = time, conflicts_with = "iterations")]
     time: Duration,
     /// Requests in flight, each with its own buffer [default: 1; for the _bw tests 256, or what fits in 1 GiB]
@@ -113,15 +114,16 @@ struct Sizes {
 }
 
 fn bytes(text: &str) -> Result<usize> {
-    let size = parse_size::parse_size(text.trim()).ok().and_then(|size| usize::try_from(size).ok());
-    size.filter(|&size| size > 0).with_context(|| format!("{text:?} is not a size such as 8, 64KiB or 1MiB"))
+    Ok(values::decimal_size(text)?.try_into()?)
 }
 
 fn sizes(text: &str) -> Result<Sizes> {
     let mut all = Vec::new();
     for part in text.split(',') {
-        let (from, to) = part.split_once("..").unwrap_or((part, part));
-        let (from, to) = (bytes(from)?, bytes(to)?);
+        let (from, to) = match part.split_once("..") {
+            Some((from, to)) => (bytes(from)?, bytes(to)?),
+            None => bytes(part).map(|size| (size, size))?,
+        };
         ensure!(from <= to, "the sweep {part} ends before it starts");
         all.extend(
             std::iter::successors(Some(from), |size| size.checked_mul(2)).take_while(|&size| size <= to),
@@ -131,7 +133,7 @@ fn sizes(text: &str) -> Result<Sizes> {
 }
 
 fn time(text: &str) -> Result<Duration> {
-    let time = humantime::parse_duration(text)?;
+    let time = values::time(text)?;
     ensure!(time <= Duration::from_secs(24 * 3600), "it must be at most a day");
     Ok(time)
 }

@@ -5,7 +5,6 @@ mod plot;
 mod table;
 
 use std::io::{self, Write};
-use std::net::{Ipv6Addr, SocketAddr};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -19,6 +18,8 @@ use serde::Serialize;
 
 /// The progress bar's steps for one case.
 const STEPS: u64 = 100;
+/// That of `ucx_perftest`.
+const DEFAULT_PORT: u16 = 13337;
 
 pub fn run(args: Args) -> Result<()> {
     match &args.serve_parent {
@@ -29,7 +30,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn serve(args: &Args) -> Result<()> {
-    let listener = control_worker()?.listen(SocketAddr::new(args.bind, args.port))?;
+    let listener = control_worker()?.listen(args.bind.complete(args.port, DEFAULT_PORT)?)?;
     eprintln!("Waiting for a client on {}", listener.local_addr());
     loop {
         let client = listener.accept().wait()?;
@@ -47,8 +48,7 @@ fn connect(args: &Args) -> Result<Client> {
     match &args.host {
         Some(host) => {
             ensure!(!in_process, "cuda_copy joins the workers of one process; use --local instead of a host");
-            let host = if host.parse::<Ipv6Addr>().is_ok() { format!("[{host}]") } else { host.clone() };
-            Client::connect(&format!("{host}:{}", args.port))
+            Client::connect(&host.complete(args.port, DEFAULT_PORT)?)
         }
         None if in_process => Client::with_thread(),
         None => Client::with_child(Command::new(std::env::current_exe()?).args(["perf", "--serve-parent"])),
