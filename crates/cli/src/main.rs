@@ -1,5 +1,6 @@
 //! The `gpulane` command.
 
+mod choice;
 mod completions;
 mod devices;
 mod doctor;

@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use gpulane::topology::{GpuUuid, SysDevice, Topology};
-use gpulane_placement::spec::{Identity, Spec};
-use gpulane_placement::{Gpu, Settings, Variables, renumber, take_map};
+use anyhow::{Context, Result};
+use gpulane::topology::Topology;
+use gpulane_placement::spec::Spec;
+use gpulane_placement::{Gpu, Settings, Variables, take_map};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::lease::{self, Board};
-use crate::{process, values};
+use crate::{choice, process, values};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,8 +34,8 @@ pub struct Args {
     /// Fail with status 75 rather than wait for a lease
     #[arg(long, requires = "lease", conflicts_with = "timeout")]
     no_wait: bool,
-    /// Fail with status 75 after waiting this long for a lease
-    #[arg(long, value_name = "SECONDS", requires = "lease", value_parser = values::time)]
+    /// Fail with status 75 after waiting this long for a lease: 90s, 10m, or a number of seconds
+    #[arg(long, value_name = "TIME", requires = "lease", value_parser = values::time)]
     timeout: Option<Duration>,
     /// Share one lease with your other commands that give this id [default: the Slurm, LSF or PBS job]
     #[arg(long, value_name = "ID", requires = "lease")]
@@ -46,7 +46,7 @@ pub struct Args {
     /// Turn device allocations into managed memory, which can exceed the card
     #[arg(long)]
     managed: bool,
-    /// The most GPU memory that each process may allocate, such as 256MiB
+    /// The most GPU memory that each process may allocate, such as 256MiB (1G is 1GiB)
     #[arg(long, value_name = "SIZE", value_parser = values::binary_size)]
     memory_limit: Option<u64>,
     /// Add the virtual and the real number to each GPU's name
@@ -82,16 +82,11 @@ fn place(args: &Args) -> Result<Variables> {
     let claim = args.lease.map(|_| Board::open().and_then(|board| board.claim().map(|claim| (board, claim))));
     let claim = claim.transpose()?;
 
-    let topology = Topology::discover()?;
-    let visible = visible_gpus(&topology)?;
-    let mut chosen: Vec<_> = match &spec {
-        Some(spec) => {
-            let identities: Vec<_> = visible.iter().map(|gpu| gpu.identity).collect();
-            spec.resolve_local(&identities)?.into_iter().map(|position| &visible[position]).collect()
-        }
-        None => visible.iter().collect(),
-    };
-    if let Some((count, claim)) = args.lease.zip(claim.as_ref()) {
+    let mut inventory = choice::inventory()?;
+    let mut chosen = choice::candidates(&mut inventory, spec.as_ref(), args.lease.is_some())?;
+    // CUDA starts in this process here, and the inventory can ask it nothing more.
+    let topology = (args.lease.is_some() || args.bind_cpus).then(Topology::discover).transpose()?;
+    if let Some(((count, claim), topology)) = args.lease.zip(claim.as_ref()).zip(topology.as_ref()) {
         let command = args.command.join(" ".as_ref());
         let request = lease::Request {
             count: count.get(),
@@ -99,10 +94,14 @@ fn place(args: &Args) -> Result<Variables> {
             patience: args.no_wait.then_some(Duration::ZERO).or(args.timeout),
             command: &command.to_string_lossy(),
         };
-        chosen =
-            lease::acquire(claim, &request, &chosen, |free| best_connected(&topology, count.get(), free))?;
+        let candidates: Vec<_> = chosen.iter().collect();
+        choice::require_possible(&inventory, count.get(), &candidates)?;
+        let leased = lease::acquire(claim, &request, &candidates, |free| {
+            choice::best(&inventory, topology, count.get(), free)
+        })?;
+        chosen = leased.into_iter().cloned().collect();
     }
-    if args.bind_cpus {
+    if let Some(topology) = topology.filter(|_| args.bind_cpus) {
         bind_cpus(&topology, &chosen).context("cannot bind the CPUs")?;
     }
     if args.debug {
@@ -110,7 +109,7 @@ fn place(args: &Args) -> Result<Variables> {
             eprintln!("gpulane: GPU {number} is GPU {} ({})", gpu.ordinal, gpu.uuid());
         }
     }
-    let mut variables = renumber(&chosen);
+    let mut variables = inventory.renumber(&chosen);
     variables.extend(claim.map(|(_, claim)| (lease::CLAIM_VARIABLE, claim.id)));
     Ok(variables)
 }
@@ -125,44 +124,10 @@ fn device_map(args: &Args) -> Result<Option<Spec>> {
     Ok(Some(spec))
 }
 
-/// In CUDA's order.
-fn visible_gpus(topology: &Topology) -> Result<Vec<Gpu>> {
-    let describe = |gpu: &gpulane::topology::Gpu| {
-        let bus_id = gpu.bus_id();
-        let bus_id = (bus_id.domain(), bus_id.bus(), bus_id.device());
-        let identity = Identity { uuid: *gpu.uuid().as_bytes(), bus_id };
-        Some(Gpu { ordinal: gpu.cuda_ordinal()?, name: gpu.name().into(), identity })
-    };
-    let mut gpus: Vec<_> = topology.gpus().iter().filter_map(describe).collect();
-    gpus.sort_by_key(|gpu| gpu.ordinal);
-    let why = match topology.gpus() {
-        [] => topology.assumptions().first().map_or("this machine has none", String::as_str),
-        _ => "check CUDA_VISIBLE_DEVICES and the driver",
-    };
-    ensure!(!gpus.is_empty(), "CUDA shows no GPU: {why}");
-    Ok(gpus)
-}
-
-fn sys_device(topology: &Topology, gpu: &Gpu) -> Option<SysDevice> {
-    Some(topology.find_gpu(GpuUuid::from_bytes(gpu.identity.uuid))?.sys_device())
-}
-
-/// In the order of `free`.
-fn best_connected<'g>(topology: &Topology, count: usize, free: &[&'g Gpu]) -> Option<Vec<&'g Gpu>> {
-    let candidates: Vec<_> = free.iter().filter_map(|gpu| sys_device(topology, gpu)).collect();
-    let best = topology.best_connected(count, &candidates)?;
-    Some(
-        free.iter()
-            .copied()
-            .filter(|gpu| sys_device(topology, gpu).is_some_and(|gpu| best.contains(&gpu)))
-            .collect(),
-    )
-}
-
 /// Never adds a CPU that the batch system has withheld.
-fn bind_cpus(topology: &Topology, gpus: &[&Gpu]) -> Result<()> {
+fn bind_cpus(topology: &Topology, gpus: &[Gpu]) -> Result<()> {
     let (allowed, mut near) = (sched_getaffinity(None)?, CpuSet::new());
-    let cpus = gpus.iter().filter_map(|gpu| topology.nearest_cpus(sys_device(topology, gpu)?));
+    let cpus = gpus.iter().filter_map(|gpu| topology.nearest_cpus(choice::sys_device(topology, gpu)?));
     for cpu in cpus.flat_map(|cpus| cpus.iter()).filter(|&cpu| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu)) {
         near.set(cpu);
     }

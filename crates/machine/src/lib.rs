@@ -42,6 +42,8 @@ pub struct Machine {
     pub nvswitches: Vec<BusId>,
     /// Whether NVML fails to start, as in a container that was not given it.
     pub without_nvml: bool,
+    /// Whether CUDA lists MIG slices as drivers before 570 do: a single one, and then no whole GPU.
+    pub single_mig_slice: bool,
 }
 
 /// One GPU or MIG slice.
@@ -54,6 +56,8 @@ pub struct Gpu {
     pub uuid: [u8; 16],
     /// For a MIG slice, the UUID of the whole GPU.
     pub mig_parent: Option<[u8; 16]>,
+    /// For a MIG slice that shares its GPU instance with other compute instances, that instance's id on the GPU.
+    pub shared_gpu_instance: Option<u32>,
     /// Its PCI address, which the MIG slices of one GPU share.
     pub bus_id: BusId,
     /// Major and minor.

@@ -1,6 +1,8 @@
 //! What `gpulane run` and the preload library share: how GPUs are renumbered, and the variables
 //! through which one instructs the other.
 
+mod inventory;
+mod probe;
 mod renumber;
 mod settings;
 mod size;
@@ -9,7 +11,9 @@ mod size;
 #[path = "../../../src/devices/spec.rs"]
 pub mod spec;
 
-pub use renumber::{Gpu, real_number, renumber, take_map};
+pub use inventory::{Inventory, MIG_RULE};
+pub use probe::Driver;
+pub use renumber::{Gpu, real_number, take_map};
 pub use settings::Settings;
 pub use size::{Letter, parse_size};
 

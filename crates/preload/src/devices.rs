@@ -6,10 +6,10 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 
 use gpulane_placement::spec::Spec;
-use gpulane_placement::{real_number, renumber, take_map};
+use gpulane_placement::{Driver, Inventory, real_number, take_map};
 
 use crate::driver::{Error, Result, cuDeviceGetUuid_v2, get};
-use crate::{checked_settings, debug, probe, report, settings};
+use crate::{checked_settings, debug, loader, report, settings};
 
 /// Applies the environment's device map, before the driver first reads `CUDA_VISIBLE_DEVICES`.
 ///
@@ -33,17 +33,20 @@ pub(crate) fn renumber_once() -> Result {
     })
 }
 
-fn apply(map: &str) -> std::result::Result<(), Box<dyn StdError>> {
+fn apply(map: &str) -> std::result::Result<(), Box<dyn StdError + Send + Sync>> {
     let spec: Spec = map.parse()?;
     spec.require_local()?;
-    let gpus = probe::visible_gpus()?;
-    let identities: Vec<_> = gpus.iter().map(|gpu| gpu.identity).collect();
-    let chosen: Vec<_> =
-        spec.resolve_local(&identities)?.into_iter().map(|position| &gpus[position]).collect();
+    if !loader::load_driver() {
+        return Err("libcuda.so.1 cannot be loaded".into());
+    }
+    // SAFETY: `in_driver` looks in libcuda alone.
+    let mut inventory = Inventory::new(unsafe { Driver::new(loader::in_driver) })?;
+    let chosen = inventory.resolve(&spec)?;
+    inventory.require_together(&chosen)?;
     for (number, gpu) in chosen.iter().enumerate() {
         debug(format_args!("GPU {number} is GPU {} ({})", gpu.ordinal, gpu.uuid()));
     }
-    renumber(&chosen).into_iter().for_each(|(variable, value)| set(variable, &value));
+    inventory.renumber(&chosen).into_iter().for_each(|(variable, value)| set(variable, &value));
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! The driver functions that this library calls for itself.
 
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{CStr, c_int, c_uint};
 
 use crate::loader::{self, Address, Cached};
 
@@ -11,7 +11,6 @@ pub(crate) struct Error(pub u32);
 impl Error {
     pub const INVALID_VALUE: Self = Self(1);
     pub const OUT_OF_MEMORY: Self = Self(2);
-    pub const NO_DEVICE: Self = Self(100);
     pub const INVALID_DEVICE: Self = Self(101);
     pub const INVALID_CONTEXT: Self = Self(201);
     pub const SYMBOL_NOT_FOUND: Self = Self(302);
@@ -55,12 +54,7 @@ macro_rules! functions {
 }
 
 functions! {
-    cuInit(flags: c_uint);
-    cuDeviceGetCount(count: &mut c_int);
-    cuDeviceGet(device: &mut c_int, ordinal: c_int);
-    cuDeviceGetName(name: &mut [c_char; NAME_BYTES], length: c_int, device: c_int);
     cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int);
-    cuDeviceGetAttribute(value: &mut c_uint, attribute: c_uint, device: c_int);
     cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int);
     cuDeviceGetMemPool(pool: &mut Pool, device: c_int);
     cuCtxGetDevice(device: &mut c_int);
@@ -82,9 +76,6 @@ functions! {
     cuMemFree_v2(address: u64);
     cuPointerGetAttribute(value: &mut u64, attribute: c_uint, address: u64);
 }
-
-/// The size of `cudaDeviceProp::name`.
-pub(crate) const NAME_BYTES: usize = 256;
 
 /// The one result of a call.
 pub(crate) fn get<T: Default>(call: impl FnOnce(&mut T) -> Result) -> Result<T> {

@@ -10,7 +10,6 @@ mod hooks;
 mod loader;
 mod lookup;
 mod memory;
-mod probe;
 
 use std::fmt;
 use std::io::Write;

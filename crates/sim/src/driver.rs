@@ -81,7 +81,7 @@ impl Driver {
             eprintln!("simulated CUDA driver: {reason}");
             Error::NO_DEVICE
         })?;
-        let visible = visible::select(&machine.gpus)?;
+        let visible = visible::select(&machine)?;
         let sizes = machine.gpus.iter().map(|gpu| gpu.memory_bytes).collect();
         let ledger = Ledger::join(&directory, sizes).inspect_err(|_| {
             eprintln!("simulated CUDA driver: cannot set up its files in {}", directory.display());

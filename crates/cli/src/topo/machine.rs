@@ -148,6 +148,7 @@ fn add_gpus(topology: &Topology, document: &Document, upstreams: &[Upstream], ma
             name: facts.name.clone().unwrap_or_else(|| entry.modelled_as.clone()),
             uuid: *gpu.uuid().as_bytes(),
             mig_parent: facts.mig_slice.then(|| presets::uuid(&gpu.bus_id().to_string(), 0)),
+            shared_gpu_instance: None,
             bus_id: bus_id(gpu.bus_id()),
             compute_capability: entry.compute_capability,
             memory_bytes: MEMORY_BYTES,

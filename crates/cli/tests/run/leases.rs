@@ -70,11 +70,9 @@ impl Job {
     }
 }
 
-fn indices(uuids: &str) -> Vec<usize> {
-    let gpus = Machine::from_environment().unwrap().gpus;
-    let index =
-        |uuid: &str| gpus.iter().position(|gpu| uuid == format!("GPU-{}", uuid_text(&gpu.uuid))).unwrap();
-    uuids.trim().split(',').map(index).collect()
+/// These machines list their GPUs by bus id.
+fn indices(numbers: &str) -> Vec<usize> {
+    numbers.trim().split(',').map(|number| number.parse().unwrap()).collect()
 }
 
 fn listed() -> Vec<Value> {

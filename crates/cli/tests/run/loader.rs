@@ -136,6 +136,5 @@ fn opencl_is_renumbered_before_it_starts() {
             return puts(first_call()) < 0;
         }"#;
     let mut loader = preloaded(compile("icd", source, &[]), &[vendor.to_str().unwrap()]);
-    let uuid = gpulane_testkit::machine::uuid_text(&gpulane_testkit::machine::presets::pcie_4().gpus[2].uuid);
-    assert_eq!(stdout(loader.env("GPULANE_DEVICES", "2")), format!("GPU-{uuid}\n"));
+    assert_eq!(stdout(loader.env("GPULANE_DEVICES", "2")), "2\n");
 }
