@@ -110,6 +110,12 @@ fn place(args: &Args) -> Result<Variables> {
         }
     }
     let mut variables = inventory.renumber(&chosen);
+    if variables.iter().any(|(_, value)| value.starts_with("GPU-")) && !chosen.iter().any(Gpu::is_slice) {
+        eprintln!(
+            "gpulane: CUDA_VISIBLE_DEVICES gets UUIDs, which some programs cannot read: CUDA and NVML have no \
+             common numbers for these GPUs, as happens beside a GPU in MIG mode"
+        );
+    }
     variables.extend(claim.map(|(_, claim)| (lease::CLAIM_VARIABLE, claim.id)));
     Ok(variables)
 }

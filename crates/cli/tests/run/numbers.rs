@@ -26,8 +26,15 @@ pub fn tests() -> Vec<Test> {
         }),
         Test::simulated("numbers::give_way_to_uuids_from_the_first_slice_on", "mig-a100", || {
             for (map, kind) in [("1", "MIG-"), ("2", "GPU-")] {
-                let output = stdout(&mut run(&["--devices", map]));
-                assert!(output.lines().last().unwrap().starts_with(kind), "{output}");
+                let output = run(&["--devices", map]).output().unwrap();
+                let [shown, told] =
+                    [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+                assert!(shown.lines().last().unwrap().starts_with(kind), "{output:?}");
+                assert_eq!(
+                    told.contains("gets UUIDs"),
+                    kind == "GPU-",
+                    "only a whole GPU is expected to have a number"
+                );
             }
         }),
     ]
