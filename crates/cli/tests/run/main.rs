@@ -5,10 +5,14 @@ mod fixtures;
 mod leases;
 mod loader;
 mod managed;
+mod mig;
+mod notices;
+mod numbers;
+mod physical;
 mod renumbering;
 
 fn main() {
-    gpulane_testkit::run(
-        [renumbering::tests(), loader::tests(), managed::tests(), leases::tests()].into_iter().flatten(),
-    )
+    let choosing = [renumbering::tests(), numbers::tests(), mig::tests(), leases::tests()];
+    let preloading = [loader::tests(), managed::tests(), physical::tests(), notices::tests()];
+    gpulane_testkit::run(choosing.into_iter().chain(preloading).flatten())
 }
