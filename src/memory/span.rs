@@ -178,6 +178,10 @@ impl Span {
         self.layout.as_ref().map_or(self.len, Layout::extent)
     }
 
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.ptr < other.ptr + other.extent() as u64 && other.ptr < self.ptr + self.extent() as u64
+    }
+
     pub fn cursor(&self, skip: usize) -> Cursor {
         Cursor::new(self.ptr, self.layout.clone(), skip)
     }

@@ -130,7 +130,8 @@ impl Endpoint {
         }
     }
 
-    /// As [`Worker::recv`], for messages of this endpoint's peer only. It fails if the peer is lost.
+    /// As [`Worker::recv`], for messages of this connection only, or of the one that is paired with it. It fails if
+    /// the peer is lost, or has closed or dropped its endpoint.
     #[inline(always)]
     pub fn recv<B: RecvBuffer>(&self, tag: impl Into<TagFilter>, buffer: B) -> RecvRequest<B> {
         self.worker().recv_from(tag.into(), buffer, Some(self.conn()))

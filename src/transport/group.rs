@@ -104,7 +104,8 @@ impl<'a> StreamGroup<'a> {
         self
     }
 
-    /// Adds a tagged send.
+    /// Adds a tagged send. It arrives after the puts and gets that were added before it for the same endpoint, and
+    /// fails if one of those does.
     pub fn send<T>(self, to: &'a Endpoint, tag: u64, buffer: &'a impl DevicePtr<T>) -> Self {
         self.with(to, Action::Send(tag), buffer.num_bytes(), |stream| buffer.device_ptr(stream))
     }
@@ -186,13 +187,18 @@ impl<'a> StreamGroup<'a> {
         let marker = if may_pair_up { Some(Marker::deferred(stream)?) } else { Marker::if_busy(stream)? };
         let latch = Latch::new(stream, deadline_after(timeout));
         let (mut committed, mut guards) = (Committed::default(), Vec::new());
+        let mut accesses = Vec::new();
         let posted = ops.into_iter().try_for_each(|(endpoint, action, mut memory)| {
-            let (is_recv, worker) = (matches!(action, Action::Recv(_)), endpoint.worker());
+            let (is_recv, is_access) =
+                (matches!(action, Action::Recv(_)), matches!(action, Action::Access(..)));
+            let (worker, to) = (endpoint.worker(), (endpoint.worker().id(), endpoint.conn()));
+            let earlier = accesses.iter().filter(|&&(place, _)| place == to).map(|&(_, op)| op);
             memory.span.marker = marker.clone();
             let mut state = worker.shared().lock_to_poll();
             memory.span.device.into_iter().for_each(|device| state.make_contact(endpoint.conn(), device));
             guards.extend(state.guard(endpoint.conn()));
-            let op = state.committing(|state| post(state, endpoint, action, memory, &latch))?;
+            let op = state.committing(|state| post(state, endpoint, action, memory, &latch, earlier))?;
+            accesses.extend(is_access.then_some((to, op)));
             committed
                 .requests
                 .push((Request::running(worker, op, (), |(), outcome, _| Received(outcome)), is_recv));
@@ -222,7 +228,9 @@ fn post(
     action: Action,
     memory: Description,
     latch: &Arc<Latch>,
+    accesses: impl Iterator<Item = OpId>,
 ) -> Result<OpId> {
+    let is_send = matches!(action, Action::Send(_));
     let (mut op, filter) = match action {
         Action::Send(tag) => (Op::new(Role::Send { channel: Channel::Tag, tag }, memory), None),
         Action::Recv(filter) => (Op::new(Role::Recv, memory), Some(filter)),
@@ -231,6 +239,7 @@ fn post(
     op.rare().ticket = Some(latch.ticket());
     match filter {
         Some(filter) => Ok(state.post_recv(op, filter, Some(endpoint.conn()))),
+        None if is_send => state.post_after(endpoint.conn(), op, accesses),
         None => state.post(endpoint.conn(), op),
     }
 }

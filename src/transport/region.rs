@@ -1,17 +1,23 @@
 //! Memory that peers put to and get from.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaView, CudaViewMut};
+use parking_lot::Mutex;
 
-use super::core::Rights;
+use super::core::{Rights, State};
 use super::key::RemoteKey;
 use super::request::{Failure, Request};
 use super::worker::{Worker, give_back};
 use crate::memory::{GpuBuffer, RecvBuffer, SendBuffer, Span};
 use crate::{Error, Result, process};
+
+/// How long [`Region::read`] and [`Region::write`] wait for an access by another process, which may be stopped.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// Between two turns at progressing the workers of this process, which may have no thread to do that.
+const TURN: Duration = Duration::from_millis(1);
 
 /// A buffer that peers can reach with its [`key`](Self::key).
 ///
@@ -37,6 +43,8 @@ pub struct Region<B: RecvBuffer> {
     /// Dropped after the key is revoked.
     request: Request<B>,
     span: Span,
+    /// One thread at a time holds back peers' accesses.
+    copying: Box<Mutex<()>>,
 }
 
 struct Registration {
@@ -83,9 +91,12 @@ impl Worker {
             Ok(Some(op))
         });
         match registered {
-            Some((key, span)) => {
-                Ok(Region { registration: Registration { worker: self.clone(), key }, request, span })
-            }
+            Some((key, span)) => Ok(Region {
+                registration: Registration { worker: self.clone(), key },
+                request,
+                span,
+                copying: Box::default(),
+            }),
             None => Err(request.into_failure()),
         }
     }
@@ -113,8 +124,8 @@ impl<B: RecvBuffer> Region<B> {
         self.request
     }
 
-    /// Copies `len` bytes between a host region at `offset` and `other`, as `copy(region, other)` says.
-    fn copy(&self, offset: usize, other: Span, copy: impl FnOnce(&Span, &Span)) -> Result<()> {
+    /// Copies between a host region at `offset` and `other`, at a moment when no access in flight conflicts.
+    fn copy(&self, offset: usize, other: Span, writes: bool) -> Result<()> {
         process::refuse_fork()?;
         if !self.span.is_host() {
             return Err(Error::invalid("the region is GPU memory; copy from its view"));
@@ -126,25 +137,40 @@ impl<B: RecvBuffer> Region<B> {
             ))
         };
         let part = self.span.clone().slice(offset as u64, other.len).ok_or_else(outside)?;
-        // The CPU serves peers under this lock.
-        let _state = self.registration.worker.shared().lock();
-        copy(&part, &other);
+        let (to, from) = if writes { (&part, &other) } else { (&other, &part) };
+        let (Registration { worker, key }, _turn, mut since) =
+            (&self.registration, self.copying.lock(), None);
+        let mut try_copy = |state: &mut State| {
+            let patient = since.is_none_or(|since: Instant| since.elapsed() < PATIENCE);
+            if !state.may_copy(key.region, &part, writes, patient) {
+                since.get_or_insert_with(Instant::now);
+                return None;
+            }
+            // SAFETY: both are host memory of this length, in which any bytes are valid.
+            unsafe { to.copy_from(0, from, 0, other.len) };
+            Some(())
+        };
+        let mut copied = try_copy(&mut worker.shared().lock());
+        while copied.is_none() {
+            copied = worker.shared().wait(Some(Instant::now() + TURN), &mut try_copy, State::watch);
+        }
         Ok(())
     }
 
     /// Copies from a region in host memory, starting `offset` bytes into it.
+    ///
+    /// It sees each put whole or not at all, as it waits for those in flight. It waits at most a second for another
+    /// process.
     pub fn read<T: Pod>(&self, offset: usize, into: &mut [T]) -> Result<()> {
-        let into = Span::host(into.as_mut_ptr() as u64, size_of_val(into));
-        // SAFETY: both are host memory of this length, and any bytes are a valid `T`.
-        self.copy(offset, into, |region, into| unsafe { into.copy_from(0, region, 0, into.len) })
+        self.copy(offset, Span::host(into.as_mut_ptr() as u64, size_of_val(into)), false)
     }
 
     /// Copies into a region in host memory, starting `offset` bytes into it.
+    ///
+    /// A get sees all of it or none, as it waits for the accesses in flight. It waits at most a second for another
+    /// process.
     pub fn write<T: Pod>(&self, offset: usize, from: &[T]) -> Result<()> {
-        // SAFETY: both are host memory of this length, and any bytes are valid in a receive buffer.
-        self.copy(offset, bytemuck::cast_slice::<T, u8>(from).into(), |region, from| unsafe {
-            region.copy_from(0, from, 0, from.len)
-        })
+        self.copy(offset, bytemuck::cast_slice::<T, u8>(from).into(), true)
     }
 }
 

@@ -5,6 +5,7 @@
 mod support;
 
 mod active;
+mod isolation;
 mod managed;
 mod matching;
 mod order;
@@ -22,6 +23,7 @@ fn main() {
         rma::tests,
         pieces::tests,
         order::tests,
+        isolation::tests,
         managed::tests,
     ];
     gpulane_testkit::run(families.into_iter().flat_map(|family| family()))

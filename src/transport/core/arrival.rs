@@ -16,6 +16,7 @@ pub(super) struct Offered {
     pub device: Option<PeerSysDevice>,
     pub far: Far,
     pub late: bool,
+    pub follows: bool,
     pub scattered: bool,
 }
 
@@ -69,7 +70,7 @@ impl State {
     pub(super) fn take_at_once(&mut self, id: ConnId) -> bool {
         let Some((tag, data)) = frame::Eager::as_tagged(&self.frame) else { return false };
         let conn = &mut self.conns[id];
-        let Some(reader) = self.tags.receive_for(tag, conn.peer) else { return false };
+        let Some(reader) = self.tags.receive_for(tag, conn.source) else { return false };
         let op = &mut self.ops[reader];
         let Phase::Posted(at) = op.phase else { return false };
         let is_ours = op.conn == id;
@@ -130,6 +131,7 @@ impl State {
                 device: frame::peer_device(head.device),
                 far: conn.far(head.export, head.offset),
                 late: head.flags & flag::LATE != 0,
+                follows: head.flags & flag::FOLLOWS != 0,
                 scattered: head.flags & flag::SCATTERED != 0,
             }),
             _ => return Err("an offer of the wrong length"),
@@ -161,6 +163,7 @@ impl State {
     #[inline]
     fn deliver(&mut self, id: MessageId) -> Result<(), Violation> {
         let &Message { conn, peer, channel, tag, len, .. } = &self.messages[id];
+        let source = self.conns[conn].source;
         match channel {
             Channel::Stream => self.extend_stream((peer, self.conns[conn].channel), id),
             Channel::Reply => match self.named(conn, tag).map(|op| (op, &self.ops[op])) {
@@ -176,7 +179,7 @@ impl State {
                 _ => self.discard(id, Status::Aborted),
             },
             _ => {
-                while let Some(reader) = self.matcher(channel).receive_for(tag, peer) {
+                while let Some(reader) = self.matcher(channel).receive_for(tag, source) {
                     if let Phase::Posted(at) = std::mem::replace(&mut self.ops[reader].phase, Phase::Queued) {
                         self.matcher(channel).unpost(at, reader);
                     }
@@ -184,7 +187,7 @@ impl State {
                         return Ok(());
                     }
                 }
-                self.messages[id].queued = Some(self.matcher(channel).queue(tag, peer, id));
+                self.messages[id].queued = Some(self.matcher(channel).queue(tag, source, id));
                 self.wake_watchers();
             }
         }

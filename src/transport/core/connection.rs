@@ -16,7 +16,7 @@ use crate::transport::config::Config;
 use crate::transport::lanes::{Guard, Link, Pins};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::frame::Head;
-use crate::transport::protocol::{Credits, Lead, Why, WorkerId};
+use crate::transport::protocol::{Credits, Lead, Source, Why, WorkerId};
 use crate::{Error, Result};
 
 /// How a connection came about.
@@ -35,6 +35,7 @@ pub(crate) struct Conn {
     pub(super) peer: WorkerId,
     /// Two workers that connect to each other's address have two connections with one channel: twins.
     pub(super) channel: u64,
+    pub(super) source: Source,
     pub(super) origin: Origin,
     pub(super) local: bool,
     pub(super) lead: Arc<Lead>,
@@ -92,6 +93,7 @@ impl Conn {
         Self {
             peer: path.peer().worker(),
             channel,
+            source: Source::new(path.peer().worker(), channel),
             origin,
             local: path.carrier == Carrier::Process,
             lead: Lead::with(process),

@@ -71,8 +71,11 @@ impl State {
             return false;
         }
         let path = Arc::new(Path::new(&self.home, address, carrier));
-        let id =
-            self.add_conn(link, path, channel, if token == 0 { Origin::Incoming } else { Origin::Accepted });
+        let id = match token {
+            0 => self.add_conn(link, path, channel, Origin::Incoming),
+            // It pairs with nothing, not even with its other end if a worker has called its own listener.
+            _ => self.add_conn(link, path, crate::process::random() | 1 << 63, Origin::Accepted),
+        };
         if let Some(door) = self.doors.get_mut(&token) {
             door.arrived.push_back(id);
             self.hand_over(token);
@@ -273,15 +276,10 @@ impl State {
         let conn = &self.conns[id];
         conn.check_open().map(|()| id).or_else(|error| {
             // A close would wait for the receives that it inherited.
-            let from_peer = |other: &&ConnId| {
-                let other = &self.conns[**other];
-                (other.peer, other.origin, other.closing) == (conn.peer, Origin::Incoming, false)
-                    && (!conn.aborted || other.is_twin(conn))
-            };
+            let is_heir =
+                |other: &Conn| other.is_twin(conn) && other.origin == Origin::Incoming && !other.closing;
             let may_inherit = conn.origin == Origin::Dialled && !conn.closing;
-            // An older connection from the peer may end before the twin's last messages have been read.
-            let heir =
-                self.live.iter().filter(from_peer).max_by_key(|&&other| self.conns[other].is_twin(conn));
+            let heir = self.live.iter().find(|&&other| is_heir(&self.conns[other]));
             heir.filter(|_| may_inherit).copied().ok_or(error)
         })
     }

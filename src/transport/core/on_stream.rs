@@ -20,7 +20,9 @@ impl State {
         let (message, Some(ticket)) = (&self.messages[op.message], op.ticket().cloned()) else {
             return false;
         };
-        let Body::Offered(Offered { far: far @ Far::Local(lent), device: Some(theirs), .. }) = &message.body
+        let Body::Offered(Offered {
+            far: far @ Far::Local(lent), device: Some(theirs), follows: false, ..
+        }) = &message.body
         else {
             return false;
         };

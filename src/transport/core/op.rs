@@ -121,6 +121,12 @@ pub(crate) struct Rare {
     pub(super) freed_on: Option<Arc<CudaStream>>,
     /// The region that it serves.
     pub(super) parent: OpId,
+    /// What must end before it touches its memory: puts and gets of its stream group, or a copy by its region's owner.
+    pub(super) waits_for: u32,
+    /// Whether the region's owner has stopped waiting for it.
+    pub(super) is_overlooked: bool,
+    /// The sends of its stream group that wait for it.
+    pub(super) followers: Vec<OpId>,
     /// Credit to free when it is done.
     pub(super) cost: u32,
 }
@@ -214,6 +220,18 @@ impl Op {
             & self.error.is_none()
             & self.waker.is_none()
             & self.rare.is_none()
+    }
+
+    /// Whether it waits for more than the work on a stream.
+    #[inline]
+    pub(super) fn follows_others(&self) -> bool {
+        self.rare.as_ref().is_some_and(|rare| rare.waits_for > 0)
+    }
+
+    /// Whether its memory may be touched now.
+    #[inline]
+    pub(super) fn is_ready(&self) -> bool {
+        self.span.marker.is_none() && !self.follows_others()
     }
 
     #[inline]

@@ -40,8 +40,9 @@ fn gather(span: &Span) -> Vec<u8> {
 
 impl State {
     #[inline]
-    fn fits_frame(&self, span: &Span) -> bool {
-        span.len == 0 || (span.is_host() && span.marker.is_none() && span.len <= self.home.config.eager_limit)
+    pub(super) fn fits_frame(&self, op @ Op { span, .. }: &Op) -> bool {
+        let is_small = span.is_host() && span.marker.is_none() && span.len <= self.home.config.eager_limit;
+        (span.len == 0 || is_small) && !op.follows_others()
     }
 
     /// Sends a tagged message from host memory that its request owns. It has an op only if it could not go at once.
@@ -104,6 +105,25 @@ impl State {
         Ok(self.enqueue(conn, op))
     }
 
+    /// Posts a send whose data moves only once the `earlier` puts and gets are complete, and which fails if one does.
+    ///
+    /// It keeps its place among messages. A fence would also hold back other threads' requests, which the work ahead
+    /// of those puts may be waiting for.
+    pub fn post_after(&mut self, conn: ConnId, op: Op, earlier: impl Iterator<Item = OpId>) -> Result<OpId> {
+        self.conns[conn].check_open()?;
+        let id = self.add(op);
+        for access in earlier {
+            if let Some(error) = self.ops[access].error.clone() {
+                self.fail(id, *error);
+                return Ok(id);
+            } else if self.ops[access].phase != Phase::Done {
+                self.ops[access].rare().followers.push(id);
+                self.ops[id].rare().waits_for += 1;
+            }
+        }
+        Ok(self.take_turn(conn, id))
+    }
+
     #[inline]
     pub(super) fn enqueue(&mut self, conn: ConnId, op: Op) -> OpId {
         let id = self.add(op);
@@ -164,7 +184,7 @@ impl State {
         let (op, state) = (&self.ops[id], &self.conns[conn]);
         match op.role {
             Role::Send { .. } if !state.may_send() => return false,
-            Role::Send { channel, tag } if self.fits_frame(&op.span) => {
+            Role::Send { channel, tag } if self.fits_frame(op) => {
                 let (data, header) = (bytes_of(&op.span), bytes_of(&op.header().into()));
                 if !self.send_eager(conn, channel, tag, &header, &data) {
                     return false;
@@ -202,7 +222,7 @@ impl State {
     /// Completes `head` from the op, and sends it. `extra` bytes of runs went ahead of it.
     #[inline]
     pub(super) fn offer(&mut self, conn: ConnId, id: OpId, mut head: Offer, extra: usize) {
-        let inline = self.fits_frame(&self.ops[id].span);
+        let inline = self.fits_frame(&self.ops[id]);
         let (op, state) = (&mut self.ops[id], &mut self.conns[conn]);
         (op.phase, op.left) = (Phase::Offered, op.span.len);
         (head.header, head.device) = (op.header().len() as u16, device_of(&op.span));
@@ -212,8 +232,8 @@ impl State {
             head.flags |= flag::INLINE;
             data = bytes_of(&op.span);
         } else {
-            if op.span.marker.is_some() {
-                head.flags |= flag::LATE;
+            if !op.is_ready() {
+                head.flags |= flag::LATE | if op.follows_others() { flag::FOLLOWS } else { 0 };
                 self.marked.push_back(id);
             }
             if op.span.layout.is_some() {
@@ -235,11 +255,10 @@ impl State {
     }
 
     /// Answers a get. The peer has asked for it, so it needs no credit and does not wait its turn.
-    pub(super) fn reply(&mut self, conn: ConnId, op: Op, tag: u64) {
-        let id = self.add(op);
+    pub(super) fn reply(&mut self, conn: ConnId, id: OpId, tag: u64) {
         self.attach(id, conn);
         let span = &self.ops[id].span;
-        if self.fits_frame(span) {
+        if self.fits_frame(&self.ops[id]) {
             let data = bytes_of(span);
             self.send_with(conn, Eager { channel: Channel::Reply as u8, header: 0, tag }, &data, &[]);
             self.conns[conn].counters.count_sent(data.len(), Protocol::Eager);

@@ -34,7 +34,7 @@ impl State {
     fn post_or_match(&mut self, id: OpId, claim: bool, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
         let (op, conn) = (&mut self.ops[id], endpoint.map(|conn| &mut self.conns[conn]));
         let matcher = if claim { &mut self.active } else { &mut self.tags };
-        let from = conn.as_ref().map(|conn| conn.peer);
+        let from = conn.as_ref().map(|conn| conn.source);
         if let Some(message) = matcher.message_for(filter, from) {
             self.take_queued(id, message);
             return id;
@@ -63,7 +63,7 @@ impl State {
     }
 
     pub fn probe(&self, filter: TagFilter, endpoint: Option<ConnId>) -> Option<Outcome> {
-        let message = self.tags.message_for(filter, endpoint.map(|conn| self.conns[conn].peer))?;
+        let message = self.tags.message_for(filter, endpoint.map(|conn| self.conns[conn].source))?;
         Some(self.messages[message].outcome())
     }
 

@@ -178,7 +178,8 @@ impl State {
         for _ in 0..self.marked.len() {
             let Some(id) = self.marked.pop_front() else { break };
             let Some(op) = self.ops.get_mut(id).filter(|op| !op.has_ended()) else { continue };
-            match op.span.marker.as_ref().map_or(Ok(true), |marker| marker.has_passed()) {
+            let has_passed = op.span.marker.as_ref().map_or(Ok(true), |marker| marker.has_passed());
+            match has_passed.map(|passed| passed && !op.follows_others()) {
                 Ok(true) => {
                     (op.span.marker, any) = (None, true);
                     match (op.phase, op.role, op.conn) {

@@ -48,7 +48,7 @@ impl State {
                 op.phase = Phase::Receiving;
                 self.check_arrival(id);
             }
-            _ if op.span.marker.is_some() => self.marked.push_back(id),
+            _ if !op.is_ready() => self.marked.push_back(id),
             Body::Bytes(bytes) => {
                 let data = Span::from(&bytes[message.taken..][..op.segment]);
                 (op.phase, op.outcome.protocol) = (Phase::Receiving, Protocol::Eager);

@@ -47,6 +47,8 @@ pub(super) struct RegionEntry {
     rights: Rights,
     /// The peers that asked where it is, and whether each was shown.
     attached: Vec<(ConnId, bool)>,
+    /// Set while the owner waits to copy from or to it, with the accesses that have arrived meanwhile.
+    paused: Option<Vec<OpId>>,
 }
 
 impl Conn {
@@ -69,7 +71,7 @@ impl State {
     /// Returns the region's id, which nobody can guess, and the op that keeps its buffer.
     pub fn register(&mut self, buffer: Description, rights: Rights) -> (u64, OpId) {
         let (region, op) = (process::random(), self.add(Op::new(Role::Region, buffer)));
-        self.regions.insert(region, RegionEntry { op, rights, attached: Vec::new() });
+        self.regions.insert(region, RegionEntry { op, rights, attached: Vec::new(), paused: None });
         (region, op)
     }
 
@@ -140,11 +142,47 @@ impl State {
         Ok(op)
     }
 
-    /// Makes an op hold its region, and `cost` of the peer's credit.
-    fn adopt(&mut self, mut op: Op, cost: u32) -> Op {
+    /// Adds an op that holds its region, and `cost` of the peer's credit.
+    fn adopt(&mut self, mut op: Op, region: u64, cost: u32) -> OpId {
         op.rare().cost = cost;
         self.ops[op.rare().parent].holds += 1;
-        op
+        let id = self.add(op);
+        if let Some(paused) = self.regions.get_mut(&region).and_then(|entry| entry.paused.as_mut()) {
+            paused.push(id);
+            self.ops[id].rare().waits_for = 1;
+        }
+        id
+    }
+
+    /// Says whether the owner may copy `part` of a host region now. If not, accesses that arrive from now on wait until
+    /// it may, so that it is not starved. Unless it is `patient`, those of other processes no longer count.
+    ///
+    /// A worker of this process copies under its own lock and a GPU under none, and other peers' accesses take
+    /// several steps. So holding this worker's lock is not enough.
+    pub fn may_copy(&mut self, region: u64, part: &Span, writes: bool, patient: bool) -> bool {
+        let Some(entry) = self.regions.get_mut(&region) else { return true };
+        let conflicts = |op: &Op| {
+            op.rare.as_ref().is_some_and(|rare| rare.parent == entry.op && rare.waits_for == 0)
+                && (writes || op.role == Role::Recv)
+                && op.span.overlaps(part)
+        };
+        let in_flight = self.ops.iter().take_while(|_| self.ops[entry.op].holds > 0);
+        let in_flight: Vec<OpId> = in_flight.filter(|(_, op)| conflicts(op)).map(|(id, _)| id).collect();
+        let mut is_free = true;
+        for id in in_flight {
+            let op = &mut self.ops[id];
+            let is_remote = self.conns.get(op.conn).is_some_and(|conn| !conn.local);
+            // A peer that is stopped must not hold up every later copy too.
+            op.rare().is_overlooked |= is_remote && !patient;
+            is_free &= op.rare().is_overlooked;
+        }
+        if !is_free {
+            entry.paused.get_or_insert_default();
+        }
+        for id in entry.paused.take_if(|_| is_free).into_iter().flatten() {
+            self.ops.get_mut(id).into_iter().for_each(|op| op.rare().waits_for = 0);
+        }
+        is_free
     }
 
     fn refuse(&mut self, conn: ConnId, op: u64, refusal: Refusal, cost: u32) {
@@ -156,8 +194,7 @@ impl State {
         let message = &self.messages[id];
         match self.serving(Role::Recv, message.tag, Rights::WRITE, at, message.len, runs) {
             Ok(op) => {
-                let op = self.adopt(op, 0);
-                let reader = self.add(op);
+                let reader = self.adopt(op, message.tag, 0);
                 self.bind(reader, id);
             }
             Err(refusal) => self.discard(id, Status::of(Err(&Error::Refused(refusal)))),
@@ -175,8 +212,8 @@ impl State {
         self.conns[conn].credits.charge(cost)?;
         match self.serving(Role::Send { channel: Channel::Reply, tag }, region, Rights::READ, at, len, runs) {
             Ok(op) => {
-                let op = self.adopt(op, cost);
-                self.reply(conn, op, tag);
+                let id = self.adopt(op, region, cost);
+                self.reply(conn, id, tag);
             }
             Err(refusal) => self.refuse(conn, tag, refusal, cost),
         }
@@ -207,8 +244,7 @@ impl State {
                     self.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
                     return Ok(());
                 };
-                let (is_reached, op) = (op.span.is_mapped_on(device), self.adopt(op, cost));
-                let id = self.add(op);
+                let (is_reached, id) = (op.span.is_mapped_on(device), self.adopt(op, region, cost));
                 self.attach(id, conn);
                 if !is_reached {
                     self.fail(id, Error::invalid("atomics need memory of a primary CUDA context"));

@@ -236,7 +236,13 @@ impl State {
         if let Some(conn) = self.conns.get_mut(op.conn) {
             conn.credits.free(rare.cost);
         }
-        let parent = rare.parent;
+        let (parent, followers, error) = (rare.parent, std::mem::take(&mut rare.followers), op.error.clone());
+        for follower in followers {
+            match &error {
+                Some(error) => self.fail(follower, (**error).clone()),
+                None => self.ops.get_mut(follower).into_iter().for_each(|op| op.rare().waits_for -= 1),
+            }
+        }
         if !parent.is_null() {
             self.release(parent);
         }

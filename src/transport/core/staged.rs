@@ -146,7 +146,7 @@ impl State {
         let (mode, why) = (Mode::decode(fetch.mode)?, Why::decode(fetch.why)?);
         let Some(id) = self.named(conn, fetch.op) else { return Ok(()) };
         let op = &mut self.ops[id];
-        if op.phase != Phase::Offered || op.span.marker.is_some() {
+        if op.phase != Phase::Offered || !op.is_ready() {
             return Err("a fetch of something that is not on offer");
         }
         // No byte is fetched twice, which bounds the work that a peer can ask for.

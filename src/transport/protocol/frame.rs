@@ -36,6 +36,8 @@ pub(crate) mod flag {
     pub const RUNS: u8 = 8;
     /// The sender does the copies on a GPU that both use.
     pub const LEADS: u8 = 16;
+    /// It is `LATE` for more than the work on the sender's stream.
+    pub const FOLLOWS: u8 = 32;
 }
 
 /// An enum that is one byte on the wire. Its order is part of the protocol.

@@ -29,8 +29,20 @@ impl From<u64> for TagFilter {
     }
 }
 
-/// No worker has this id.
-const ANYONE: WorkerId = WorkerId(0);
+/// Whose messages an endpoint receives: those of its connection, and of the one that is paired with it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Source(u64);
+
+impl Source {
+    /// One word, so that matching compares no more than it would for the worker alone. A worker's id is random, and
+    /// the odd factor gives each of its channels another value.
+    pub fn new(peer: WorkerId, channel: u64) -> Self {
+        Self((peer.0 ^ channel.wrapping_mul(0x9E37_79B9_7F4A_7C15)).max(1))
+    }
+}
+
+/// No connection has this source.
+const ANYONE: Source = Source(0);
 
 /// The length of the line, which cancelling a receive has to search.
 const MAX_LINE: usize = 1024;
@@ -48,12 +60,12 @@ pub(crate) struct QueuedAt(NodeId, NodeId);
 struct Wanted {
     tag: u64,
     mask: u64,
-    from: WorkerId,
+    from: Source,
 }
 
 impl Wanted {
     #[inline(always)]
-    fn fits(&self, tag: u64, from: WorkerId) -> bool {
+    fn fits(&self, tag: u64, from: Source) -> bool {
         tag & self.mask == self.tag && (self.from == from || self.from == ANYONE)
     }
 }
@@ -75,8 +87,8 @@ pub(crate) struct Matcher<R, M> {
     /// None is empty, unless it is the only one.
     classes: Vec<Class>,
     serial: u64,
-    by_tag: Queues<u64, (u64, WorkerId, M)>,
-    by_arrival: Queues<(), (u64, WorkerId, M)>,
+    by_tag: Queues<u64, (u64, Source, M)>,
+    by_arrival: Queues<(), (u64, Source, M)>,
 }
 
 impl<R, M> Default for Matcher<R, M> {
@@ -88,7 +100,7 @@ impl<R, M> Default for Matcher<R, M> {
 
 impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
     #[inline(always)]
-    pub fn post(&mut self, filter: TagFilter, from: Option<WorkerId>, receive: R) -> PostedAt {
+    pub fn post(&mut self, filter: TagFilter, from: Option<Source>, receive: R) -> PostedAt {
         let wanted = Wanted { tag: filter.tag, mask: filter.mask, from: from.unwrap_or(ANYONE) };
         if self.line.is_empty() {
             self.line_wants = wanted;
@@ -101,7 +113,7 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
     }
 
     #[inline(never)]
-    fn enqueue(&mut self, tag: u64, mask: u64, from: WorkerId, receive: R) -> NodeId {
+    fn enqueue(&mut self, tag: u64, mask: u64, from: Source, receive: R) -> NodeId {
         let directed = from != ANYONE;
         match &mut self.classes[..] {
             [only] if (only.mask, only.directed) == (mask, directed) => only.count += 1,
@@ -161,7 +173,7 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
 
     /// The receive that a message would go to. It stays posted.
     #[inline(always)]
-    pub fn receive_for(&self, tag: u64, from: WorkerId) -> Option<R> {
+    pub fn receive_for(&self, tag: u64, from: Source) -> Option<R> {
         match self.line.front() {
             Some(&receive) if self.line_wants.fits(tag, from) => Some(receive),
             _ => self.earliest(tag, from),
@@ -169,18 +181,18 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
     }
 
     #[inline(always)]
-    fn first_of(&self, class: &Class, tag: u64, from: WorkerId) -> Option<(u64, R)> {
+    fn first_of(&self, class: &Class, tag: u64, from: Source) -> Option<(u64, R)> {
         let (mask, from) = (class.mask, if class.directed { from } else { ANYONE });
         self.posted.iter(Wanted { tag: tag & mask, mask, from }).next()
     }
 
     #[inline(never)]
-    fn earliest(&self, tag: u64, from: WorkerId) -> Option<R> {
+    fn earliest(&self, tag: u64, from: Source) -> Option<R> {
         let firsts = self.classes.iter().filter_map(|class| self.first_of(class, tag, from));
         firsts.min_by_key(|&(serial, _)| serial).map(|(_, receive)| receive)
     }
 
-    pub fn queue(&mut self, tag: u64, from: WorkerId, message: M) -> QueuedAt {
+    pub fn queue(&mut self, tag: u64, from: Source, message: M) -> QueuedAt {
         let entry = (tag, from, message);
         QueuedAt(self.by_tag.push(tag, entry), self.by_arrival.push((), entry))
     }
@@ -192,13 +204,13 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
 
     /// The message that a receive would take. It stays queued.
     #[inline(always)]
-    pub fn message_for(&self, filter: TagFilter, from: Option<WorkerId>) -> Option<M> {
+    pub fn message_for(&self, filter: TagFilter, from: Option<Source>) -> Option<M> {
         if self.by_tag.is_empty() { None } else { self.find_message(filter, from) }
     }
 
     #[inline(never)]
-    fn find_message(&self, filter: TagFilter, from: Option<WorkerId>) -> Option<M> {
-        let fits = |&(tag, sender, _): &(u64, WorkerId, M)| {
+    fn find_message(&self, filter: TagFilter, from: Option<Source>) -> Option<M> {
+        let fits = |&(tag, sender, _): &(u64, Source, M)| {
             tag & filter.mask == filter.tag && from.is_none_or(|from| from == sender)
         };
         let found = match filter.mask {
@@ -221,14 +233,14 @@ mod tests {
             steps in prop::collection::vec((0..5u8, 0..4u64, prop::sample::select(vec![0, 1, 2, u64::MAX]), 0..3u64), 1..200),
         ) {
             let mut matcher = Matcher::<usize, usize>::default();
-            let mut posted: Vec<(usize, TagFilter, Option<WorkerId>, PostedAt)> = Vec::new();
-            let mut queued: Vec<(usize, u64, WorkerId, QueuedAt)> = Vec::new();
-            let fits = |filter: TagFilter, from: Option<WorkerId>, tag: u64, sender| {
+            let mut posted: Vec<(usize, TagFilter, Option<Source>, PostedAt)> = Vec::new();
+            let mut queued: Vec<(usize, u64, Source, QueuedAt)> = Vec::new();
+            let fits = |filter: TagFilter, from: Option<Source>, tag: u64, sender| {
                 tag & filter.mask == filter.tag && from.is_none_or(|from| from == sender)
             };
             for (id, (action, tag, mask, peer)) in steps.into_iter().enumerate() {
                 if action < 2 {
-                    let (filter, from) = (TagFilter::masked(tag, mask), (peer > 0).then_some(WorkerId(peer)));
+                    let (filter, from) = (TagFilter::masked(tag, mask), (peer > 0).then_some(Source(peer)));
                     let expected = queued.iter().position(|m| fits(filter, from, m.1, m.2));
                     prop_assert_eq!(matcher.message_for(filter, from), expected.map(|at| queued[at].0));
                     match expected {
@@ -236,7 +248,7 @@ mod tests {
                         None => posted.push((id, filter, from, matcher.post(filter, from, id))),
                     }
                 } else if action < 4 {
-                    let sender = WorkerId(peer + 1);
+                    let sender = Source(peer + 1);
                     let expected = posted.iter().position(|r| fits(r.1, r.2, tag, sender));
                     prop_assert_eq!(matcher.receive_for(tag, sender), expected.map(|at| posted[at].0));
                     match expected {
@@ -260,10 +272,10 @@ mod tests {
         // There is room in the line again, but this one must not overtake those that are queued.
         places.push(matcher.post(7.into(), None, places.len()));
         for id in (0..places.len()).step_by(2) {
-            assert_eq!([7, 8].map(|tag| matcher.receive_for(tag, WorkerId(1))), [Some(id), None]);
+            assert_eq!([7, 8].map(|tag| matcher.receive_for(tag, Source(1))), [Some(id), None]);
             matcher.unpost(places[id], id);
         }
-        assert_eq!(matcher.receive_for(7, WorkerId(1)), None);
+        assert_eq!(matcher.receive_for(7, Source(1)), None);
         assert_eq!(matcher.post(8.into(), None, 0), PostedAt::Line);
     }
 }

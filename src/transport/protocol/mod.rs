@@ -10,7 +10,7 @@ mod route;
 pub(crate) use credit::{Credits, message_cost};
 pub(crate) use lead::Lead;
 pub use matching::TagFilter;
-pub(crate) use matching::{Matcher, PostedAt, QueuedAt};
+pub(crate) use matching::{Matcher, PostedAt, QueuedAt, Source};
 pub(crate) use route::{Case, Reach, Route, Why};
 
 /// The version of the frames and of the handshake.
