@@ -7,7 +7,7 @@ use std::task::{self, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::config::deadline_after;
-use super::core::{Collected, OpId, Outcome, State};
+use super::core::{Collected, GRACE, OpId, Outcome, State};
 use super::message::Received;
 use super::worker::Worker;
 use crate::{Error, process};
@@ -22,8 +22,10 @@ pub type RecvRequest<B> = Request<B, (B, Received)>;
 ///
 /// [`wait`](Self::wait) for it, [`test`](Self::test) it, or await it under any runtime.
 ///
-/// Dropping or forgetting it is safe. A dropped send, put, get or atomic goes on while its worker lives. A dropped
-/// receive is cancelled, and loses its message if it already had one: in a `select!`, await `&mut request`.
+/// Dropping or forgetting it is safe, and each call that makes one says what a drop does to it, as happens in a
+/// `select!` or a timeout. A call is *cancel-safe* if dropping its request and calling again loses and repeats nothing.
+/// A dropped send, put, get or atomic goes on while its worker lives. A dropped receive gives its
+/// message to the next receive, unless [`test`](Self::test) has already said that it has ended.
 ///
 /// ```
 /// let worker = gpulane::Context::host()?.worker()?;
@@ -182,7 +184,8 @@ impl<B: Send + 'static, T> Request<B, T> {
 
     /// Waits for the result, and gives the transfer up with [`Error::Timeout`] after `timeout`.
     ///
-    /// A send, put or atomic that timed out may still have taken effect.
+    /// A send, put or atomic that timed out may still have taken effect. A `recv` or `read` leaves its data to the next
+    /// one. If data is already moving into its buffer it gets up to 80 ms more, after which the sender's request fails too.
     pub fn wait_timeout(self, timeout: Duration) -> Result<T, Failure<B>> {
         self.wait_deadline(deadline_after(timeout))
     }
@@ -190,10 +193,17 @@ impl<B: Send + 'static, T> Request<B, T> {
     /// As [`wait_timeout`](Self::wait_timeout), with one deadline that several requests can share.
     pub fn wait_deadline(mut self, deadline: Instant) -> Result<T, Failure<B>> {
         if !self.block(Some(deadline)) {
+            let mut is_receiving = false;
             self.advance(|worker, op| {
-                worker.shared().lock().fail(op, Error::Timeout);
+                is_receiving = worker.shared().lock().time_out(op);
                 None
             });
+            if is_receiving && !self.block(Some(deadline_after(GRACE))) {
+                self.advance(|worker, op| {
+                    worker.shared().lock().fail(op, Error::Timeout);
+                    None
+                });
+            }
         }
         self.wait()
     }
@@ -205,7 +215,7 @@ impl<B: Send + 'static, T> Request<B, T> {
         self.advance(|worker, op| {
             let mut state = worker.shared().lock();
             state.cancel(op);
-            state.collect(op)
+            state.collect_unless_taken(op)
         });
     }
 }
@@ -237,23 +247,16 @@ impl<B: Send + 'static, T> Drop for Request<B, T> {
 
 impl<B: Send + 'static, T> Request<B, T> {
     fn abandon(&mut self) {
-        let Stage::Running { worker, op, buffer, finish } = std::mem::replace(&mut self.0, Stage::Taken)
-        else {
+        let Stage::Running { worker, op, buffer, .. } = std::mem::replace(&mut self.0, Stage::Taken) else {
             return;
         };
         if process::is_fork() {
             return std::mem::forget(buffer);
         }
         let mut state = worker.shared().lock();
-        match state.collect(op) {
+        match state.collect_unless_taken(op) {
             None | Some(Collected::Held(_)) => state.disown(op, Box::new(buffer)),
-            Some(collected) => {
-                drop(state);
-                // An accepted connection or an active message is let go by dropping it.
-                if let Collected::Done(outcome) = collected {
-                    finish(buffer, outcome, &worker);
-                }
-            }
+            Some(_) => drop(state),
         }
     }
 }

@@ -8,7 +8,8 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use super::address::Address;
-use super::core::{Errands, State};
+use super::config::deadline_after;
+use super::core::{Errands, GRACE, State};
 use super::home::Home;
 use super::lock::{Mutex, MutexGuard};
 use super::protocol::WorkerId;
@@ -228,12 +229,12 @@ impl Shared {
     /// Fails the ops of a scope or a stream group, and waits until nothing can touch their memory.
     pub fn recall<T>(&self, group: &Arc<T>) {
         if !process::is_fork() {
-            self.lock().fail_all(|op| op.belongs_to(group), &Error::Cancelled);
-            self.wait(
-                None,
-                |state| (!state.any_in_use(|op| op.belongs_to(group))).then_some(()),
-                State::watch,
-            );
+            let is_over = |state: &mut State| (!state.any_in_use(|op| op.belongs_to(group))).then_some(());
+            if self.lock().recall(group, true) {
+                self.wait(Some(deadline_after(GRACE)), is_over, State::watch);
+                self.lock().recall(group, false);
+            }
+            self.wait(None, is_over, State::watch);
         }
     }
 }

@@ -47,6 +47,9 @@ fn memory(size: u64, seals: SealFlags) -> OwnedFd {
     memory
 }
 
+/// Of the wire protocol.
+const VERSION: u8 = 2;
+
 fn hello(version: u8) -> Vec<u8> {
     let address = Context::host().unwrap().worker().unwrap().address().unwrap();
     [&[1, version, 0][..], &[0; 16], &address.to_bytes()].concat()
@@ -78,7 +81,7 @@ impl Stranger {
     /// Connects properly, and returns the worker's endpoint to it.
     fn visit(worker: &Worker) -> (Self, Endpoint) {
         let mut stranger = Self { socket: call(worker), ring: memory(RING, SealFlags::SHRINK), written: 0 };
-        send(&stranger.socket, &hello(1), &[stranger.ring.as_fd()]);
+        send(&stranger.socket, &hello(VERSION), &[stranger.ring.as_fd()]);
         stranger.write(&eager(0, 0));
         let (_, message) = ended(worker.recv(0, ())).unwrap();
         (stranger, worker.reply_to(&message).unwrap())
@@ -152,20 +155,20 @@ fn bad_frames() {
 }
 
 fn bad_hellos() {
-    const OTHER_VERSION: &[u8] = &[2, 0, 1, 0];
+    const OTHER_VERSION: &[u8] = &[2, 0, VERSION, 0];
     const UNUSABLE: &[u8] = &[2, 2];
     let worker = Context::host().unwrap().worker().unwrap();
     let (bystander, sealed) = (Bystander::of(&worker), |size| Some(memory(size, SealFlags::SHRINK)));
     let cases = [
-        (hello(2), sealed(RING), OTHER_VERSION),
+        (hello(VERSION - 1), sealed(RING), OTHER_VERSION),
         (b"GET /".into(), None, UNUSABLE),
-        (hello(1)[..40].into(), sealed(RING), UNUSABLE),
-        (hello(1), None, UNUSABLE),
+        (hello(VERSION)[..40].into(), sealed(RING), UNUSABLE),
+        (hello(VERSION), None, UNUSABLE),
         // It could be shrunk later, and reading it would then raise SIGBUS.
-        (hello(1), Some(memory(RING, SealFlags::empty())), UNUSABLE),
-        (hello(1), sealed(RING - 4096), UNUSABLE),
-        (hello(1), sealed(1 << 40), UNUSABLE),
-        (hello(1), Some(std::fs::File::open("/dev/null").unwrap().into()), UNUSABLE),
+        (hello(VERSION), Some(memory(RING, SealFlags::empty())), UNUSABLE),
+        (hello(VERSION), sealed(RING - 4096), UNUSABLE),
+        (hello(VERSION), sealed(1 << 40), UNUSABLE),
+        (hello(VERSION), Some(std::fs::File::open("/dev/null").unwrap().into()), UNUSABLE),
     ];
     for (index, (packet, ring, expected)) in cases.into_iter().enumerate() {
         let (socket, mut answer) = (call(&worker), [0; 16]);

@@ -8,7 +8,7 @@ use super::{ConnId, MessageId, OpId, Outcome, Role, State};
 use crate::memory::copy_bytes;
 use crate::topology::{PeerSysDevice, Protocol};
 use crate::transport::protocol::frame::{self, Channel, Finish, MAX_HEADER, Status, flag};
-use crate::transport::protocol::{Matcher, QueuedAt, Violation, WorkerId, message_cost};
+use crate::transport::protocol::{Matcher, QueuedAt, Source, Violation, WorkerId, message_cost};
 use crate::{Error, Result};
 
 /// Data that is still with its sender.
@@ -23,6 +23,10 @@ pub(super) struct Offered {
 pub(super) enum Body {
     Bytes(Vec<u8>),
     Offered(Offered),
+    /// In the buffer of this dropped receive, which it holds.
+    Kept(OpId),
+    /// On its way into the buffer of a dropped receive.
+    Coming,
     /// A claimed active message, or part of a stream, that its sender took back.
     Gone(Box<Error>),
 }
@@ -31,6 +35,9 @@ pub(super) enum Body {
 pub(super) struct Message {
     pub conn: ConnId,
     pub peer: WorkerId,
+    pub source: Source,
+    /// Its place among the arrivals, or the position of its first byte in its stream.
+    pub order: u64,
     pub channel: Channel,
     pub tag: u64,
     pub len: usize,
@@ -48,9 +55,31 @@ pub(super) struct Message {
 impl Message {
     /// One that nothing has been done with, and whose sender waits for no answer.
     #[inline(always)]
-    fn new(conn: ConnId, peer: WorkerId, channel: Channel, tag: u64, len: usize, body: Body) -> Self {
+    pub fn new(
+        conn: ConnId,
+        (peer, source): (WorkerId, Source),
+        channel: Channel,
+        tag: u64,
+        len: usize,
+        body: Body,
+    ) -> Self {
         let (header, queued, reader) = (Vec::new(), None, OpId::null());
-        Self { conn, peer, channel, tag, len, taken: 0, op: 0, cost: 0, header, body, queued, reader }
+        Self {
+            conn,
+            peer,
+            source,
+            order: 0,
+            channel,
+            tag,
+            len,
+            taken: 0,
+            op: 0,
+            cost: 0,
+            header,
+            body,
+            queued,
+            reader,
+        }
     }
 
     pub(super) fn outcome(&self) -> Outcome {
@@ -81,6 +110,8 @@ impl State {
         unsafe { copy_bytes(data, op.span.ptr as *mut u8) };
         op.outcome = Outcome { len: data.len(), tag, peer: conn.peer, conn: id, ..op.outcome };
         (op.phase, op.span.allocation) = (Phase::Done, None);
+        self.arrivals += 1;
+        (op.source, op.order) = (Some(conn.source), self.arrivals);
         conn.counters.count_received(data.len(), Protocol::Eager, true);
         if is_ours {
             (op.conn, conn.ops) = (ConnId::null(), conn.ops - 1);
@@ -100,7 +131,7 @@ impl State {
         payload: &[u8],
     ) -> Result<(), Violation> {
         let (channel, tag, conn) = (Channel::decode(head.channel)?, head.tag, &mut self.conns[id]);
-        let ((header, data), peer) = (split_header(payload, head.header)?, conn.peer);
+        let ((header, data), peer) = (split_header(payload, head.header)?, (conn.peer, conn.source));
         let cost = match channel {
             Channel::Put => return Err("a put that asks for no answer"),
             Channel::Reply => 0,
@@ -140,17 +171,29 @@ impl State {
             conn.lead.on_receive(head.flags & flag::LEADS != 0);
         }
         let runs = conn.take_runs(head.flags);
-        let cost =
-            if channel == Channel::Reply { 0 } else { message_cost(payload.len() + size_of_val(&*runs)) };
+        let is_wanted = head.flags & flag::WANTED != 0;
+        let cost = if channel == Channel::Reply || is_wanted {
+            0
+        } else {
+            message_cost(payload.len() + size_of_val(&*runs))
+        };
         if cost > 0 {
-            conn.credits.charge(cost)?;
+            conn.credits_for(head.channel).charge(cost)?;
         }
-        let (peer, header) = (conn.peer, header.to_vec());
+        if is_wanted && !self.judge_offer(id, channel, head) {
+            return Ok(());
+        }
+        let conn = &mut self.conns[id];
+        let (peer, header) = ((conn.peer, conn.source), header.to_vec());
         let message = self.messages.insert_with(
             #[inline(always)]
             || Message { op, cost, header, ..Message::new(id, peer, channel, head.tag, len, body) },
         );
-        if op == 0 || conn.offers.try_insert(op, message).is_err() {
+        if is_wanted && head.flags & flag::INLINE != 0 {
+            // The verdict has completed its send, as if it had been eager.
+            conn.counters.count_received(len, Protocol::Eager, true);
+            self.messages[message].op = 0;
+        } else if op == 0 || conn.offers.try_insert(op, message).is_err() {
             self.messages.remove(message);
             return Err("an offer without a name of its own");
         }
@@ -163,8 +206,11 @@ impl State {
     #[inline]
     fn deliver(&mut self, id: MessageId) -> Result<(), Violation> {
         let &Message { conn, peer, channel, tag, len, .. } = &self.messages[id];
-        let source = self.conns[conn].source;
         match channel {
+            Channel::Stream if self.messages[id].op != 0 && self.conns[conn].declines_offers() => {
+                self.close_stream((peer, self.conns[conn].channel));
+                self.discard(id, Status::Closed);
+            }
             Channel::Stream => self.extend_stream((peer, self.conns[conn].channel), id),
             Channel::Reply => match self.named(conn, tag).map(|op| (op, &self.ops[op])) {
                 Some((op, get))
@@ -179,23 +225,35 @@ impl State {
                 _ => self.discard(id, Status::Aborted),
             },
             _ => {
-                while let Some(reader) = self.matcher(channel).receive_for(tag, source) {
-                    if let Phase::Posted(at) = std::mem::replace(&mut self.ops[reader].phase, Phase::Queued) {
-                        self.matcher(channel).unpost(at, reader);
-                    }
-                    if self.give(reader, id) {
-                        return Ok(());
-                    }
-                }
-                self.messages[id].queued = Some(self.matcher(channel).queue(tag, source, id));
-                self.wake_watchers();
+                self.arrivals += 1;
+                self.messages[id].order = self.arrivals;
+                self.match_message(id);
             }
         }
         Ok(())
     }
 
+    /// Gives a tagged or active message to the earliest receive that takes it, or queues it.
     #[inline]
-    fn matcher(&mut self, channel: Channel) -> &mut Matcher<OpId, MessageId> {
+    pub(super) fn match_message(&mut self, id: MessageId) {
+        let &Message { conn, source, order, channel, tag, op, .. } = &self.messages[id];
+        while let Some(reader) = self.matcher(channel).receive_for(tag, source) {
+            if let Phase::Posted(at) = std::mem::replace(&mut self.ops[reader].phase, Phase::Queued) {
+                self.matcher(channel).unpost(at, reader);
+            }
+            if self.give(reader, id) {
+                return;
+            }
+        }
+        if op != 0 && self.conns[conn].declines_offers() {
+            return self.discard(id, Status::Closed);
+        }
+        self.messages[id].queued = Some(self.matcher(channel).queue(tag, source, order, id));
+        self.wake_watchers();
+    }
+
+    #[inline]
+    pub(super) fn matcher(&mut self, channel: Channel) -> &mut Matcher<OpId, MessageId> {
         if channel == Channel::Active { &mut self.active } else { &mut self.tags }
     }
 
@@ -210,6 +268,10 @@ impl State {
         }
         if claim {
             op.outcome = Outcome { message: id, ..message.outcome() };
+        }
+        // A stream group's receive goes on when it is dropped, and an active message's payload has been claimed.
+        if (claim || message.channel == Channel::Tag) && op.ticket().is_none() {
+            (op.source, op.order) = (Some(message.source), message.order);
         }
         if let Some(at) = message.queued.take() {
             let channel = message.channel;
@@ -234,16 +296,25 @@ impl State {
 
     #[inline]
     pub(super) fn forget(&mut self, id: MessageId) {
-        let Some(&Message { conn, channel, op, cost, queued, .. }) = self.messages.get(id) else { return };
+        let Some(&Message { conn, source, channel, op, cost, queued, ref body, .. }) = self.messages.get(id)
+        else {
+            return;
+        };
+        let keeper = if let Body::Kept(keeper) = *body { Some(keeper) } else { None };
         self.messages.remove(id);
         if let Some(at) = queued {
             self.matcher(channel).unqueue(at);
         }
         if let Some(conn) = self.conns.get_mut(conn) {
-            conn.credits.free(cost);
+            conn.credits_for(channel as u8).free(cost);
             if op != 0 {
                 conn.offers.remove(&op);
             }
+        } else {
+            self.departed.free(source, cost);
+        }
+        if let Some(keeper) = keeper {
+            self.release(keeper);
         }
     }
 

@@ -6,16 +6,19 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use zerocopy::IntoBytes;
 
+use super::leaving::Departure;
 use super::mapping::Mappings;
 use super::pairing::Pairings;
 use super::remote::Attachment;
 use super::staged::Pipeline;
+use super::stalled::Stalled;
+use super::wanting::Wanting;
 use super::{ConnId, Counters, MessageId, OpId, State};
 use crate::memory::Run;
 use crate::transport::config::Config;
 use crate::transport::lanes::{Guard, Link, Pins};
 use crate::transport::path::{Carrier, Path};
-use crate::transport::protocol::frame::Head;
+use crate::transport::protocol::frame::{Channel, Head};
 use crate::transport::protocol::{Credits, Lead, Source, Why, WorkerId};
 use crate::{Error, Result};
 
@@ -45,7 +48,12 @@ pub(crate) struct Conn {
     pub(super) ended: Option<Error>,
     pub(super) guard: Option<Guard>,
     pub(super) pins: Pins,
+    /// For messages, which are held until the user receives them.
     pub(super) credits: Credits,
+    /// For puts, gets and atomics, which end without the user's help.
+    pub(super) access_credits: Credits,
+    pub(super) stalled_sends: Stalled,
+    pub(super) wanting: Wanting,
     /// Frames for which the link had no room.
     pub(super) overflow: VecDeque<Vec<u8>>,
     /// Ops that wait their turn.
@@ -66,6 +74,7 @@ pub(crate) struct Conn {
     pub(super) closing: bool,
     /// One side aborted it, so its twin ends too, and no later connection inherits its receives.
     pub(super) aborted: bool,
+    pub(super) departure: Departure,
     /// Messages that were sent, and how many of them a flush has confirmed.
     pub(super) messages: usize,
     pub(super) flushed: usize,
@@ -104,6 +113,9 @@ impl Conn {
             ended: None,
             pins: Pins::default(),
             credits: Credits::new(config.receive_window),
+            access_credits: Credits::new(config.receive_window),
+            stalled_sends: Stalled::default(),
+            wanting: Wanting::default(),
             overflow: VecDeque::new(),
             backlog: VecDeque::new(),
             stalled: false,
@@ -114,6 +126,7 @@ impl Conn {
             draining: false,
             closing: false,
             aborted: false,
+            departure: Departure::default(),
             messages: 0,
             flushed: 0,
             offers: HashMap::new(),
@@ -150,14 +163,26 @@ impl Conn {
         self.stalled |= !self.overflow.is_empty();
     }
 
+    /// The credits that a message of this channel counts against.
     #[inline]
-    pub(super) fn may_send(&self) -> bool {
-        self.credits.may_send() && self.overflow.is_empty()
+    pub(super) fn credits_for(&mut self, channel: u8) -> &mut Credits {
+        if channel == Channel::Put as u8 { &mut self.access_credits } else { &mut self.credits }
     }
 
+    /// Whether a message may go now, and overtakes none that waits for credit.
+    #[inline]
+    pub(super) fn has_credit(&self) -> bool {
+        self.credits.may_send() && self.stalled_sends.is_empty()
+    }
+
+    pub(super) fn has_issued_all(&self) -> bool {
+        self.backlog.is_empty() && self.stalled_sends.is_empty()
+    }
+
+    /// Whether a receive can wait on it.
     #[inline]
     pub(super) fn is_open(&self) -> bool {
-        self.ended.is_none() && !self.closing
+        self.ended.is_none() && !self.closing && !self.departure.peer_is_done
     }
 
     /// Fails unless it takes new ops.
@@ -258,9 +283,10 @@ impl State {
         self.twins(id).find_map(|conn| Some(conn.fallback.as_ref()?.1.clone()))
     }
 
-    /// Why the connection has ended, if it has.
+    /// Why the connection has ended, if it has or if the peer's endpoint has gone.
     pub fn conn_error(&self, id: ConnId) -> Option<Error> {
-        self.conns[id].ended.clone()
+        let conn = &self.conns[id];
+        conn.ended.clone().or_else(|| conn.departure.peer_is_done.then_some(Error::Closed))
     }
 
     pub fn guard(&self, id: ConnId) -> Option<Guard> {

@@ -20,6 +20,10 @@ pub(super) enum Step {
     },
     /// The same, from a slot of our own.
     Uploaded(#[expect(dead_code, reason = "the GPU reads it")] Box<Slot>),
+    /// The same, from the buffer of a dropped receive, which the job holds.
+    Reclaimed {
+        keeper: OpId,
+    },
     Pushed {
         reader: u64,
         len: usize,
@@ -197,6 +201,7 @@ impl State {
             Step::Landed { chunk } if chunk != 0 => {
                 self.send(conn, ChunkDone { why: Why::Natural as u8, chunk })
             }
+            Step::Reclaimed { keeper } => self.release(keeper),
             Step::Filled(chunk) => {
                 // The op may be done by the time this returns.
                 self.ops[id].holds += 1;

@@ -4,7 +4,7 @@ use super::{ConnId, State};
 use crate::Error;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::Violation;
-use crate::transport::protocol::frame::{Finish, Frame, Revoke, Revoked, Status};
+use crate::transport::protocol::frame::{Finish, Frame, Leave, Revoke, Revoked, Status};
 
 /// Answers that may wait for a peer to read them. An honest peer's requests cause far fewer.
 const MAX_OVERFLOW: usize = 1 << 20;
@@ -65,10 +65,17 @@ impl State {
             Frame::Probe(&head) => self.conns[conn].on_probe(head)?,
             Frame::Release(&head) => self.conns[conn].on_release(head.export),
             Frame::Released(&head) => self.conns[conn].on_released(head.export),
-            Frame::Credit(&head) => self.conns[conn].credits.earn(head.bytes),
+            Frame::Credit(&head) => {
+                self.conns[conn].credits.earn(head.bytes);
+                self.conns[conn].stalled_sends.forget_wants();
+            }
+            Frame::AccessCredit(&head) => self.conns[conn].access_credits.earn(head.bytes),
+            Frame::Want(&head) => self.conns[conn].stalled_sends.on_want(head)?,
+            Frame::Verdict(&head) => self.on_verdict(conn, head.taken != 0)?,
             Frame::Flush(&head) => {
                 self.send(conn, Finish { status: Status::Eager as u8, op: head.op, value: 0 })
             }
+            Frame::Leaving(&head) => self.on_leaving(conn, Leave::decode(head.leave)?),
             Frame::Close(&head) => self.on_close(conn, head.graceful != 0),
         }
         Ok(())

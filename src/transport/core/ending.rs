@@ -4,14 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use slotmap::Key;
-use zerocopy::IntoBytes;
 
 use super::op::Phase;
 use super::{Conn, ConnId, Op, OpId, Origin, Role, State};
 use crate::transport::lanes::{Broken, Doorway, Hello, Link};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::WorkerId;
-use crate::transport::protocol::frame::{Close, Head};
+use crate::transport::protocol::frame::Close;
 use crate::{Error, Result};
 
 /// Connections that a listener holds for `accept`. Further callers are turned away.
@@ -39,11 +38,13 @@ impl State {
     /// The channel of the next endpoint to this address. Two workers' first endpoints to each other pair up, and so on.
     pub fn next_channel(&mut self, peer: WorkerId) -> u64 {
         let count = self.channels.entry(peer).or_default();
+        self.dialling.push((peer, *count));
         std::mem::replace(count, *count + 1)
     }
 
     /// Connecting failed, so a retry is still the same endpoint.
     pub fn return_channel(&mut self, peer: WorkerId, channel: u64) {
+        self.dialling.retain(|&key| key != (peer, channel));
         if let Some(count) =
             self.channels.get_mut(&peer).filter(|count| count.checked_sub(1) == Some(channel))
         {
@@ -53,9 +54,14 @@ impl State {
 
     pub fn add_conn(&mut self, link: Box<dyn Link>, path: Arc<Path>, channel: u64, origin: Origin) -> ConnId {
         tracing::debug!(peer = %path.peer(), lane = %path.lane(), ?origin, "connected");
+        self.dialling.retain(|&key| origin != Origin::Dialled || key != (path.peer().worker(), channel));
         let id = self.conns.insert(Conn::new(link, path, channel, origin, &self.home.config));
         self.live.push(id);
+        self.departed.claim(self.conns[id].source);
         self.service_conn(id);
+        if origin == Origin::Incoming {
+            self.greet_twin(id);
+        }
         id
     }
 
@@ -116,13 +122,22 @@ impl State {
         id
     }
 
+    /// Puts back a connection whose `accept` was dropped unseen.
+    pub(super) fn unaccept(&mut self, token: u64, conn: ConnId) {
+        match self.doors.get_mut(&token) {
+            Some(door) => door.arrived.push_front(conn),
+            None => self.drop_handle(conn),
+        }
+        self.hand_over(token);
+    }
+
     fn hand_over(&mut self, token: u64) {
         while let Some(door) = self.doors.get_mut(&token)
             && let Some(&conn) = door.arrived.front()
             && let Some(id) = door.waiting.pop_front()
         {
             if let Some(op) = self.ops.get_mut(id).filter(|op| !op.has_ended()) {
-                op.outcome.conn = conn;
+                (op.outcome.conn, op.outcome.tag) = (conn, token);
                 door.arrived.pop_front();
                 self.succeed(id);
             }
@@ -133,8 +148,8 @@ impl State {
     pub fn add_handle(&mut self, id: ConnId, counted: bool) -> Option<Arc<Path>> {
         let conn = self.conns.get_mut(id)?;
         conn.handles += usize::from(!counted);
-        conn.draining &= conn.closing;
-        Some(conn.path.clone())
+        self.stop_draining(id);
+        Some(self.conns[id].path.clone())
     }
 
     pub fn drop_handle(&mut self, id: ConnId) {
@@ -142,24 +157,12 @@ impl State {
         conn.handles -= 1;
         if conn.ended.is_some() {
             self.reap(id);
-        } else if conn.handles == 0 && conn.origin != Origin::Incoming && !conn.closing {
-            conn.draining = true;
+        } else if conn.handles == 0 {
+            if conn.origin != Origin::Incoming && !conn.closing {
+                self.begin_draining(id);
+            }
             self.service_conn(id);
         }
-    }
-
-    /// Refuses new ops, and ends the connection once the earlier ones are done and the peer has every message.
-    pub fn post_close(&mut self, id: ConnId) -> Result<Option<OpId>> {
-        let conn = &mut self.conns[id];
-        match conn.check_open() {
-            Err(Error::Closed) => return Ok(None),
-            other => other?,
-        }
-        conn.closing = true;
-        let key = (conn.peer, conn.channel);
-        self.fail_all(|op| op.conn == id && matches!(op.phase, Phase::Posted(_)), &Error::Closed);
-        self.close_stream(key);
-        Ok(Some(self.enqueue(id, Op::bare(Role::Close))))
     }
 
     /// Ends the connection now, and its twin, on which the peer's own endpoint waits.
@@ -172,29 +175,9 @@ impl State {
 
     fn cut(&mut self, id: ConnId) {
         if let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended.is_none()) {
-            conn.closing = true;
+            (conn.closing, conn.departure.follows_peer) = (true, false);
             self.send(id, Close { graceful: 0 });
             self.end(id, Error::Closed);
-        }
-    }
-
-    /// Ends a draining connection if nothing is left to do on it.
-    pub(super) fn end_if_drained(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id];
-        // A close is itself an op.
-        if conn.ops <= usize::from(conn.closing) && conn.try_send(&[Close { graceful: 1 }.wire().as_bytes()])
-        {
-            conn.closing = true;
-            self.finish_close(id);
-            self.end(id, Error::Closed);
-        }
-    }
-
-    fn finish_close(&mut self, id: ConnId) {
-        if self.conns[id].ops == 1
-            && let Some(op) = self.ops.find(|op| op.conn == id && op.role == Role::Close && !op.has_ended())
-        {
-            self.succeed(op);
         }
     }
 
@@ -224,7 +207,7 @@ impl State {
         self.end(id, error);
     }
 
-    fn end(&mut self, id: ConnId, error: Error) {
+    pub(super) fn end(&mut self, id: ConnId, error: Error) {
         let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended.is_none()) else { return };
         tracing::debug!(peer = %conn.path.peer(), %error, "a connection ended");
         // It must outlast the steps below.
@@ -232,22 +215,22 @@ impl State {
         conn.ended = Some(error.clone());
         conn.guard.iter().for_each(|guard| _ = guard.close());
         conn.link.take().iter_mut().for_each(|link| link.commit());
-        (conn.overflow, conn.backlog, conn.runs, conn.attachments) = Default::default();
+        (conn.overflow, conn.backlog, conn.stalled_sends, conn.runs, conn.attachments) = Default::default();
         conn.pipeline.clear();
-        let (key, by_us, origin) = ((conn.peer, conn.channel), conn.closing, conn.origin);
+        let (key, by_us, origin) = ((conn.peer, conn.channel), conn.is_closed_by_us(), conn.origin);
         self.live.retain(|&live| live != id);
+        self.withdraw_wants(id);
         self.end_mappings(id);
         self.detach_regions(id);
         if origin == Origin::Dialled && !by_us {
             // What the peer sent last may be on a connection of its own that we have not even taken yet.
             self.admit_callers();
         }
-        let heir = self.source_of(id).ok();
+        self.pass_on_receives(id, &error);
         let mine: Vec<OpId> = self.ops.iter().filter(|(_, op)| op.conn == id).map(|(op, _)| op).collect();
         for op in mine {
-            match (self.ops.get(op).map(|op| (op.phase, op.role, op.message)), heir) {
-                (Some((Phase::Posted(_), ..)), Some(heir)) => self.attach(op, heir),
-                (Some((Phase::Queued, Role::Read { .. }, message)), _) if message.is_null() => {
+            match self.ops.get(op).map(|op| (op.phase, op.role, op.message)) {
+                Some((Phase::Queued, Role::Read { .. }, message)) if message.is_null() => {
                     self.attach(op, ConnId::null())
                 }
                 _ => self.fail(op, error.clone()),
@@ -263,6 +246,9 @@ impl State {
             .any(|&twin| self.conns[twin].is_twin(conn) && self.conns[twin].origin == Origin::Incoming);
         if by_us {
             self.close_stream(key);
+            if !self.conns[id].aborted && !self.shut_down {
+                self.owe_done(id);
+            }
         } else if !twin_writes {
             self.end_stream(key, error);
         }
@@ -274,14 +260,13 @@ impl State {
     #[cold]
     pub(super) fn source_of(&self, id: ConnId) -> Result<ConnId> {
         let conn = &self.conns[id];
-        conn.check_open().map(|()| id).or_else(|error| {
-            // A close would wait for the receives that it inherited.
-            let is_heir =
-                |other: &Conn| other.is_twin(conn) && other.origin == Origin::Incoming && !other.closing;
-            let may_inherit = conn.origin == Origin::Dialled && !conn.closing;
-            let heir = self.live.iter().find(|&&other| is_heir(&self.conns[other]));
-            heir.filter(|_| may_inherit).copied().ok_or(error)
-        })
+        if conn.is_open() {
+            return Ok(id);
+        }
+        // A close would wait for the receives that it inherited.
+        let heir =
+            self.incoming_twin(id).filter(|&twin| !conn.is_closed_by_us() && !self.conns[twin].closing);
+        heir.ok_or_else(|| conn.ended.clone().unwrap_or(Error::Closed))
     }
 
     /// Forgets a connection that has ended, once nothing refers to it.
@@ -296,9 +281,17 @@ impl State {
         let awaited = conn.origin == Origin::Incoming
             && self.has_unread(key)
             && self.channels.get(&key.0).is_none_or(|&next| next <= key.1);
-        let has_twin = self.conns.iter().any(|(other, twin)| other != id && twin.is_twin(conn));
-        self.conns.remove(id);
-        if !awaited && !has_twin {
+        let twin =
+            self.conns.iter().find(|&(other, twin)| other != id && twin.is_twin(conn)).map(|(twin, _)| twin);
+        let Some(Conn { counters, fallback, source, credits, .. }) = self.conns.remove(id) else { return };
+        self.count_departed(source, credits.held(), (awaited && twin.is_none()).then_some(key));
+        if let Some(twin) = twin {
+            // An endpoint reports for its pair.
+            let twin = &mut self.conns[twin];
+            (twin.counters, twin.fallback) =
+                (twin.counters.plus(&counters), twin.fallback.take().or(fallback));
+        }
+        if !awaited && twin.is_none() {
             self.forget_stream(key);
         }
     }
@@ -307,8 +300,11 @@ impl State {
     pub fn has_unsent(&self) -> bool {
         let is_notification =
             |id: &OpId| self.ops.get(*id).is_some_and(|op| op.fenced && op.orphan && !op.has_ended());
-        let unsent =
-            |conn: &Conn| !conn.overflow.is_empty() || conn.backlog.front().is_some_and(is_notification);
+        let unsent = |conn: &Conn| {
+            !conn.overflow.is_empty()
+                || conn.backlog.front().is_some_and(is_notification)
+                || conn.stalled_sends.ops().any(|op| is_notification(&op))
+        };
         self.live.iter().any(|&id| unsent(&self.conns[id]))
     }
 
@@ -326,6 +322,7 @@ impl State {
             self.end(id, Error::Closed);
         }
         self.fail_all(|_| true, &Error::Closed);
+        self.forget_kept();
     }
 
     /// Whether it can be dropped.

@@ -9,9 +9,11 @@ mod clock;
 mod connection;
 mod copies;
 mod counters;
+mod departed;
 mod dispatch;
 mod ending;
 mod keys;
+mod leaving;
 mod mapping;
 mod network;
 mod on_stream;
@@ -23,14 +25,17 @@ mod progress;
 mod receive;
 mod regions;
 mod remote;
+mod returning;
 #[cfg(any(test, fuzzing))]
 mod rig;
 mod settle;
 mod staged;
+mod stalled;
 mod streams;
 mod table;
 mod unstaging;
 mod waiters;
+mod wanting;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -45,6 +50,7 @@ use arrival::Message;
 pub(super) use connection::{Conn, Origin};
 use copies::{Answer, Job};
 pub use counters::Counters;
+use departed::Departed;
 use ending::Door;
 pub(super) use keys::{ConnId, MessageId, OpId};
 use keys::{unwire, wire};
@@ -56,6 +62,7 @@ use regions::RegionEntry;
 pub use regions::Rights;
 #[cfg(fuzzing)]
 pub use rig::feed_frames;
+pub(super) use settle::GRACE;
 use settle::Quarantine;
 use streams::{ByteStream, StreamKey};
 use table::Table;
@@ -89,11 +96,16 @@ pub(super) struct State {
     live: Vec<ConnId>,
     /// Those that were written to since their peer was last woken.
     uncommitted: Vec<ConnId>,
+    /// Those whose peer has no credit, and has been told which receives wait.
+    full: Vec<ConnId>,
     /// The frame that is being handled.
     frame: Vec<u8>,
 
     tags: Matcher<OpId, MessageId>,
     active: Matcher<OpId, MessageId>,
+    /// Counts tagged and active messages.
+    arrivals: u64,
+    departed: Departed,
     streams: HashMap<StreamKey, ByteStream>,
     regions: HashMap<u64, RegionEntry>,
     /// What ended connections had shown, while their peers may still have it mapped.
@@ -104,6 +116,8 @@ pub(super) struct State {
     doors: HashMap<u64, Door>,
     /// How many endpoints were opened to each address.
     channels: HashMap<WorkerId, u64>,
+    /// The peer and the channel of each endpoint that is being opened.
+    dialling: Vec<(WorkerId, u64)>,
 
     engines: Vec<Engine<Job>>,
     /// Set while their ended copies are handled. Answers then wait here.
@@ -152,9 +166,12 @@ impl State {
             messages: Table::default(),
             live: Vec::new(),
             uncommitted: Vec::new(),
+            full: Vec::new(),
             frame: Vec::new(),
             tags: Matcher::default(),
             active: Matcher::default(),
+            arrivals: 0,
+            departed: Departed::default(),
             streams: HashMap::new(),
             regions: HashMap::new(),
             lingering: Vec::new(),
@@ -162,6 +179,7 @@ impl State {
             network: Network::default(),
             doors: HashMap::new(),
             channels: HashMap::new(),
+            dialling: Vec::new(),
             engines: Vec::new(),
             reaping: false,
             answers: Vec::new(),

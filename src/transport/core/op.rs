@@ -13,7 +13,7 @@ use crate::memory::{Description, Layout, Lender, Span};
 use crate::topology::Protocol;
 use crate::transport::latch::Ticket;
 use crate::transport::protocol::frame::Channel;
-use crate::transport::protocol::{PostedAt, WorkerId};
+use crate::transport::protocol::{PostedAt, Source, WorkerId};
 
 /// Bytes of a peer's region.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -127,6 +127,12 @@ pub(crate) struct Rare {
     pub(super) is_overlooked: bool,
     /// The sends of its stream group that wait for it.
     pub(super) followers: Vec<OpId>,
+    /// For a dropped receive: the message that stands for its own until that has arrived whole.
+    pub(super) stand_in: MessageId,
+    /// For a read: where its bytes do not follow each other in the stream, and the position from there on.
+    pub(super) seams: Vec<(usize, u64)>,
+    /// For a read: whether it ends with the write that it is taking, as its deadline has passed.
+    pub(super) is_late: bool,
     /// Credit to free when it is done.
     pub(super) cost: u32,
 }
@@ -139,6 +145,10 @@ pub(crate) struct Op {
     pub(super) conn: ConnId,
     /// The message that it is receiving.
     pub(super) message: MessageId,
+    /// What it takes to give a tagged or active message back: whose it was, and its place among the arrivals. For a
+    /// read, `order` is the stream's position at its first byte.
+    pub(super) source: Option<Source>,
+    pub(super) order: u64,
     pub(super) outcome: Outcome,
     pub(super) error: Option<Box<Error>>,
     /// Receiving: the bytes that it takes of its message. Sending: where the last fetch ended.
@@ -179,6 +189,8 @@ impl Op {
             phase: Phase::Queued,
             conn: ConnId::null(),
             message: MessageId::null(),
+            source: None,
+            order: 0,
             outcome: Outcome::default(),
             error: None,
             segment: 0,

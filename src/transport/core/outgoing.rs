@@ -80,7 +80,7 @@ impl State {
         let conn = &self.conns[id];
         conn.backlog.is_empty()
             && !conn.closing
-            && conn.credits.may_send()
+            && conn.has_credit()
             && self.send_eager(id, channel, tag, header, data)
     }
 
@@ -148,7 +148,7 @@ impl State {
     }
 
     #[inline]
-    fn take_turn(&mut self, conn: ConnId, id: OpId) -> OpId {
+    pub(super) fn take_turn(&mut self, conn: ConnId, id: OpId) -> OpId {
         self.attach(id, conn);
         if !self.conns[conn].backlog.is_empty() || !self.issue(conn, id) {
             self.conns[conn].backlog.push_back(id);
@@ -181,9 +181,22 @@ impl State {
     /// Starts an op whose turn it is, or says that it has to wait.
     #[inline]
     fn issue(&mut self, conn: ConnId, id: OpId) -> bool {
+        let (role, state) = (self.ops[id].role, &mut self.conns[conn]);
+        match role {
+            Role::Fence | Role::Flush if state.fenced > 0 => return false,
+            Role::Send { .. } if !state.has_credit() => state.stalled_sends.push(id, role),
+            Role::Flush if !state.stalled_sends.is_empty() => state.stalled_sends.push(id, role),
+            _ => return self.issue_in_turn(conn, id),
+        }
+        true
+    }
+
+    /// The same for one that no fence holds back, and that has credit if it needs any.
+    #[inline]
+    pub(super) fn issue_in_turn(&mut self, conn: ConnId, id: OpId) -> bool {
         let (op, state) = (&self.ops[id], &self.conns[conn]);
         match op.role {
-            Role::Send { .. } if !state.may_send() => return false,
+            Role::Send { .. } if !state.overflow.is_empty() => return false,
             Role::Send { channel, tag } if self.fits_frame(op) => {
                 let (data, header) = (bytes_of(&op.span), bytes_of(&op.header().into()));
                 if !self.send_eager(conn, channel, tag, &header, &data) {
@@ -199,7 +212,6 @@ impl State {
             Role::Put(target) | Role::Get(target) | Role::Atomic(target) => {
                 return self.issue_remote(conn, id, target);
             }
-            Role::Fence | Role::Flush if state.fenced > 0 => return false,
             Role::Close if state.ops > 1 => return false,
             Role::Flush | Role::Close if state.flushed != state.messages => {
                 (self.ops[id].phase, self.ops[id].segment) = (Phase::Waiting, state.messages);
@@ -247,8 +259,8 @@ impl State {
                 (head.export, head.offset) = (place.export, place.offset);
             }
         }
-        if head.channel != Channel::Reply as u8 {
-            state.credits.spend(message_cost(extra + op.header().len() + data.len()));
+        if head.channel != Channel::Reply as u8 && head.flags & flag::WANTED == 0 {
+            state.credits_for(head.channel).spend(message_cost(extra + op.header().len() + data.len()));
         }
         state.send(&[head.wire().as_bytes(), op.header(), &data]);
         self.wrote(conn);

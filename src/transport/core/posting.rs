@@ -4,7 +4,7 @@ use super::op::Phase;
 use super::{ConnId, MessageId, Op, OpId, Outcome, Role, State};
 use crate::memory::Plain;
 use crate::transport::protocol::TagFilter;
-use crate::transport::protocol::frame::Status;
+use crate::transport::protocol::frame::{Channel, Status};
 
 impl State {
     /// Posts a tagged receive, from any peer or from an endpoint's, or a claim for an active message.
@@ -44,6 +44,9 @@ impl State {
             Some((endpoint, conn)) if conn.is_open() => (op.conn, conn.ops) = (endpoint, conn.ops + 1),
             Some((endpoint, _)) => self.follow_heir(id, endpoint),
             None => {}
+        }
+        if !self.full.is_empty() && self.is_running(id) {
+            self.want(if claim { Channel::Active } else { Channel::Tag }, filter, from, id);
         }
         id
     }

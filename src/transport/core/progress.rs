@@ -7,7 +7,7 @@ use super::{ConnId, OpId, Role, State, StreamKey, clock};
 use crate::cuda::Engine;
 use crate::memory;
 use crate::transport::lanes::Broken;
-use crate::transport::protocol::frame::{Credit, Fetch};
+use crate::transport::protocol::frame::{AccessCredit, Fetch};
 
 /// Frames from one peer in one round. A waiter gets to post its next receives before the rest are read.
 const FRAMES_PER_ROUND: usize = 32;
@@ -79,18 +79,24 @@ impl State {
             conn.send_overflow();
             self.wrote(id);
         }
+        self.service_window(id);
         let conn = &mut self.conns[id];
-        // A peer that does not read gets no more credit.
-        if conn.credits.is_grant_due() && conn.overflow.is_empty() {
-            let bytes = conn.credits.grant();
-            self.send(id, Credit { bytes });
+        if conn.access_credits.is_grant_due() && conn.overflow.is_empty() {
+            let bytes = conn.access_credits.grant();
+            self.send(id, AccessCredit { bytes });
         }
         if self.conns[id].mappings.is_closing() {
             self.report_closed(id);
         }
+        // The stalled sends are the older. Those that the backlog adds to them may be wanted at once.
+        self.issue_stalled(id);
         self.issue_backlog(id);
+        self.issue_stalled(id);
         if self.conns.get(id).is_some_and(|conn| conn.pipeline.has_work()) {
             self.advance_pipeline(id);
+        }
+        if self.conns.get(id).is_some_and(|conn| conn.is_done_due() && conn.ended.is_none()) {
+            self.send_done(id);
         }
         if self.conns.get(id).is_some_and(|conn| conn.draining && conn.ended.is_none()) {
             self.end_if_drained(id);
@@ -111,7 +117,10 @@ impl State {
 
     #[inline]
     fn has_rare_work(&self) -> bool {
-        self.has_polling_work() || !self.ordered.is_empty() || memory::retirements() != self.retirements
+        self.has_polling_work()
+            || !self.ordered.is_empty()
+            || memory::retirements() != self.retirements
+            || self.has_too_much_departed()
     }
 
     #[inline]
@@ -164,6 +173,9 @@ impl State {
         }
         if !self.ordered.is_empty() {
             self.check_deadlines();
+        }
+        if self.has_too_much_departed() {
+            self.drop_oldest_departed();
         }
         let retirements = memory::retirements();
         if std::mem::replace(&mut self.retirements, retirements) != retirements {
@@ -223,6 +235,8 @@ impl State {
         if clock::now() - self.last_tick >= TICK / 2 {
             self.last_tick = clock::now();
             self.withdraw_freed(false);
+            self.note_abandoned();
+            self.log_stalls();
         }
     }
 
@@ -238,7 +252,8 @@ impl State {
             quiet &= conn.link.as_mut().is_none_or(|link| link.arm())
                 && !conn.stalled
                 && !conn.mappings.is_closing();
-            wants_tick |= conn.mappings.has_exports();
+            wants_tick |=
+                conn.mappings.has_exports() || conn.awaits_last_chance() || conn.stalled_sends.awaits_log();
         }
         if !quiet {
             return Rest::Poll;
@@ -263,15 +278,18 @@ impl super::Conn {
     fn has_work(&self) -> bool {
         self.stalled
             || self.draining
-            || !self.backlog.is_empty()
+            || self.is_done_due()
+            || !self.has_issued_all()
+            || self.credits.is_spent()
             || self.credits.is_grant_due()
+            || self.access_credits.is_grant_due()
             || self.pipeline.has_work()
             || self.mappings.is_closing()
     }
 
     /// Changes whenever something that was waiting has gone.
-    fn waiting(&self) -> [usize; 5] {
+    fn waiting(&self) -> [usize; 6] {
         let [chunks, streamed, retired] = self.pipeline.waiting();
-        [self.overflow.len(), self.backlog.len(), chunks, streamed, retired]
+        [self.overflow.len(), self.backlog.len(), self.stalled_sends.len(), chunks, streamed, retired]
     }
 }

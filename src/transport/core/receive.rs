@@ -43,7 +43,7 @@ impl State {
         let message = &self.messages[op.message];
         match &message.body {
             Body::Gone(error) => self.fail(id, (**error).clone()),
-            Body::Offered(Offered { late: true, .. }) => {}
+            Body::Offered(Offered { late: true, .. }) | Body::Coming => {}
             _ if op.segment == 0 => {
                 op.phase = Phase::Receiving;
                 self.check_arrival(id);
@@ -54,6 +54,7 @@ impl State {
                 (op.phase, op.outcome.protocol) = (Phase::Receiving, Protocol::Eager);
                 self.land(id, 0, &data);
             }
+            &Body::Kept(keeper) => self.copy_kept(id, keeper),
             Body::Offered(_) => self.route(id),
         }
     }
@@ -219,6 +220,7 @@ impl State {
         (op.phase, op.has_read, message.reader) = (Phase::Queued, false, OpId::null());
         op.outcome.len += len;
         message.taken += len;
+        let has_stand_in = op.rare.as_ref().is_some_and(|rare| !rare.stand_in.is_null());
         let (role, conn, sender, whole) = (op.role, message.conn, message.op, message.taken == message.len);
         if sender != 0 {
             self.conns[conn].counters.count_received(len, protocol, whole);
@@ -232,6 +234,7 @@ impl State {
         }
         match role {
             Role::Read { peer, channel, .. } => self.retries.push_back(Retry::Stream((peer, channel))),
+            _ if has_stand_in => self.fill_stand_in(id),
             _ => self.succeed(id),
         }
     }

@@ -186,7 +186,7 @@ impl State {
     }
 
     fn refuse(&mut self, conn: ConnId, op: u64, refusal: Refusal, cost: u32) {
-        self.conns[conn].credits.free(cost);
+        self.conns[conn].access_credits.free(cost);
         self.send(conn, Finish { status: Status::of(Err(&Error::Refused(refusal))) as u8, op, value: 0 });
     }
 
@@ -209,7 +209,7 @@ impl State {
     ) -> Result<(), Violation> {
         let (runs, len) = (self.conns[conn].take_runs(flags), len as usize);
         let cost = get_cost(size_of_val(&*runs), len);
-        self.conns[conn].credits.charge(cost)?;
+        self.conns[conn].access_credits.charge(cost)?;
         match self.serving(Role::Send { channel: Channel::Reply, tag }, region, Rights::READ, at, len, runs) {
             Ok(op) => {
                 let id = self.adopt(op, region, cost);
@@ -226,7 +226,7 @@ impl State {
             return Err("an unknown atomic");
         }
         let cost = message_cost(0);
-        self.conns[conn].credits.charge(cost)?;
+        self.conns[conn].access_credits.charge(cost)?;
         let aligned =
             |op: Op| if op.span.ptr.is_multiple_of(bytes.into()) { Ok(op) } else { Err(Refusal::Misaligned) };
         match self
@@ -238,7 +238,7 @@ impl State {
                 let entry =
                     AtomicEntry { address, value, compare, operation: operation.into(), bytes: bytes.into() };
                 let Some(device) = device else {
-                    self.conns[conn].credits.free(cost);
+                    self.conns[conn].access_credits.free(cost);
                     // SAFETY: the word is aligned host memory of a region.
                     let value = unsafe { apply(entry) };
                     self.send(conn, Finish { status: Status::Eager as u8, op: asker, value });

@@ -58,7 +58,7 @@ impl State {
             return true;
         }
         let issued = self.issue_direct(conn, id, target).unwrap_or_else(|| {
-            let may_send = self.conns[conn].may_send();
+            let may_send = self.conns[conn].access_credits.may_send() && self.conns[conn].overflow.is_empty();
             if may_send {
                 self.ask_owner(conn, id, target);
             }
@@ -142,7 +142,7 @@ impl State {
             self.send_with(conn, Runs { count: part.len() as u32 }, part.as_bytes(), &[]);
         }
         let (op, flags) = (&mut self.ops[id], if runs.is_empty() { 0 } else { flag::RUNS });
-        let (credits, len) = (&mut self.conns[conn].credits, op.span.len);
+        let (credits, len) = (&mut self.conns[conn].access_credits, op.span.len);
         op.phase = Phase::Waiting;
         match (op.role, op.rare.as_ref().and_then(|rare| rare.atomic)) {
             (_, Some(entry)) => {

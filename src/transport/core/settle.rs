@@ -15,7 +15,7 @@ use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status
 
 /// How long a failed request waits for its buffer. A killed process takes up to 76 ms to let go of an H200, and a
 /// failure must be reported within 100 ms.
-const GRACE: Duration = Duration::from_millis(80);
+pub(crate) const GRACE: Duration = Duration::from_millis(80);
 
 /// Under MPS a client's work belongs to the server, and may go on after the client has exited. A peer has only copies
 /// queued, which wait for nothing, and in this time a GPU copies all its memory many times over.
@@ -112,7 +112,11 @@ impl State {
 
     /// Ends an op now, whatever it is doing, and tells the peer.
     pub fn fail(&mut self, id: OpId, error: Error) {
-        let Some(op) = self.ops.get_mut(id).filter(|op| !op.has_ended()) else { return };
+        let is_given_up = matches!(error, Error::Timeout | Error::Cancelled);
+        if !self.is_running(id) || (is_given_up && self.stop_without_loss(id, &error)) {
+            return;
+        }
+        let op = &mut self.ops[id];
         let (phase, role, conn, message) = (op.phase, op.role, op.conn, op.message);
         let (status, has_data) = (Status::of(Err(&error)), op.outcome.len > 0 || !message.is_null());
         tracing::debug!(?role, %error, "a request failed");
@@ -125,11 +129,19 @@ impl State {
             // A reader in another process finds out after its copy. One in this process must not read freed memory.
             Phase::Offered => self.revoke(id, conn, Revoked::Offer, wire(id), self.conns[conn].local),
             Phase::Exposed => self.revoke(id, conn, Revoked::Sink, self.messages[message].op, true),
-            Phase::Queued if matches!(role, Role::Send { channel: Channel::Stream, .. }) => self.mark_gap(id),
             _ => {}
+        }
+        if matches!(role, Role::Send { channel: Channel::Stream, .. })
+            && (phase == Phase::Queued || self.conns[conn].stalled_sends.is_proposed(id))
+        {
+            self.mark_gap(id);
         }
         self.ops[id].message = Key::null();
         self.discard(message, status);
+        if let Some(stand_in) = self.ops[id].rare.as_mut().map(|rare| std::mem::take(&mut rare.stand_in)) {
+            let cause = self.conns.get(conn).and_then(|conn| conn.ended.clone());
+            self.withdraw(stand_in, cause.unwrap_or(Error::Aborted));
+        }
         match role {
             Role::Read { peer, channel, .. } if has_data => {
                 self.break_stream((peer, channel), Error::Aborted)
@@ -160,13 +172,6 @@ impl State {
     /// Whether one of these ops may still touch its buffer.
     pub fn any_in_use(&self, which: impl Fn(&Op) -> bool) -> bool {
         self.ops.values().any(|op| op.phase != Phase::Done && which(op))
-    }
-
-    /// Fails an op unless it is receiving a message, which would be lost.
-    pub fn cancel(&mut self, id: OpId) {
-        if self.ops.get(id).is_some_and(|op| op.message.is_null() && op.outcome.len == 0) {
-            self.fail(id, Error::Cancelled);
-        }
     }
 
     /// Takes memory back from the peer. If it `may_be_pinned`, the op is held until the peer cannot touch it.
@@ -234,7 +239,7 @@ impl State {
             ticket.release();
         }
         if let Some(conn) = self.conns.get_mut(op.conn) {
-            conn.credits.free(rare.cost);
+            conn.access_credits.free(rare.cost);
         }
         let (parent, followers, error) = (rare.parent, std::mem::take(&mut rare.followers), op.error.clone());
         for follower in followers {

@@ -88,10 +88,6 @@ impl<K: Word, T> Table<K, T> {
         self.slots.iter().filter_map(|slot| Some((unwire(slot.key), slot.value.as_ref()?)))
     }
 
-    pub fn find(&self, wanted: impl Fn(&T) -> bool) -> Option<K> {
-        self.iter().find(|(_, value)| wanted(value)).map(|(key, _)| key)
-    }
-
     pub fn values(&self) -> impl Iterator<Item = &T> {
         self.iter().map(|(_, value)| value)
     }

@@ -59,16 +59,17 @@ impl State {
         Some(true)
     }
 
-    /// Its request is gone: the op keeps `buffer` until it is done. A receive that has no message yet is cancelled.
+    /// Its request is gone: the op keeps `buffer` until it is done. A receive is cancelled, and gives back what
+    /// it has taken.
     pub fn disown(&mut self, id: OpId, buffer: Box<dyn Send>) {
         self.set_waker(id, None);
         let op = &mut self.ops[id];
         (op.orphan, op.rare().keep) = (true, Some(buffer));
         match op.role {
+            _ if op.has_taken() => self.give_back(id),
             _ if op.phase == Phase::Done => self.bury(id),
             _ if op.ticket().is_some() => {}
             Role::Recv | Role::Claim | Role::Accept => self.cancel(id),
-            // A read that went on would take bytes from the middle of the stream, and keep its connection.
             Role::Read { .. } | Role::Region => self.fail(id, Error::Cancelled),
             _ => {}
         }

@@ -62,9 +62,25 @@ impl Credits {
         self.freed += i64::from(cost);
     }
 
+    /// A message that had been freed is held again.
+    pub fn hold(&mut self, cost: u32) {
+        self.freed -= i64::from(cost);
+    }
+
+    /// The cost of the messages that are held.
+    pub fn held(&self) -> usize {
+        (self.window - self.theirs - self.freed) as usize
+    }
+
     #[inline]
     pub fn is_grant_due(&self) -> bool {
         self.freed >= self.window / 4 || (self.theirs <= 0 && self.freed > 0)
+    }
+
+    /// Whether the peer has used up its credit.
+    #[inline]
+    pub fn is_spent(&self) -> bool {
+        self.theirs <= 0
     }
 
     pub fn grant(&mut self) -> u32 {

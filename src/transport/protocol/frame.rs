@@ -38,6 +38,8 @@ pub(crate) mod flag {
     pub const LEADS: u8 = 16;
     /// It is `LATE` for more than the work on the sender's stream.
     pub const FOLLOWS: u8 = 32;
+    /// It takes no credit, and is only for the `Want` whose reader is in `at`.
+    pub const WANTED: u8 = 64;
 }
 
 /// An enum that is one byte on the wire. Its order is part of the protocol.
@@ -95,8 +97,21 @@ codes! {
 }
 
 codes! {
+    /// What a side has said of its part in a connection.
+    Leave {
+        Staying,
+        /// Its user holds neither an endpoint nor a request of it, yet messages wait to be taken.
+        Abandoned,
+        /// Its user has called `close`, and takes no more messages that have to be fetched.
+        Closing,
+        /// The connection that is paired with this one has ended, and no more messages come on this one either.
+        Done,
+    }
+}
+
+codes! {
     /// How a request ended at the other side. The first four are successes.
-    Status { Eager, ZeroCopy, Bounced, Staged, Aborted, Declined, Strict, OutOfBounds, NoRight, UnknownKey, Misaligned }
+    Status { Eager, ZeroCopy, Bounced, Staged, Aborted, Declined, Strict, OutOfBounds, NoRight, UnknownKey, Misaligned, Closed }
 }
 
 impl Status {
@@ -107,6 +122,7 @@ impl Status {
             Ok(Protocol::DeviceBounce) => Self::Bounced,
             Ok(Protocol::HostStaging) => Self::Staged,
             Err(Error::Declined) => Self::Declined,
+            Err(Error::Closed) => Self::Closed,
             Err(Error::SlowPath { .. }) => Self::Strict,
             Err(Error::Refused(Refusal::OutOfBounds)) => Self::OutOfBounds,
             Err(Error::Refused(Refusal::NoRight)) => Self::NoRight,
@@ -125,6 +141,7 @@ impl Status {
             Self::Staged => Ok(Protocol::HostStaging),
             Self::Aborted => Err(Error::Aborted),
             Self::Declined => Err(Error::Declined),
+            Self::Closed => Err(Error::Closed),
             Self::Strict => {
                 Err(Error::SlowPath { reason: "the peer is strict; its own request says why".into() })
             }
@@ -217,12 +234,20 @@ frames! {
     17 Probe { device: u16, export: u64, offset: u64 }
     18 Release { export: u64 }
     19 Released { export: u64 }
+    /// Credit for messages.
     20 Credit { bytes: u32 }
     /// Asks for a `Finish` once every earlier frame is handled.
     21 Flush { op: u64 }
     22 Close { graceful: u8 }
     /// Part of what was fetched waits in the link, which moves it straight to where the receiver says.
     23 Bulk { why: u8, len: u32, reader: u64, at: u64 }
+    24 Leaving { leave: u8 }
+    /// A receive that waits while the sender has no credit. It holds until the next `Credit`.
+    25 Want { channel: u8, tag: u64, mask: u64, reader: u64 }
+    /// Whether the last `WANTED` offer found its receive. If not, it counts as never sent.
+    26 Verdict { taken: u8 }
+    /// Credit for puts, gets and atomics.
+    27 AccessCredit { bytes: u32 }
 }
 
 impl Eager {
@@ -239,8 +264,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_frames_of_version_1_are_unchanged() {
-        assert!(SCHEMA.starts_with(include_str!("frames-v1.txt")), "{SCHEMA}");
+    fn the_frames_of_version_2_are_unchanged() {
+        assert_eq!(SCHEMA, include_str!("frames-v2.txt"));
         let finish = Finish { status: Status::Misaligned as u8, op: 0x0102, value: 3 };
         assert_eq!(finish.wire().as_bytes(), [9, 10, 2, 1, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0]);
         assert_eq!((Channel::Reply as u8, Mode::Stage as u8, Revoked::Region as u8), (4, 3, 2));

@@ -22,6 +22,13 @@ impl TagFilter {
     }
 }
 
+impl TagFilter {
+    /// The tag and the mask.
+    pub(crate) fn parts(self) -> (u64, u64) {
+        (self.tag, self.mask)
+    }
+}
+
 impl From<u64> for TagFilter {
     #[inline]
     fn from(tag: u64) -> Self {
@@ -70,6 +77,14 @@ impl Wanted {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+struct Arrived<M> {
+    tag: u64,
+    from: Source,
+    order: u64,
+    message: M,
+}
+
 /// The receives that share a mask, and either all name a sender or none does.
 struct Class {
     mask: u64,
@@ -87,8 +102,8 @@ pub(crate) struct Matcher<R, M> {
     /// None is empty, unless it is the only one.
     classes: Vec<Class>,
     serial: u64,
-    by_tag: Queues<u64, (u64, Source, M)>,
-    by_arrival: Queues<(), (u64, Source, M)>,
+    by_tag: Queues<u64, Arrived<M>>,
+    by_arrival: Queues<(), Arrived<M>>,
 }
 
 impl<R, M> Default for Matcher<R, M> {
@@ -192,9 +207,22 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
         firsts.min_by_key(|&(serial, _)| serial).map(|(_, receive)| receive)
     }
 
-    pub fn queue(&mut self, tag: u64, from: Source, message: M) -> QueuedAt {
-        let entry = (tag, from, message);
-        QueuedAt(self.by_tag.push(tag, entry), self.by_arrival.push((), entry))
+    /// The receives that could take a message from this source, oldest first.
+    pub fn receives_of(&self, from: Source) -> impl Iterator<Item = (R, TagFilter)> {
+        let line = self.line.iter().map(|&receive| (self.line_wants, (0, receive)));
+        let mut all: Vec<_> = line
+            .chain(self.posted.entries())
+            .filter(|(wants, _)| [from, ANYONE].contains(&wants.from))
+            .collect();
+        all.sort_by_key(|&(_, (serial, _))| serial);
+        all.into_iter().map(|(Wanted { tag, mask, .. }, (_, receive))| (receive, TagFilter { tag, mask }))
+    }
+
+    /// `order` counts arrivals, so a message that a receive has given back takes its old place.
+    pub fn queue(&mut self, tag: u64, from: Source, order: u64, message: M) -> QueuedAt {
+        let (entry, later) =
+            (Arrived { tag, from, order, message }, |other: &Arrived<M>| other.order > order);
+        QueuedAt(self.by_tag.insert(tag, entry, later), self.by_arrival.insert((), entry, later))
     }
 
     pub fn unqueue(&mut self, at: QueuedAt) {
@@ -210,14 +238,14 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
 
     #[inline(never)]
     fn find_message(&self, filter: TagFilter, from: Option<Source>) -> Option<M> {
-        let fits = |&(tag, sender, _): &(u64, Source, M)| {
+        let fits = |&Arrived { tag, from: sender, .. }: &Arrived<M>| {
             tag & filter.mask == filter.tag && from.is_none_or(|from| from == sender)
         };
         let found = match filter.mask {
             u64::MAX => self.by_tag.iter(filter.tag).find(fits),
             _ => self.by_arrival.iter(()).find(fits),
         };
-        found.map(|(.., message)| message)
+        found.map(|found| found.message)
     }
 }
 
@@ -253,7 +281,12 @@ mod tests {
                     prop_assert_eq!(matcher.receive_for(tag, sender), expected.map(|at| posted[at].0));
                     match expected {
                         Some(at) => matcher.unpost(posted[at].3, posted.remove(at).0),
-                        None => queued.push((id, tag, sender, matcher.queue(tag, sender, id))),
+                        None => {
+                            // Some come back after later ones.
+                            let order = if action == 2 { 1000 + id } else { 1000 - id };
+                            let at = matcher.queue(tag, sender, order as u64, order);
+                            queued.insert(queued.partition_point(|m| m.0 < order), (order, tag, sender, at));
+                        }
                     }
                 } else if !posted.is_empty() {
                     let (receive, .., at) = posted.remove(id % posted.len());

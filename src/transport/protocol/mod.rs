@@ -14,7 +14,7 @@ pub(crate) use matching::{Matcher, PostedAt, QueuedAt, Source};
 pub(crate) use route::{Case, Reach, Route, Why};
 
 /// The version of the frames and of the handshake.
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 
 /// The rule that a peer broke.
 pub(crate) type Violation = &'static str;

@@ -109,6 +109,23 @@ impl<K: Copy + Default + Eq + Hash, V: Copy + Default> Queues<K, V> {
         NodeId(index)
     }
 
+    /// Adds an entry ahead of those that are `later`, which are the last of their queue.
+    pub fn insert(&mut self, key: K, value: V, later: impl Fn(&V) -> bool) -> NodeId {
+        let NodeId(index) = self.push(key, value);
+        let Node { previous: last, next: head, .. } = *self.node(index);
+        if last != head && later(&self.nodes[last as usize].value) {
+            let mut next = self.node(head).next;
+            while !later(&self.nodes[next as usize].value) {
+                next = self.node(next).next;
+            }
+            (self.node(last).next, self.node(head).previous) = (head, last);
+            let previous = std::mem::replace(&mut self.node(next).previous, index);
+            (self.node(index).previous, self.node(index).next) = (previous, next);
+            self.node(previous).next = index;
+        }
+        NodeId(index)
+    }
+
     #[inline(always)]
     pub fn iter(&self, key: K) -> impl Iterator<Item = V> {
         let head = if self.is_near(&key) { Some(self.near) } else { self.far_head(key) };
@@ -117,6 +134,14 @@ impl<K: Copy + Default + Eq + Hash, V: Copy + Default> Queues<K, V> {
             at = Some(self.nodes[at? as usize].next).filter(|&next| Some(next) != head);
             Some(self.nodes[at? as usize].value)
         })
+    }
+
+    /// Every entry, in no order between queues.
+    pub fn entries(&self) -> impl Iterator<Item = (K, V)> {
+        let near = self.nodes.get(self.near as usize).map(|head| head.key);
+        near.into_iter()
+            .chain(self.far.keys().copied())
+            .flat_map(|key| self.iter(key).map(move |value| (key, value)))
     }
 
     #[inline(always)]

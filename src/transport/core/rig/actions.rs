@@ -78,8 +78,7 @@ impl World {
             (37..45, Some(handle)) => self.write(handle),
             (45..53, Some(handle)) => {
                 let len = self.size();
-                // One that never fills would keep its bytes from the audit.
-                self.read(handle, len, self.faults && choice % 2 == 0);
+                self.read(handle, len, choice % 2 == 0);
             }
             (53..68, Some(handle)) => self.access(handle),
             (68..71, Some(handle)) => {
@@ -89,6 +88,7 @@ impl World {
                 });
             }
             (71..85, Some(handle)) if self.faults => self.disturb(handle),
+            (85..93, _) => self.lose_patience(),
             _ => {}
         }
     }

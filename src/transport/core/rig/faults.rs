@@ -5,7 +5,6 @@ use super::actions::Intent;
 use super::world::{Handle, Request, World};
 use crate::Error;
 use crate::transport::path::Carrier;
-use crate::transport::protocol::frame::Status;
 
 impl World {
     pub fn disturb(&mut self, Handle { node, conn, wire, .. }: Handle) {
@@ -14,12 +13,12 @@ impl World {
         let target =
             target.filter(|_| request.is_some_and(|index| self.requests[index].intent != Intent::Region));
         match (self.rng.u32(..100), request, target) {
-            (0..25, _, Some((node, op))) => self.nodes[node].call(|state| state.cancel(op)),
-            (25..55, _, Some((node, op))) => self.nodes[node].call(|state| state.fail(op, Error::Timeout)),
-            // The model could not tell what a dropped read takes.
-            (55..72, Some(index), Some(_)) if !matches!(self.requests[index].intent, Intent::Read { .. }) => {
-                self.drop_request(index)
+            (0..40, Some(index), Some(_)) => self.give_up(index),
+            (40..55, Some(index), Some((node, op))) => {
+                self.note_given_up(index);
+                self.nodes[node].call(|state| state.fail(op, Error::Timeout))
             }
+            (55..72, Some(index), Some(_)) => self.drop_request(index),
             (72..79, ..) => {
                 self.rng.choice(0..self.regions.len()).into_iter().for_each(|at| self.deregister(at))
             }
@@ -37,13 +36,51 @@ impl World {
         }
     }
 
+    /// Ends a receive as a `select!` or a timeout does, which is no fault and must lose nothing.
+    pub fn lose_patience(&mut self) {
+        let is_receive = |&index: &usize| {
+            matches!(self.requests[index].intent, Intent::Recv | Intent::Claim | Intent::Read { .. })
+        };
+        let receives: Vec<_> = (0..self.requests.len()).filter(is_receive).collect();
+        match self.rng.choice(receives) {
+            Some(index) if self.rng.bool() => self.drop_request(index),
+            Some(index) => self.give_up(index),
+            None => {}
+        }
+    }
+
+    fn give_up(&mut self, index: usize) {
+        let Request { node, op, .. } = self.requests[index];
+        self.note_given_up(index);
+        let by_timeout = self.rng.bool();
+        self.nodes[node].call(|state| if by_timeout { _ = state.time_out(op) } else { state.cancel(op) });
+    }
+
+    /// What it gives back may now come after what later receives have taken.
+    fn note_given_up(&mut self, index: usize) {
+        let Request { number, intent, node, op, .. } = self.requests[index];
+        if self.nodes[node].state.ops[op].has_taken() {
+            self.ledger.returns.push(number + 1..=self.posted);
+            if let Intent::Read { flow } = intent {
+                let is_later = |other: &Request| other.intent == intent && other.number > number;
+                let flow = &mut self.ledger.flows[flow];
+                flow.is_shuffled |= flow.reads.iter().any(|&(later, _)| later > number)
+                    || self
+                        .requests
+                        .iter()
+                        .any(|other| is_later(other) && self.nodes[node].state.ops[other.op].has_taken());
+            }
+        }
+    }
+
     /// As `Request`'s `drop`.
     pub fn drop_request(&mut self, index: usize) {
+        self.note_given_up(index);
         let Request { node, op, lease, .. } = self.requests.swap_remove(index);
-        self.nodes[node].call(|state| match state.collect(op) {
-            None | Some(Collected::Held(_)) => state.disown(op, Box::new(lease)),
-            Some(Collected::Done(outcome)) => state.discard(outcome.message, Status::Declined),
-            Some(Collected::Failed(_)) => {}
+        self.nodes[node].call(|state| {
+            if matches!(state.collect_unless_taken(op), None | Some(Collected::Held(_))) {
+                state.disown(op, Box::new(lease));
+            }
         });
     }
 

@@ -1,5 +1,7 @@
 //! The model: what was sent, and what each success must therefore have brought.
 
+use std::ops::RangeInclusive;
+
 use hashbrown::{HashMap, HashSet};
 
 use super::super::Outcome;
@@ -29,12 +31,16 @@ pub(super) struct Flow {
     pub written: usize,
     /// What each read that succeeded gave, by its number.
     pub reads: Vec<(usize, Vec<u8>)>,
+    /// A read gave its bytes back after a later one had taken some.
+    pub is_shuffled: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Ledger {
     pub messages: Vec<Sent>,
     pub flows: Vec<Flow>,
+    /// For each receive that gave something back, the later requests that had been posted by then.
+    pub returns: Vec<RangeInclusive<usize>>,
     /// Each atomic adds one, so no two of a region see the same value.
     counts: HashSet<(usize, u64)>,
 }
@@ -66,17 +72,23 @@ impl Ledger {
         for (name, sent) in self.messages.iter().enumerate() {
             assert!(!lossless || !sent.succeeded || sent.taken_by.is_some(), "message {name} was lost");
             if let (Some(line), Some(request)) = (sent.line, sent.taken_by) {
-                assert!(last_taker.insert(line, request) < Some(request), "message {name} overtook another");
+                let in_order = last_taker.insert(line, request) < Some(request);
+                let is_excused = self.returns.iter().any(|later| later.contains(&request));
+                assert!(in_order || is_excused, "message {name} overtook another");
             }
         }
         for (name, flow) in self.flows.iter_mut().enumerate() {
             flow.reads.sort_by_key(|&(request, _)| request);
             let mut at = 0;
             for (request, bytes) in &flow.reads {
-                assert!(bytes == pattern(name, at, bytes.len()), "read {request} has wrong bytes after {at}");
+                let is_right = flow.is_shuffled || bytes == pattern(name, at, bytes.len());
+                assert!(is_right, "read {request} has wrong bytes after {at}");
                 at += bytes.len();
             }
             assert!(!lossless || at == flow.written, "{at} of {} bytes were read", flow.written);
+            let sum = |bytes: &[u8]| bytes.iter().map(|&byte| u64::from(byte)).sum::<u64>();
+            let read: u64 = flow.reads.iter().map(|(_, bytes)| sum(bytes)).sum();
+            assert!(!lossless || read == sum(pattern(name, 0, at)), "other bytes were read than written");
         }
     }
 }

@@ -88,6 +88,8 @@ impl Node {
             ("retries", state.retries.len()),
             ("quarantine", state.quarantine.len()),
             ("overdue", state.overdue.len()),
+            ("full", state.full.len()),
+            ("dialling", state.dialling.len()),
             ("awaited", state.awaited),
         ];
         sizes.into_iter().filter(|&(_, size)| size > 0).collect()

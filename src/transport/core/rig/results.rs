@@ -25,7 +25,9 @@ impl World {
             match collected {
                 Collected::Done(outcome) => self.succeeded(request, outcome),
                 Collected::Failed(error) => {
-                    let expected = self.faults || matches!(*error, Error::TooShort { .. });
+                    let expected = self.faults
+                        || (request.intent.may_wait()
+                            && matches!(*error, Error::TooShort { .. } | Error::Cancelled | Error::Timeout));
                     assert!(
                         expected && !matches!(*error, Error::Protocol { .. }),
                         "{:?}: {error}",

@@ -63,6 +63,10 @@ impl Victim {
                 state.deregister(REGION);
                 None
             }
+            13 => {
+                state.time_out(earlier?);
+                None
+            }
             _ => {
                 state.fail(earlier?, Error::Timeout);
                 None

@@ -45,7 +45,7 @@ fn gpu_transfers_keep_to_the_model_under_seeded_faults() {
 
 /// A frame of some kind, whose fields have values that the worker's requests and buffers make likely to matter.
 fn plausible_frame(rng: &mut Rng) -> Vec<u8> {
-    let kinds: Vec<_> = include_str!("../../protocol/frames-v1.txt").lines().collect();
+    let kinds: Vec<_> = include_str!("../../protocol/frames-v2.txt").lines().collect();
     let mut words = rng.choice(kinds).unwrap().split(' ');
     let mut frame = vec![words.next().unwrap().parse().unwrap()];
     for (name, width) in words.filter_map(|field| field.split_once(":u")) {

@@ -142,7 +142,10 @@ impl World {
                 wire.carry(self.rng.usize(..2), self.rng.usize(..4));
             }
             pass(Duration::from_millis(self.rng.u64(..5)));
-            self.collect();
+            // A result that is not looked at can still be dropped.
+            if self.rng.bool() {
+                self.collect();
+            }
         }
         self.take_everything();
         let stuck: Vec<_> =
@@ -187,6 +190,13 @@ impl World {
         while let Some(handle) = self.incoming.pop() {
             self.reply_to(handle);
         }
+        // One that never fills would keep its bytes from the audit.
+        self.settle();
+        while let Some(index) =
+            self.requests.iter().position(|request| matches!(request.intent, Intent::Read { .. }))
+        {
+            self.drop_request(index);
+        }
         loop {
             self.settle();
             let posted = self.posted;
@@ -229,11 +239,11 @@ impl World {
         for (index, node) in self.nodes.iter_mut().enumerate().filter(|(index, _)| !self.dead.contains(index))
         {
             // What a peer wrote is kept for an endpoint that may yet be opened to it.
-            let state = &mut node.state;
+            let state = &node.state;
             let unread: Vec<_> = state.streams.keys().copied().filter(|&key| state.has_unread(key)).collect();
-            unread.into_iter().for_each(|key| state.forget_stream(key));
+            node.call(|state| unread.into_iter().for_each(|key| state.forget_stream(key)));
             if self.dropped.contains(&index) {
-                assert!(state.is_finished(), "a dropped worker lingers");
+                assert!(node.state.is_finished(), "a dropped worker lingers");
             } else {
                 assert_eq!(node.leftovers(), [], "worker {index}; {waiting}");
             }

@@ -209,7 +209,7 @@ impl Lifeline {
 }
 
 #[test]
-fn the_records_of_version_1_are_unchanged() {
+fn the_records_of_version_2_are_unchanged() {
     let address = crate::Context::host().unwrap().worker().unwrap().shared().address.clone();
     let contact =
         Contact { pass: Pass { line: 3, secret: 4 }, takes_gpu_memory: true, ucx_address: b"ucx".into() };
@@ -220,7 +220,7 @@ fn the_records_of_version_1_are_unchanged() {
     io::Read::read_to_end(&mut theirs, &mut written).unwrap();
     let (numbers, pass) = ([1u64, 2], [3u64, 4, 0]);
     let expected: [&[u8]; 8] =
-        [&[5], &len(&body), &[1, 0], numbers.as_bytes(), &len(&bytes), &bytes, pass.as_bytes(), b"\x01ucx"];
+        [&[5], &len(&body), &[2, 0], numbers.as_bytes(), &len(&bytes), &bytes, pass.as_bytes(), b"\x01ucx"];
     assert_eq!(written, expected.concat());
     assert_eq!(Call::from_packet(&written).unwrap().contact, contact);
     assert!((0..body.len() - 2).all(|len| Call::decode(&body[..len]).is_none()));

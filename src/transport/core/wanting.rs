@@ -1,0 +1,123 @@
+//! Naming the receives that wait to a sender which has no credit, so that their messages get past a full window.
+//!
+//! The sender answers with the earliest of its `stalled` sends that fits. It is taken if the named receive is still the
+//! earliest that fits it, which is the match that a window without limit would have made.
+
+use std::time::{Duration, Instant};
+
+use super::{ConnId, OpId, State, StreamKey, clock, unwire, wire};
+use crate::Error;
+use crate::transport::protocol::frame::{Channel, Credit, Offer, Verdict, Want};
+use crate::transport::protocol::{Source, TagFilter};
+
+/// A window is often full for a moment. Naming the receives each time would slow a receiver that merely lags.
+const FULL_FOR: Duration = Duration::from_millis(1);
+/// What a sender keeps at most. Half as many receives are named at a time, and the rest once those are served.
+pub(super) const MAX_WANTS: usize = 1 << 18;
+
+#[derive(Default)]
+pub(super) struct Wanting {
+    full_since: Option<Instant>,
+    /// How many more receives may come and go before the list is sent afresh. `None` if the sender has no valid list.
+    changes_left: Option<usize>,
+}
+
+impl State {
+    /// Grants the credit that is due, and if the peer is still left without any, names the receives that wait.
+    pub(super) fn service_window(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id];
+        // A peer that does not read is told nothing more.
+        if !conn.overflow.is_empty() || conn.ended.is_some() {
+            return;
+        }
+        if conn.credits.is_grant_due() {
+            let bytes = conn.credits.grant();
+            self.withdraw_wants(id);
+            self.conns[id].wanting.full_since = None;
+            self.send(id, Credit { bytes });
+        }
+        let conn = &mut self.conns[id];
+        if conn.credits.is_spent() && conn.wanting.changes_left.is_none() {
+            if clock::now() - *conn.wanting.full_since.get_or_insert_with(clock::now) < FULL_FOR {
+                conn.stalled = true;
+            } else {
+                self.name_receives(id);
+            }
+        }
+    }
+
+    pub(super) fn withdraw_wants(&mut self, id: ConnId) {
+        if self.conns[id].wanting.changes_left.take().is_some() {
+            self.full.retain(|&full| full != id);
+        }
+    }
+
+    #[cold]
+    fn name_receives(&mut self, id: ConnId) {
+        let conn = &self.conns[id];
+        let read =
+            self.starving_read((conn.peer, conn.channel)).map(|read| (Channel::Stream, (read, 0.into())));
+        let tags = self.tags.receives_of(conn.source).map(|receive| (Channel::Tag, receive));
+        let active = self.active.receives_of(conn.source).map(|receive| (Channel::Active, receive));
+        let all: Vec<_> =
+            read.into_iter().chain(active.take(MAX_WANTS / 4)).chain(tags).take(MAX_WANTS / 2).collect();
+        // It makes the sender forget the last list.
+        self.send(id, Credit { bytes: 0 });
+        self.conns[id].wanting.changes_left = Some(all.len().max(4096));
+        self.full.push(id);
+        all.into_iter().for_each(|(channel, (reader, filter))| self.send_want(id, channel, filter, reader));
+    }
+
+    fn send_want(&mut self, id: ConnId, channel: Channel, filter: TagFilter, reader: OpId) {
+        let (tag, mask) = filter.parts();
+        self.send(id, Want { channel: channel as u8, tag, mask, reader: wire(reader) });
+    }
+
+    /// Counts a change to the list, and says whether that is still valid.
+    fn count_change(&mut self, id: ConnId) -> bool {
+        let conn = &mut self.conns[id];
+        match &mut conn.wanting.changes_left {
+            Some(left @ 1..) if conn.overflow.is_empty() => *left -= 1,
+            _ => self.withdraw_wants(id),
+        }
+        self.conns[id].wanting.changes_left.is_some()
+    }
+
+    /// Names a receive that has just begun to wait to the senders that have a list.
+    #[cold]
+    pub(super) fn want(&mut self, channel: Channel, filter: TagFilter, from: Option<Source>, reader: OpId) {
+        for id in self.full.clone() {
+            if from.is_none_or(|from| from == self.conns[id].source) && self.count_change(id) {
+                self.send_want(id, channel, filter, reader);
+            }
+        }
+    }
+
+    /// Answers a `WANTED` offer, and says whether it is taken.
+    #[cold]
+    pub(super) fn judge_offer(
+        &mut self,
+        id: ConnId,
+        channel: Channel,
+        &Offer { tag, len, at, .. }: &Offer,
+    ) -> bool {
+        let (named, conn): (OpId, _) = (unwire(at), &self.conns[id]);
+        let (key, source): (StreamKey, _) = ((conn.peer, conn.channel), conn.source);
+        let mut taken = Some(named)
+            == match channel {
+                Channel::Tag | Channel::Active => self.matcher(channel).receive_for(tag, source),
+                Channel::Stream => self.starving_read(key),
+                Channel::Put | Channel::Reply => None,
+            };
+        if taken && channel == Channel::Tag && len > self.ops[named].span.len as u64 {
+            // The message stays with its sender, as it would stay in the queue.
+            self.fail(named, Error::TooShort { needed: len as usize, capacity: self.ops[named].span.len });
+            taken = false;
+        }
+        self.send(id, Verdict { taken: taken.into() });
+        if !taken || !self.count_change(id) {
+            self.withdraw_wants(id);
+        }
+        taken
+    }
+}
