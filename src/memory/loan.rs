@@ -37,7 +37,8 @@ impl Lender {
 /// Runs `work` with a [`Scope`] that lends slices and views to requests.
 ///
 /// When `work` returns or panics, requests that still use a loan are cancelled, and this waits until nothing can
-/// touch the memory. So it is safe to drop or forget them. Wait for those that matter inside the scope.
+/// touch the memory. So it is safe to drop or forget them. Wait for those that matter inside the scope. A dropped
+/// receive whose data is still moving gets up to 80 ms to keep that for the next, after which its sender fails.
 ///
 /// ```
 /// # let worker = gpulane::Context::host()?.worker()?;

@@ -18,6 +18,9 @@ use crate::{Error, Result, process};
 /// It is a handle: clones are the same endpoint, and any number of threads may use it at once. When the last is
 /// dropped, the connection ends as soon as its requests have. If the peer dies, every request fails.
 ///
+/// When two workers each [`connect`](Worker::connect) to the other's address, their first endpoints form a *pair*, and so
+/// do their second. Each receives what the other sends, and sees it close, as the two ends of an accepted connection do.
+///
 /// ```
 /// # let context = gpulane::Context::host()?;
 /// # let (worker, other) = (context.worker()?, context.worker()?);
@@ -91,7 +94,7 @@ impl Endpoint {
         self.read_state(State::fallback).ok()?
     }
 
-    /// Fails with the reason if the connection has ended.
+    /// Fails with the reason if the connection has ended, or if the peer has closed or dropped its endpoint.
     pub fn status(&self) -> Result<()> {
         self.worker().progress();
         self.read_state(State::conn_error)?.map_or(Ok(()), Err)
@@ -118,6 +121,8 @@ impl Endpoint {
     /// Sends a tagged message.
     ///
     /// A small host message completes once it is on its way. Any other completes when the peer has received it.
+    ///
+    /// Not cancel-safe: a dropped request still sends the whole message, so sending it again delivers it twice.
     #[inline(always)]
     pub fn send<B: SendBuffer>(&self, tag: u64, buffer: B) -> Request<B> {
         let Some(data) = buffer.plain_source().filter(|_| !process::is_fork()) else {
@@ -131,13 +136,13 @@ impl Endpoint {
     }
 
     /// As [`Worker::recv`], for messages of this connection only, or of the one that is paired with it. It fails if
-    /// the peer is lost, or has closed or dropped its endpoint.
+    /// the peer is lost, or has closed or dropped its endpoint. It is cancel-safe.
     #[inline(always)]
     pub fn recv<B: RecvBuffer>(&self, tag: impl Into<TagFilter>, buffer: B) -> RecvRequest<B> {
         self.worker().recv_from(tag.into(), buffer, Some(self.conn()))
     }
 
-    /// As [`Worker::probe`], for messages of this endpoint's peer only.
+    /// As [`Worker::probe`], for the messages that [`recv`](Self::recv) can take.
     pub fn probe(&self, tag: impl Into<TagFilter>) -> Option<Received> {
         self.worker().progress();
         self.read_state(|state, conn| state.probe(tag.into(), Some(conn))).ok()?.map(Received)
@@ -146,6 +151,8 @@ impl Endpoint {
     /// Sends an active message. The peer reads the header, then chooses where the payload goes; `()` is no payload.
     ///
     /// The header has at most [`ActiveMessage::MAX_HEADER`](crate::ActiveMessage::MAX_HEADER) bytes.
+    ///
+    /// Not cancel-safe: a dropped request still sends the whole message.
     pub fn send_am<B: SendBuffer>(&self, id: u64, header: &[u8], payload: B) -> Request<B> {
         match Error::check_limit("bytes in a header", header.len(), MAX_HEADER) {
             Ok(()) => self.post_message(Channel::Active, id, header, payload),
@@ -153,7 +160,8 @@ impl Endpoint {
         }
     }
 
-    /// As [`Worker::recv_am`], for messages of this endpoint's peer only. It fails if the peer is lost.
+    /// As [`Worker::recv_am`], for the messages of this connection or pair. It fails as [`recv`](Self::recv) does, and is
+    /// cancel-safe.
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), crate::ActiveMessage> {
         let (filter, from) = (id.into(), Some(self.conn()));
         let start = |state: &mut State, _| Ok(Some(state.post_recv(Op::bare(Role::Claim), filter, from)));
@@ -161,18 +169,24 @@ impl Endpoint {
     }
 
     /// Appends to the byte stream that the peer's endpoint reads.
+    ///
+    /// Not cancel-safe: a dropped request still writes all its bytes, in order.
     pub fn write<B: SendBuffer>(&self, buffer: B) -> Request<B> {
         self.post_message(Channel::Stream, 0, &[], buffer)
     }
 
     /// Reads some of the peer's byte stream, and gives the count. It is 0 once the peer has closed its endpoint.
+    ///
+    /// Cancel-safe: the bytes of a dropped request go to the next read.
     pub fn read<B: RecvBuffer>(&self, buffer: B) -> Request<B, (B, usize)> {
         let finish = |buffer, outcome: super::core::Outcome, _: &Worker| (buffer, outcome.len);
         self.worker()
             .post(buffer, B::sink, finish, |state, sink| Ok(Some(state.post_read(self.conn(), sink, false))))
     }
 
-    /// Fills the buffer from the peer's byte stream. If it fails after taking some bytes, later reads fail too.
+    /// Fills the buffer from the peer's byte stream. It fails with [`Error::Closed`] if that ends first.
+    ///
+    /// Cancel-safe: if the request is dropped, cancelled or times out, the bytes that it has taken go to the next read.
     pub fn read_exact<B: RecvBuffer>(&self, buffer: B) -> Request<B> {
         self.worker().post(buffer, B::sink, give_back, |state, sink| {
             Ok(Some(state.post_read(self.conn(), sink, true)))
@@ -190,14 +204,18 @@ impl Endpoint {
     }
 
     /// A [`fence`](Self::fence) that completes once, besides, every earlier message has reached the peer's worker.
+    ///
+    /// Cancel-safe: a dropped request still acts as a fence.
     pub fn flush(&self) -> Request<()> {
         self.post_bare(|state, conn| state.post(conn, Op::bare(Role::Flush)).map(Some))
     }
 
     /// Ends the connection once every earlier send, put, get and atomic is complete and has reached the peer.
     ///
-    /// Receives and reads on this endpoint that still wait fail with [`Error::Closed`], as do later operations. If the
-    /// request is cancelled or times out, the connection is aborted.
+    /// Receives and reads on this endpoint that still wait fail with [`Error::Closed`], as do later operations. So do the
+    /// peer's sends that still wait for a receive here, which lets both sides close at once.
+    ///
+    /// Cancel-safe: a dropped request goes on closing. [`Request::cancel`] and a timeout abort the connection instead.
     pub fn close(&self) -> Request<()> {
         self.post_bare(State::post_close)
     }

@@ -246,7 +246,7 @@ fn post(
 
 /// The transfers of a committed [`StreamGroup`]. It is a future, and gives what its receives got, in their order.
 ///
-/// If it is dropped the transfers go on, and a failure is only logged.
+/// Not cancel-safe: if it is dropped the transfers go on, receives included, and a failure is only logged.
 #[derive(Debug, Default)]
 #[must_use = "only this tells whether the stream's later work saw valid data"]
 pub struct Committed {

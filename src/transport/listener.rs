@@ -103,6 +103,8 @@ impl Listener {
     }
 
     /// Waits for the next peer that connects. It fails with [`Error::Closed`] if the listener is dropped first.
+    ///
+    /// Cancel-safe: the connection of a dropped request goes to the next `accept`.
     pub fn accept(&self) -> Request<(), Endpoint> {
         let finish = |(), outcome: Outcome, worker: &Worker| {
             Endpoint::on(worker, outcome.conn, true)

@@ -105,6 +105,8 @@ impl ActiveMessage {
     }
 
     /// Moves the payload into `buffer`. If that is too short, the message is declined.
+    ///
+    /// Not cancel-safe: this uses up the message, so its payload goes with a dropped request. Poll it by `&mut` instead.
     pub fn receive<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
         self.worker.post(buffer, B::sink, Received::with, |state, sink| {
             Ok(self.message.take().map(|message| state.post_payload(Op::new(Role::Recv, sink), message)))

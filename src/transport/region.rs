@@ -108,6 +108,8 @@ impl Worker {
     /// CUDA leaves it undefined to free memory that another process has mapped. gpulane's own buffers wait for that by
     /// themselves. Call this before freeing other memory that went zero copy, or drop the request to free the buffer
     /// afterwards. It waits for a peer that is stopped, and for the kernels of one that is busy.
+    ///
+    /// Cancel-safe: a dropped request goes on, and keeps the buffer until it ends.
     pub fn unmap<B: SendBuffer>(&self, buffer: B) -> Request<B> {
         self.post(buffer, B::source_exclusive, give_back, |state, memory| Ok(Some(state.post_unmap(memory))))
     }
@@ -120,6 +122,8 @@ impl<B: RecvBuffer> Region<B> {
     }
 
     /// Revokes the key. The request gives the buffer back once the accesses in flight have ended.
+    ///
+    /// Cancel-safe: the key is revoked at once, and a dropped request frees the buffer in its place.
     pub fn deregister(self) -> Request<B> {
         self.request
     }

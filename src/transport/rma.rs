@@ -137,6 +137,8 @@ impl Endpoint {
     /// Writes `buffer` into the peer's region. When the request completes, the bytes are there.
     ///
     /// Puts, gets and atomics take effect in any order, unless a [`fence`](Self::fence) is between them.
+    ///
+    /// Not cancel-safe: a dropped request still writes.
     #[inline]
     pub fn put<B: SendBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
         let at = at.into();
@@ -148,6 +150,8 @@ impl Endpoint {
     /// A [`put`](Self::put), and once its bytes are in the region, a message with this `tag` and these bytes.
     ///
     /// The peer takes it with [`recv`](Worker::recv). If the put fails, no message is sent.
+    ///
+    /// Not cancel-safe: a dropped request still writes and notifies.
     pub fn put_notify<B: SendBuffer>(
         &self,
         buffer: B,
@@ -166,6 +170,8 @@ impl Endpoint {
     }
 
     /// Fills `buffer` from the peer's region.
+    ///
+    /// Cancel-safe: it changes nothing at the peer.
     #[inline]
     pub fn get<B: RecvBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
         let at = at.into();
@@ -178,6 +184,8 @@ impl Endpoint {
     ///
     /// The region's owner does it, on the CPU for host memory and on the GPU for GPU memory. So it is atomic with every
     /// other peer's, whatever their lanes, and with the atomics of the owner's own kernels.
+    ///
+    /// Not cancel-safe: a dropped request still takes effect, and the earlier value is lost.
     pub fn atomic<W: AtomicWord>(
         &self,
         key: &RemoteKey,

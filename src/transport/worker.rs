@@ -125,6 +125,9 @@ impl Worker {
     ///
     /// Messages of one endpoint match in the order that they were sent, and receives in the order that they were
     /// posted. If the buffer is too short, this fails with [`Error::TooShort`] and the message stays for the next.
+    ///
+    /// Cancel-safe: if the request is dropped, a message that it has begun or finished taking goes to the next receive,
+    /// ahead of later messages.
     #[inline]
     pub fn recv<B: RecvBuffer>(&self, tag: impl Into<TagFilter>, buffer: B) -> RecvRequest<B> {
         self.recv_from(tag.into(), buffer, None)
@@ -169,6 +172,8 @@ impl Worker {
     }
 
     /// Waits for the header of the next active message with a matching id, from any peer.
+    ///
+    /// Cancel-safe: the message of a dropped request goes to the next `recv_am`, ahead of later messages.
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), ActiveMessage> {
         let filter = id.into();
         self.post((), <()>::sink, ActiveMessage::claim, |state, _| {
