@@ -20,7 +20,6 @@ pub fn tests() -> Vec<Test> {
             an_abort_fails_both_sides_and_gives_back_their_buffers,
             a_close_that_times_out_aborts,
             a_write_that_was_cancelled_leaves_no_silent_gap,
-            a_read_that_was_dropped_leaves_no_silent_gap,
         ],
     );
     tests.extend(
@@ -104,15 +103,6 @@ fn a_write_that_was_cancelled_leaves_no_silent_gap(side: &Side) {
         assert_error!(gap.unwrap_err().error(), Error::Aborted);
     }
     side.barrier();
-}
-
-fn a_read_that_was_dropped_leaves_no_silent_gap(side: &Side) {
-    ended(side.peer.write(vec![1u8; 2])).unwrap();
-    side.barrier();
-    drop(side.peer.read_exact(vec![0u8; 3]));
-    side.barrier();
-    ended(side.peer.write(vec![2u8; 2])).unwrap();
-    assert_error!(error_of(side.peer.read(vec![0u8])), Error::Aborted);
 }
 
 fn every_order() {

@@ -142,6 +142,14 @@ pub fn warm_up(worker: &Worker) {
     ended(own.recv(0, Kind::CUDA.zeros(worker.context(), 8))).and(ended(sending)).unwrap();
 }
 
+/// Sends this process's warnings to a file, and returns what counts a text in them.
+pub fn warnings() -> impl Fn(&str) -> usize {
+    let path = gpulane_testkit::scratch().join(format!("log-{}", std::process::id()));
+    let log = std::sync::Arc::new(std::fs::File::create(&path).unwrap());
+    tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(log).init();
+    move |text| std::fs::read_to_string(&path).unwrap().matches(text).count()
+}
+
 pub fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }

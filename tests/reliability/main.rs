@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cancelling;
 mod closing;
 mod common;
 mod containers;
@@ -11,25 +12,30 @@ mod death;
 mod exhaustion;
 mod faults;
 mod kills;
+mod leaving;
 mod limits;
 mod refusals;
 mod soak;
 mod stopped;
 mod stranger;
+mod window;
 
 fn main() {
     let families = [
+        cancelling::tests(),
         closing::tests(),
         containers::tests(),
         death::tests(),
         exhaustion::tests(),
         faults::tests(),
         kills::tests(),
+        leaving::tests(),
         limits::tests(),
         refusals::tests(),
         soak::tests(),
         stopped::tests(),
         stranger::tests(),
+        window::tests(),
     ];
     gpulane_testkit::run(families.into_iter().flatten().collect::<Vec<_>>())
 }
