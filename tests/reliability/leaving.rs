@@ -16,10 +16,11 @@ const WINDOW: usize = 1 << 20;
 type Join = fn(&[Worker; 2]) -> [Endpoint; 2];
 
 pub fn tests() -> Vec<Test> {
-    let bodies: [(&str, fn(Join)); 6] = [
+    let bodies: [(&str, fn(Join)); 7] = [
         ("the_peer_sees_a_close", |join| the_peer_sees_the_end(join, |end| ended(end.close()).unwrap())),
         ("the_peer_sees_a_drop", |join| the_peer_sees_the_end(join, drop)),
         ("both_close_with_sends_that_nobody_takes", both_close),
+        ("a_close_reports_a_dropped_send_that_nobody_took", untaken_and_dropped),
         ("both_drop_and_everything_is_freed", both_drop),
         ("a_close_waits_for_a_peer_that_still_receives", slow_reader),
         ("a_dropped_close_goes_on", dropped_close),
@@ -90,6 +91,14 @@ fn both_close(join: Join) {
         assert_eq!(errors.is_empty(), len == 8);
         eventually("every buffer was freed", || Arc::strong_count(&data) == 1);
     }
+}
+
+fn untaken_and_dropped(join: Join) {
+    let workers = workers();
+    let [near, far] = join(&workers);
+    drop(near.send(1, pattern(LEN, 1)));
+    let closes = [near.close(), far.close()].map(|close| ended(close).map_err(Error::from));
+    assert!(matches!(closes, [Err(Error::Closed), Ok(())]), "{closes:?}");
 }
 
 fn both_drop(join: Join) {

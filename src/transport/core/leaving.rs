@@ -34,11 +34,13 @@ pub(super) struct Departure {
     pub peer_is_done: bool,
     /// Whether the connection is closing because the peer closed its pair, and not by our user's wish.
     pub follows_peer: bool,
+    /// Whether the peer has turned away a send whose request was dropped.
+    pub has_lost_send: bool,
 }
 
 impl Default for Departure {
     fn default() -> Self {
-        let (close, unheld_since, owes_done, peer_is_done, follows_peer) = Default::default();
+        let (close, unheld_since, owes_done, peer_is_done, follows_peer, has_lost_send) = Default::default();
         Self {
             ours: Leave::Staying,
             theirs: Leave::Staying,
@@ -47,6 +49,7 @@ impl Default for Departure {
             owes_done,
             peer_is_done,
             follows_peer,
+            has_lost_send,
         }
     }
 }
@@ -277,9 +280,13 @@ impl State {
         }
     }
 
+    /// Lets the close succeed, unless that would hide the failure of a request that was dropped.
     pub(super) fn finish_close(&mut self, id: ConnId) {
         let Conn { ops, departure, .. } = &self.conns[id];
-        if *ops == 1 && self.is_running(departure.close) {
+        let is_dropped = |op: &Op| op.conn == id && op.orphan && op.role != Role::Close;
+        let is_clean =
+            *ops == 1 || (departure.theirs == Leave::Closing && !self.ops.values().any(is_dropped));
+        if is_clean && !departure.has_lost_send && self.is_running(departure.close) {
             self.succeed(departure.close);
         }
     }

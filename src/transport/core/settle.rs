@@ -156,6 +156,8 @@ impl State {
         }
         if let Some(conn) = self.conns.get_mut(conn) {
             conn.counters.failures += 1;
+            conn.departure.has_lost_send |=
+                self.ops[id].orphan && status == Status::Closed && matches!(role, Role::Send { .. });
         }
         let op = &self.ops[id];
         if op.copies + op.holds > 1 {
