@@ -39,6 +39,7 @@ macro_rules! opaque_debug {
 
 mod cuda;
 mod cuda_ipc;
+mod descriptors;
 pub mod devices;
 mod error;
 mod memory;
