@@ -101,17 +101,21 @@ pub(crate) fn with_spare<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Whether another process of this user may be so near its limit that it refuses a connection.
+/// Whether another process of this user has used about half of its descriptors, and so may soon refuse a connection.
 pub(crate) fn may_be_short(pid: i32) -> bool {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: it only reads the limit into room for one.
-    if pid <= 0 || unsafe { libc::prlimit(pid, libc::RLIMIT_NOFILE, std::ptr::null(), &mut limit) } != 0 {
+    let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it only reads the limits into room for them.
+    if pid <= 0 || unsafe { libc::prlimit(pid, libc::RLIMIT_NOFILE, std::ptr::null(), &mut limits) } != 0 {
         return false;
     }
-    // The kernel doubles a process's table of descriptors as it fills, so its size bounds how many are open.
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    let table = status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok());
-    table.is_some_and(|table: libc::rlim_t| table * 2 >= limit.rlim_cur)
+    // From Linux 6.2 on, this directory's size is its number of entries. Before, the table's size bounds that.
+    let counted = std::fs::metadata(format!("/proc/{pid}/fd")).map(|folder| folder.len() as usize);
+    let open = counted.ok().filter(|&count| count > 0).or_else(|| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok())
+    });
+    let limit = limits.rlim_cur as usize;
+    open.is_some_and(|open| open + reserve(limit) >= limit / 2)
 }
 
 #[test]

@@ -65,6 +65,11 @@ pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
     defer(chore);
 }
 
+/// Whether any gate is closed.
+pub(crate) fn holds_a_stream() -> bool {
+    !BOARD.lock().gates.is_empty()
+}
+
 /// Waits a short while for the deferred chores, and says whether there were any.
 pub(crate) fn catch_up() -> bool {
     let (mut board, deadline) = (BOARD.lock(), Instant::now() + Duration::from_secs(1));

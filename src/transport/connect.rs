@@ -1,6 +1,7 @@
 //! Opening an endpoint to an address.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::address::Address;
 use super::config::deadline_after;
@@ -12,14 +13,17 @@ use super::lanes::{self, Hello, Link};
 use super::monitor;
 use super::path::{Carrier, Path};
 use super::worker::Worker;
-use crate::{Error, Result, process};
+use crate::{Error, Result, descriptors, process};
 
 impl Worker {
     /// An endpoint to the worker with this address, which need not call anything for it.
     ///
-    /// On one host it does not wait for the peer. Between hosts it waits, for at most the `connect_timeout`, until both
-    /// have proved their [`Key`](crate::Key). Two workers may each connect to the other: their first endpoints then
-    /// share a byte stream each way, as do their second, and so on.
+    /// On one host it does not wait for the peer, except for up to a second if that may refuse for lack of file
+    /// descriptors. A later refusal fails the endpoint's requests. Between hosts it waits, for at most the
+    /// `connect_timeout`, until both have proved their [`Key`](crate::Key), and as long again for the peer's answer.
+    ///
+    /// Two workers may each connect to the other: their first endpoints then share a byte stream each way, as do their
+    /// second, and so on.
     pub fn connect(&self, peer: &Address) -> Result<Endpoint> {
         self.dial(peer, 0, None)
     }
@@ -80,28 +84,44 @@ impl Worker {
 
     fn call(&self, peer: &Address, hello: &Hello, lifeline: Option<Lifeline>) -> Result<ConnId> {
         ucx::check_installed()?;
-        let lifeline = lifeline.map_or_else(|| self.seek_admission(peer), Ok)?;
-        let path = Arc::new(Path::new(&self.shared().home, peer.clone(), Carrier::Network));
-        self.shared().lock().call(lifeline, hello, path)
+        let shared = self.shared();
+        // A gate answers on a thread of its own, whatever its worker is doing.
+        let at_gate = |lifeline| (lifeline, shared.home.config.connect_timeout);
+        let (lifeline, patience) = match lifeline {
+            Some(lifeline) => at_gate(lifeline),
+            None if shared.home.config.key.is_some() && !peer.0.gates.is_empty() => {
+                at_gate(self.enter_gate(peer)?)
+            }
+            None => self.knock_for_ucx(peer)?,
+        };
+        let hub = shared.lock().hub()?;
+        let link = hub.call(lifeline, peer, hello, patience);
+        let path = Arc::new(Path::new(&shared.home, peer.clone(), Carrier::Network));
+        let mut state = shared.lock();
+        // The call may have given UCX work, even if it failed, after progress had stopped polling it.
+        state.hub()?;
+        Ok(state.add_conn(link?, path, hello.channel, Origin::Dialled))
     }
 
-    /// By the key if both sides have one, and otherwise as the same user of the same machine.
-    fn seek_admission(&self, peer: &Address) -> Result<Lifeline> {
+    /// As the same user of the same machine, for when one side has no key.
+    fn knock_for_ucx(&self, peer: &Address) -> Result<(Lifeline, Duration)> {
         let (home, no_gate) = (&self.shared().home, peer.0.gates.is_empty());
-        let config = &home.config;
-        if config.key.is_none() || no_gate {
-            return lanes::knock_for_ucx(peer, config).map_err(|error| match error {
-                Error::Unreachable { .. } if peer.0.host != home.machine.host || !no_gate => Error::Key {
-                    peer: peer.to_string(),
-                    reason: if no_gate {
-                        "it has none, and connections between hosts need one on both sides"
-                    } else {
-                        NO_KEY
-                    },
+        lanes::knock_for_ucx(peer, &home.config).map_err(|error| match error {
+            Error::Unreachable { .. } if peer.0.host != home.machine.host || !no_gate => Error::Key {
+                peer: peer.to_string(),
+                reason: if no_gate {
+                    "it has none, and connections between hosts need one on both sides"
+                } else {
+                    NO_KEY
                 },
-                error => error,
-            });
-        }
+            },
+            error => error,
+        })
+    }
+
+    fn enter_gate(&self, peer: &Address) -> Result<Lifeline> {
+        descriptors::check(lanes::CONNECTION_DESCRIPTORS, "connect")?;
+        let config = &self.shared().home.config;
         let (worker, deadline) = (Some(peer.worker()), deadline_after(config.connect_timeout));
         let caller = Caller { peer: peer.to_string(), worker, config: config.clone(), deadline };
         caller.enter_any(&peer.0.gates)?.lifeline.ok_or_else(|| peer.unreachable("it has no key"))

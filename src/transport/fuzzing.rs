@@ -38,7 +38,7 @@ pub fn feed_greeting(script: &[u8]) {
     }
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     theirs.write_all(script).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
-    let mut lifeline = Lifeline::new(ours);
+    let mut lifeline = Lifeline::new(super::close_on_fork::CloseOnFork::adopt(ours));
     if admit(&mut lifeline, config.key.as_ref(), 1, &CONTEXT.home.address(WorkerId(1)), deadline).is_ok() {
         while let Ok((_, body)) = lifeline.read_record(deadline) {
             Call::decode(&body);

@@ -1,21 +1,25 @@
 //! TCP ports that lead to a worker. Threads of their own answer there, so callers need not wait for its progress.
 
 use std::collections::VecDeque;
-use std::io::ErrorKind;
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::net::{self, SocketFlags};
 
 use super::address::{Address, MAX_GATES};
+use super::close_on_fork::CloseOnFork;
 use super::config::{deadline_after, variable};
 use super::handshake;
 use super::home::Home;
+use super::lanes::CONNECTION_DESCRIPTORS;
 use super::lanes::ucx::{Call, Lifeline, record};
+use super::refusals;
 use super::shared::Shared;
-use crate::{Error, Result, process};
+use crate::{Error, Result, descriptors, process};
 
 /// Handshakes at one gate. Further callers wait in the kernel's queue.
 const MAX_PENDING: usize = 128;
@@ -25,7 +29,7 @@ const BACKLOG: i32 = 4096;
 
 #[derive(Debug)]
 pub(super) struct Gate {
-    sockets: Arc<[TcpListener]>,
+    sockets: Arc<[CloseOnFork]>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -47,11 +51,11 @@ impl Gate {
     ) -> Result<Self> {
         let keeper =
             Arc::new(Keeper { worker: Arc::downgrade(worker), home: worker.home.clone(), address, token });
-        let sockets: Arc<[TcpListener]> = sockets.into();
+        let sockets: Arc<[_]> = sockets.into_iter().map(CloseOnFork::adopt).collect();
         let start = || {
             for socket in &*sockets {
-                socket.set_nonblocking(true)?;
-                rustix::net::listen(socket, BACKLOG)?;
+                rustix::io::ioctl_fionbio(socket, true)?;
+                net::listen(socket, BACKLOG)?;
             }
             let sockets = sockets.clone();
             Builder::new().name("gpulane-gate".into()).spawn(move || keeper.accept(&sockets))
@@ -102,46 +106,86 @@ fn choose(interfaces: &[(&str, IpAddr)], devices: &str) -> Vec<IpAddr> {
         .unwrap_or_default()
 }
 
+/// A handshake in progress. Its thread holds the only lasting reference.
+struct Pending {
+    socket: Arc<CloseOnFork>,
+    since: Instant,
+}
+
+/// The next caller, and its address for the log.
+fn accept(socket: &CloseOnFork) -> io::Result<(CloseOnFork, String)> {
+    let mut from = None;
+    let caller = CloseOnFork::open(|| {
+        let (caller, address) = net::acceptfrom_with(socket, SocketFlags::CLOEXEC)?;
+        from = address;
+        io::Result::Ok(caller)
+    })?;
+    let from = from.and_then(|address| SocketAddr::try_from(address).ok());
+    Ok((caller, from.map_or_else(|| "a caller".into(), |address| address.to_string())))
+}
+
 impl Keeper {
-    fn accept(self: Arc<Self>, sockets: &[TcpListener]) {
-        // A handshake's thread holds the only lasting reference to its socket.
-        let mut pending: VecDeque<(Weak<TcpStream>, Instant)> = VecDeque::new();
+    fn accept(self: Arc<Self>, sockets: &[CloseOnFork]) {
+        let mut pending: VecDeque<Weak<Pending>> = VecDeque::new();
         loop {
             let mut all: Vec<_> = sockets.iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
             let _ = rustix::event::poll(&mut all, None);
             if all.iter().any(|socket| socket.revents().contains(PollFlags::HUP)) {
                 return;
             }
-            pending.retain(|(caller, _)| caller.strong_count() > 0);
-            if pending.len() >= MAX_PENDING {
-                if let Some(slow) = pending.front().filter(|(_, since)| since.elapsed() > SLOW) {
-                    let _ = slow.0.upgrade().map(|caller| caller.shutdown(Shutdown::Both));
+            pending.retain(|handshake| handshake.strong_count() > 0);
+            let room = descriptors::check(CONNECTION_DESCRIPTORS, "take a connection");
+            // A handshake that ends may give its descriptor back, so a shortage is not final while there is one.
+            if pending.len() >= MAX_PENDING || (room.is_err() && !pending.is_empty()) {
+                let oldest = pending.front().and_then(Weak::upgrade);
+                if let Some(slow) = oldest.filter(|handshake| handshake.since.elapsed() > SLOW) {
+                    let _ = net::shutdown(&slow.socket, net::Shutdown::Both);
                 }
                 std::thread::sleep(Duration::from_micros(200));
                 continue;
             }
             for socket in sockets {
-                let greeted = socket.accept().and_then(|(caller, _)| {
-                    let (keeper, lifeline) = (self.clone(), Lifeline::new(caller.try_clone()?));
-                    let caller = Arc::new(caller);
-                    pending.push_back((Arc::downgrade(&caller), Instant::now()));
-                    Builder::new()
-                        .name("gpulane-greeter".into())
-                        .spawn(move || keeper.greet(lifeline, caller))
-                });
-                // At the limit of files or threads, the caller is still there at the next poll.
-                if greeted.is_err_and(|cause| cause.kind() != ErrorKind::WouldBlock) {
+                let answered = match &room {
+                    Ok(()) => self.start_greeting(socket).map(|handshake| pending.push_back(handshake)),
+                    Err(shortage) => descriptors::with_spare(|| self.refuse(socket, shortage)),
+                };
+                // If accepting failed, the caller is still there at the next poll.
+                if answered.is_err_and(|cause| cause.kind() != ErrorKind::WouldBlock) {
                     std::thread::sleep(Duration::from_millis(10));
                 }
             }
         }
     }
 
-    fn greet(&self, mut lifeline: Lifeline, pending: Arc<TcpStream>) -> Option<()> {
-        let config = &self.home.config;
+    fn refuse(&self, socket: &CloseOnFork, shortage: &Error) -> io::Result<()> {
+        let (caller, from) = accept(socket)?;
+        refusals::log(from, shortage);
+        handshake::refuse(&Lifeline::new(caller), self.address.worker());
+        Ok(())
+    }
+
+    fn start_greeting(self: &Arc<Self>, socket: &CloseOnFork) -> io::Result<Weak<Pending>> {
+        let ((caller, from), keeper) = (accept(socket)?, self.clone());
+        let pending = Arc::new(Pending { socket: caller.into(), since: Instant::now() });
+        let handshake = Arc::downgrade(&pending);
+        Builder::new().name("gpulane-greeter".into()).spawn(move || keeper.greet(pending, &from))?;
+        Ok(handshake)
+    }
+
+    fn greet(&self, pending: Arc<Pending>, from: &str) -> Option<()> {
+        let (config, mut lifeline) = (&self.home.config, Lifeline::new(pending.socket.clone()));
         let deadline = deadline_after(config.connect_timeout);
         lifeline.keep_alive(config.keep_alive).ok()?;
+        let log = |cause: io::Error| match cause.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => refusals::log(
+                from,
+                "it gave no proof of the key; it may have none, or another version of gpulane",
+            ),
+            ErrorKind::TimedOut => refusals::log(from, "it did not prove the key in time"),
+            _ => refusals::log(from, cause),
+        };
         handshake::admit(&mut lifeline, config.key.as_ref(), self.token, &self.address, deadline)
+            .map_err(log)
             .ok()?
             .then_some(())?;
         // A caller with the key is not hurried: it may be starting UCX. One on this host hangs up instead.
@@ -161,7 +205,7 @@ impl Drop for Gate {
         if process::is_fork() {
             return std::mem::forget(self.thread.take());
         }
-        self.sockets.iter().for_each(|socket| _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both));
+        self.sockets.iter().for_each(|socket| _ = net::shutdown(socket, net::Shutdown::Both));
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -1,11 +1,11 @@
 //! What is said at a gate before a peer is trusted with anything.
 //!
-//! The gate sends a [`Greeting`]. If it has a key, the caller sends a [`Response`]. The gate then sends a record: that
+//! The gate sends a [`Greeting`], which may be a refusal. If it has a key, the caller sends a [`Response`]. The gate then sends a record: that
 //! the key is wrong, or its own proof, its token and its worker's address. Each proof covers both sides' nonces and its
 //! maker's role, so it is of no use in another handshake or in the other direction.
 
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -22,12 +22,20 @@ const GREETING: &str = "listener's greeting";
 const CALLER: &[u8] = b"caller";
 const GATE: &[u8] = b"gate";
 
+/// On which a gate admits callers.
+mod terms {
+    pub const NO_KEY: u8 = 0;
+    pub const KEY: u8 = 1;
+    /// None: it is out of file descriptors.
+    pub const FULL: u8 = 2;
+}
+
 #[repr(C, packed)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct Greeting {
     magic: [u8; 4],
     version: u16,
-    has_key: u8,
+    terms: u8,
     worker: u64,
     nonce: [u8; 32],
 }
@@ -47,7 +55,14 @@ pub(super) struct Admission {
     pub lifeline: Option<Lifeline>,
 }
 
-/// The gate's side. Says whether the caller has proved the key.
+/// The gate's side, when it has no descriptors for a connection.
+pub(super) fn refuse(lifeline: &Lifeline, worker: WorkerId) {
+    let greeting =
+        Greeting { magic: MAGIC, version: VERSION, terms: terms::FULL, worker: worker.0, nonce: [0; 32] };
+    let _ = lifeline.write(greeting.as_bytes(), Instant::now());
+}
+
+/// The gate's side. Says whether the caller has proved the key, which it need not if there is none.
 pub(super) fn admit(
     lifeline: &mut Lifeline,
     key: Option<&Key>,
@@ -55,16 +70,19 @@ pub(super) fn admit(
     address: &Address,
     deadline: Instant,
 ) -> io::Result<bool> {
-    let (has_key, worker, nonce) =
-        (key.is_some().into(), address.worker().0, unguessable().map_err(io::Error::other)?);
-    let greeting = Greeting { magic: MAGIC, version: VERSION, has_key, worker, nonce };
+    let (terms, worker, nonce) = (
+        key.map_or(terms::NO_KEY, |_| terms::KEY),
+        address.worker().0,
+        unguessable().map_err(io::Error::other)?,
+    );
+    let greeting = Greeting { magic: MAGIC, version: VERSION, terms, worker, nonce };
     lifeline.write(greeting.as_bytes(), deadline)?;
     let (welcome, mut proof) = ([&token.to_le_bytes()[..], &address.to_bytes()].concat(), Proof::default());
     if let Some(key) = key {
         let response: Response = lifeline.read(deadline)?;
         if !key.accepts(&[CALLER, greeting.as_bytes(), &response.nonce], &response.proof) {
-            tracing::warn!("a caller with the wrong key was turned away");
-            return lifeline.write_record(record::WRONG_KEY, &[], deadline).map(|()| false);
+            let _ = lifeline.write_record(record::WRONG_KEY, &[], deadline);
+            return Err(io::Error::new(ErrorKind::PermissionDenied, "it has the wrong key"));
         }
         proof = key.prove(&[GATE, greeting.as_bytes(), &response.nonce, &welcome]);
     }
@@ -134,7 +152,7 @@ impl Caller {
 
     fn enter(&self, at: &SocketAddr) -> Result<Admission> {
         let (failed, deadline) = (|cause| self.failed(cause), self.deadline);
-        let mut lifeline = Lifeline::new(TcpStream::connect_timeout(at, self.time_left()).map_err(failed)?);
+        let mut lifeline = Lifeline::connect(at, deadline).map_err(failed)?;
         lifeline.keep_alive(self.config.keep_alive).map_err(failed)?;
         // Another kind of server may say little and keep the socket open.
         let preamble = lifeline.expect(1, deadline).and_then(|()| match lifeline.unread()[0] == MAGIC[0] {
@@ -144,11 +162,19 @@ impl Caller {
         preamble.or_else(|cause| if lifeline.unread().is_empty() { Err(failed(cause)) } else { Ok(()) })?;
         check_preamble(GREETING, lifeline.unread(), MAGIC, VERSION)?;
         let greeting: Greeting = lifeline.read(deadline).map_err(failed)?;
-        if self.worker.is_some_and(|worker| worker != WorkerId(greeting.worker) || greeting.has_key == 0) {
+        if self
+            .worker
+            .is_some_and(|worker| worker != WorkerId(greeting.worker) || greeting.terms == terms::NO_KEY)
+        {
             return Err(self.unreachable("another worker now has its port"));
         }
+        if greeting.terms == terms::FULL {
+            return Err(self.unreachable(
+                "it has too many open files, and needs a higher limit of file descriptors (see ulimit -n)",
+            ));
+        }
         let refused = |reason| Error::Key { peer: self.peer.clone(), reason };
-        let key = (greeting.has_key != 0)
+        let key = (greeting.terms != terms::NO_KEY)
             .then(|| self.config.key.as_ref().ok_or_else(|| refused(NO_KEY)))
             .transpose()?;
         let nonce = unguessable()?;

@@ -11,11 +11,12 @@ use super::core::Outcome;
 use super::endpoint::Endpoint;
 use super::gate::Gate;
 use super::handshake::{Admission, Caller};
+use super::lanes::CONNECTION_DESCRIPTORS;
 use super::lanes::ucx::unguessable;
 use super::request::Request;
 use super::worker::Worker;
 use crate::memory::RecvBuffer;
-use crate::{Error, Result, process};
+use crate::{Error, Result, descriptors, process};
 
 /// A TCP port at which peers ask for a worker, with [`Worker::connect_to`].
 ///
@@ -74,6 +75,8 @@ impl Worker {
             deadline: deadline_after(config.connect_timeout),
             config,
         };
+        // The resolver opens files too, and would report their lack as an unknown name.
+        descriptors::check(CONNECTION_DESCRIPTORS, "connect")?;
         let candidates = resolve(&caller.peer, caller.time_left())
             .map_err(|cause| caller.unreachable(format!("it is no known host and port: {cause}")))?;
         let Admission { address, token, lifeline } = caller.enter_any(&candidates)?;

@@ -1,6 +1,7 @@
 //! Contexts, workers, endpoints and requests.
 
 mod address;
+mod close_on_fork;
 mod config;
 mod connect;
 mod context;
@@ -22,6 +23,7 @@ mod message;
 mod monitor;
 mod path;
 mod protocol;
+mod refusals;
 mod region;
 mod request;
 mod rma;

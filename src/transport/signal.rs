@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
-use crate::{Error, Result, process};
+use crate::{Error, Result, descriptors, process};
 
 /// The process's one epoll set.
 pub(crate) struct Poller {
@@ -35,6 +35,7 @@ impl Poller {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|cause| Error::io("create an epoll set", cause))?;
         let bell = event_descriptor()?;
+        descriptors::keep_spare();
         Ok(POLLER.get_or_init(|| Self { epoll, bell, sleeping: false.into(), kicked: false.into() }))
     }
 

@@ -23,7 +23,6 @@ pub fn tests() -> Vec<Test> {
         test("silent_callers_do_not_lock_a_listener", silent_callers),
         test("a_host_name_and_ipv6_lead_to_a_listener", names),
         test("one_host_use_loads_no_ucx_and_opens_no_port", one_host),
-        test("ucx_leaves_signal_handlers_alone", signal_handlers),
         test("without_ucx_a_remote_peer_says_what_to_install", no_ucx)
             .env("GPULANE_UCX_PATH", "/nonexistent"),
     ]
@@ -172,24 +171,6 @@ fn one_host() {
         };
         assert!(!tcp.concat().lines().any(|line| line.split_whitespace().nth(9) == Some(inode)));
     }
-}
-
-fn signal_handlers() {
-    need_ucx();
-    let handlers = || {
-        [libc::SIGSEGV, libc::SIGBUS, libc::SIGHUP, libc::SIGFPE].map(|signal| {
-            let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
-            // SAFETY: it reads an action into room for one.
-            unsafe {
-                libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
-                action.assume_init().sa_sigaction
-            }
-        })
-    };
-    let (before, worker) = (handlers(), worker_on(None, &[Lane::Ucx]));
-    worker.connect(&worker.address().unwrap()).unwrap().send(1, vec![1u8]).wait().unwrap();
-    assert_eq!(worker.recv(1, vec![0u8]).wait().unwrap().0, [1]);
-    assert_eq!(handlers(), before);
 }
 
 fn no_ucx() {

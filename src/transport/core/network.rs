@@ -8,16 +8,17 @@ use slotmap::SlotMap;
 use zerocopy::IntoBytes;
 
 use super::copies::{Job, Plan, Step};
-use super::{ConnId, OpId, Origin, State, unwire, wire};
+use super::{ConnId, OpId, State, unwire, wire};
 use crate::memory::{Slot, Span};
 use crate::topology::Protocol;
 use crate::transport::address::Address;
 use crate::transport::gate::Gate;
 use crate::transport::lanes::ucx::{Call, Hub, Lifeline};
-use crate::transport::lanes::{Broken, Doorway, Hello, Lane};
-use crate::transport::path::{Carrier, Path};
+use crate::transport::lanes::{Broken, Doorway, Lane};
+use crate::transport::path::Carrier;
 use crate::transport::protocol::frame::{Bulk, Head};
 use crate::transport::protocol::{Violation, Why};
+use crate::transport::refusals;
 use crate::transport::shared::Shared;
 use crate::{Error, Result};
 
@@ -99,17 +100,10 @@ impl State {
     }
 
     /// Starts UCX on first use.
-    fn hub(&mut self) -> Result<Arc<Hub>> {
+    pub fn hub(&mut self) -> Result<Arc<Hub>> {
         let hub = self.network.hub.take().map_or_else(|| Hub::open(&self.home, &self.signal), Ok)?;
         self.network.active = true;
         Ok(self.network.hub.insert(hub).clone())
-    }
-
-    /// Connects to a peer that has admitted us on this lifeline.
-    pub fn call(&mut self, lifeline: Lifeline, hello: &Hello, path: Arc<Path>) -> Result<ConnId> {
-        self.signal.watch(&lifeline)?;
-        let link = self.hub()?.call(lifeline, path.peer().worker(), hello)?;
-        Ok(self.add_conn(link, path, hello.channel, Origin::Dialled))
     }
 
     /// Takes the connection of a caller that has been admitted. The signal already watches its lifeline.
@@ -119,12 +113,10 @@ impl State {
             true => self.hub(),
             false => Err(Error::invalid("its GPULANE_LANES leaves out ucx")),
         };
-        match hub
-            .inspect_err(|error| Hub::refuse(&lifeline, error))
-            .and_then(|hub| hub.answer(lifeline, call))
-        {
+        let caller = call.hello.address.clone();
+        match hub.inspect_err(|error| lifeline.refuse(error)).and_then(|hub| hub.answer(lifeline, call)) {
             Ok((hello, link)) => drop(self.admit(hello, link, Carrier::Network)),
-            Err(error) => tracing::warn!(%error, "a peer could not connect over the ucx lane"),
+            Err(error) => refusals::log(caller, error),
         }
     }
 

@@ -8,9 +8,10 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use rustix::event::PollFlags;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{self, SocketAddrUnix, SocketFlags};
+use rustix::net::{self, RecvFlags, SocketAddrUnix, SocketFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Link;
@@ -20,15 +21,21 @@ use super::socket::{self, packet};
 use super::ucx::{Call, Lifeline, MAX_RECORD, record};
 use crate::memory::SharedMemory;
 use crate::transport::address::Address;
+use crate::transport::close_on_fork::CloseOnFork;
 use crate::transport::config::Config;
 use crate::transport::protocol::{VERSION, WorkerId};
+use crate::transport::refusals;
 use crate::transport::signal::Signal;
-use crate::{Error, Result};
+use crate::{Error, Result, descriptors};
 
 /// Callers that have not yet said who they are. Past this the oldest is dropped.
 const MAX_PENDING: usize = 256;
 const BACKLOG: i32 = 4096;
 const PREFIX: &str = "gpulane-";
+/// What a connection opens at each side: its socket, the peer's pidfd, and for a moment the ring's memory.
+pub(crate) const CONNECTION_DESCRIPTORS: usize = 3;
+/// How long a caller waits for the verdict of a peer that may be short of descriptors. One that is stopped gives none.
+const VERDICT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Who is connecting, and to what.
 pub(crate) struct Hello {
@@ -54,24 +61,45 @@ pub(crate) enum Rejection {
     Version(u16),
     OtherUser,
     Unusable,
-    /// UCX at one of the two sides cannot make the connection.
-    NoUcx(String),
+    /// One of the two sides cannot make the connection, as when it lacks UCX or descriptors.
+    Reason(String),
 }
 
 impl Rejection {
+    /// Room for a doorway's longest refusal.
+    pub(super) const MAX_BYTES: usize = 256;
+
+    /// From the body of a refusal record.
+    pub fn in_words(text: &[u8]) -> Self {
+        Self::Reason(format!("it says: {}", String::from_utf8_lossy(text).replace(char::is_control, " ")))
+    }
+
     fn encode(self) -> Vec<u8> {
         match self {
             Self::Version(version) => [&[packet::REJECT, 0][..], &version.to_le_bytes()].concat(),
             Self::OtherUser => vec![packet::REJECT, 1],
-            Self::Unusable | Self::NoUcx(_) => vec![packet::REJECT, 2],
+            Self::Unusable | Self::Reason(_) => vec![packet::REJECT, 2],
         }
     }
 
-    pub(super) fn decode(bytes: &[u8]) -> Self {
-        match *bytes {
-            [0, low, high] => Self::Version(u16::from_le_bytes([low, high])),
-            [1] => Self::OtherUser,
-            _ => Self::Unusable,
+    /// `None` if the packet is of another kind.
+    pub(super) fn decode(packet: &[u8]) -> Option<Self> {
+        Some(match *packet {
+            [packet::REJECT, 0, low, high] => Self::Version(u16::from_le_bytes([low, high])),
+            [packet::REJECT, 1] => Self::OtherUser,
+            [packet::REJECT, ..] => Self::Unusable,
+            [record::REFUSAL, _, _, _, _, ref text @ ..] => Self::in_words(text),
+            _ => return None,
+        })
+    }
+
+    /// For the log of the side that refuses.
+    fn cause(&self) -> &str {
+        match self {
+            Self::Version(_) => "it has another version of the protocol",
+            Self::OtherUser => "it belongs to another user",
+            Self::Unusable => "its greeting is malformed, or its shared memory cannot be mapped",
+            Self::Reason(reason) => reason,
         }
     }
 
@@ -81,7 +109,7 @@ impl Rejection {
             Self::OtherUser => {
                 peer.unreachable("it belongs to another user; give both sides one GPULANE_KEY")
             }
-            Self::NoUcx(reason) => peer.unreachable(reason),
+            Self::Reason(reason) => peer.unreachable(reason),
             Self::Unusable => {
                 peer.unreachable("it could not take the connection; it may be out of files or memory")
             }
@@ -93,14 +121,15 @@ fn socket_name(worker: WorkerId) -> String {
     format!("{PREFIX}{worker}")
 }
 
-fn connect(to: &SocketAddrUnix, timeout: Duration) -> Result<OwnedFd, Errno> {
+fn connect(to: &SocketAddrUnix, timeout: Duration) -> Result<CloseOnFork, Errno> {
     let socket = socket::open(SocketFlags::empty())?;
     set_socket_timeout(&socket, Timeout::Send, Some(timeout))?;
     retry_on_intr(|| net::connect(&socket, to)).map(|()| socket)
 }
 
 /// The socket of a worker of this user. Fails with [`Error::Unreachable`] if it cannot be reached from here.
-fn reach(peer: &Address, timeout: Duration, directory: Option<&Path>) -> Result<OwnedFd> {
+fn reach(peer: &Address, timeout: Duration, directory: Option<&Path>) -> Result<CloseOnFork> {
+    descriptors::check(CONNECTION_DESCRIPTORS, "connect")?;
     let name = socket_name(peer.worker());
     let mut connected =
         SocketAddrUnix::new_abstract_name(name.as_bytes()).and_then(|to| connect(&to, timeout));
@@ -120,9 +149,35 @@ fn reach(peer: &Address, timeout: Duration, directory: Option<&Path>) -> Result<
     Ok(socket)
 }
 
+/// How long to wait for a refusal. A worker answers only when it makes progress, so a caller waits only if one is likely.
+fn patience(socket: &OwnedFd, config: &Config) -> Duration {
+    match descriptors::may_be_short(socket::peer_pid(socket)) {
+        true => VERDICT_PATIENCE.min(config.connect_timeout),
+        false => Duration::ZERO,
+    }
+}
+
 /// For the ucx lane without a key. UCX then keeps to loopback, so a socket directory would not help.
-pub(crate) fn knock_for_ucx(peer: &Address, config: &Config) -> Result<Lifeline> {
-    reach(peer, config.connect_timeout, None).map(Lifeline::new)
+///
+/// Also says how long to wait for the answer to a call.
+pub(crate) fn knock_for_ucx(peer: &Address, config: &Config) -> Result<(Lifeline, Duration)> {
+    let socket = reach(peer, config.connect_timeout, None)?;
+    let patience = patience(&socket, config);
+    Ok((Lifeline::new(socket), patience))
+}
+
+/// The peer's refusal, if that is the first packet to come within `patience`.
+fn refusal(socket: &OwnedFd, patience: Duration) -> Option<Rejection> {
+    let (deadline, mut bytes) = (Instant::now() + patience, [0; Rejection::MAX_BYTES]);
+    loop {
+        match net::recv(socket, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+            Ok((len, _)) => return Rejection::decode(&bytes[..len]),
+            // A reset is reported once, ahead of the packets that came before it.
+            Err(Errno::CONNRESET) => {}
+            Err(Errno::AGAIN) => socket::wait(socket, PollFlags::IN, deadline).ok()?,
+            Err(_) => return None,
+        }
+    }
 }
 
 /// Connects to a worker of this host.
@@ -137,18 +192,21 @@ pub(crate) fn knock(
     let ring = Ring::new(Segment::shared(memory).map_err(Error::invalid)?, 0);
     let head =
         HelloHead { kind: packet::HELLO, version: VERSION, channel: hello.channel, token: hello.token };
-    socket::send(&socket, &[head.as_bytes(), &hello.address.to_bytes()].concat(), &[descriptor])
-        .map_err(|cause| peer.unreachable(format!("it hung up: {cause}")))?;
+    let sent = socket::send(&socket, &[head.as_bytes(), &hello.address.to_bytes()].concat(), &[descriptor]);
+    if let Some(rejection) = refusal(&socket, sent.map_or(Duration::ZERO, |()| patience(&socket, config))) {
+        return Err(rejection.error(peer));
+    }
+    sent.map_err(|cause| peer.unreachable(format!("it hung up: {cause}")))?;
     signal.watch(&socket)?;
     ShmLink::open(ring, socket, signal)
 }
 
 /// A worker's listening sockets.
 pub(crate) struct Doorway {
-    listeners: Vec<OwnedFd>,
+    listeners: Vec<CloseOnFork>,
     file: Option<PathBuf>,
-    pending: VecDeque<(OwnedFd, Instant)>,
-    /// Accepting failed, as at the limit of open files, and no event will say when to try again.
+    pending: VecDeque<(CloseOnFork, Instant)>,
+    /// Accepting failed, even to refuse the caller, and no event will say when to try again.
     stalled: bool,
     /// Callers that want the ucx lane.
     calls: Vec<(Lifeline, Call)>,
@@ -195,7 +253,7 @@ impl Doorway {
     /// The callers that have said who they are. Those that stay silent for `patience` are dropped.
     pub fn admit(&mut self, signal: &Signal, patience: Duration) -> Vec<(Hello, Box<dyn Link>)> {
         let (mut admitted, mut bytes) = (Vec::new(), vec![0; size_of::<HelloHead>() + MAX_RECORD]);
-        let mut greet = |socket: OwnedFd, since: Instant, pending: &mut VecDeque<_>| {
+        let mut greet = |socket: CloseOnFork, since: Instant, pending: &mut VecDeque<_>| {
             match socket::recv(&socket, &mut bytes) {
                 Ok(Some((len @ 1.., _))) if bytes[0] == record::CALL && socket::is_same_user(&socket) => {
                     self.calls
@@ -204,9 +262,16 @@ impl Doorway {
                 }
                 Ok(Some((len, descriptors))) => match understand(&socket, &bytes[..len], &descriptors) {
                     Ok((hello, ring)) => {
+                        // The caller may be waiting to see whether it is refused.
+                        let _ = socket::send(&socket, &[packet::BELL], &[]);
                         admitted.extend(ShmLink::open(ring, socket, signal).map(|link| (hello, link)))
                     }
-                    Err(rejection) => drop(socket::send(&socket, &rejection.encode(), &[])),
+                    // A caller that hangs up unheard, as `sweep` does, has not been refused.
+                    Err(_) if len == 0 => {}
+                    Err(rejection) => {
+                        refusals::log(caller(&socket), rejection.cause());
+                        let _ = socket::send(&socket, &rejection.encode(), &[]);
+                    }
                 },
                 Ok(None) if since.elapsed() < patience => pending.push_back((socket, since)),
                 _ => {}
@@ -220,10 +285,10 @@ impl Doorway {
         }
         self.stalled = false;
         for listener in &self.listeners {
-            let mut accepted = (0..BACKLOG).map(|_| net::accept_with(listener, SocketFlags::CLOEXEC));
-            let end = accepted.try_for_each(|socket| {
-                let socket = socket?;
-                if signal.watch(&socket).is_ok() {
+            let end = (0..BACKLOG).try_for_each(|_| {
+                if let Some(socket) = accept(listener)?
+                    && signal.watch(&socket).is_ok()
+                {
                     greet(socket, Instant::now(), &mut self.pending);
                 }
                 Ok(())
@@ -232,6 +297,24 @@ impl Doorway {
         }
         admitted
     }
+}
+
+fn caller(socket: &OwnedFd) -> String {
+    format!("process {} of this host", socket::peer_pid(socket))
+}
+
+/// The next caller, or `None` if it was refused for lack of descriptors.
+fn accept(listener: &OwnedFd) -> Result<Option<CloseOnFork>, Errno> {
+    let accept = || CloseOnFork::open(|| net::accept_with(listener, SocketFlags::CLOEXEC));
+    let Err(error) = descriptors::check(CONNECTION_DESCRIPTORS, "take a connection") else {
+        return accept().map(Some);
+    };
+    descriptors::with_spare(|| {
+        let socket = accept()?;
+        refusals::log(caller(&socket), &error);
+        Lifeline::new(socket).refuse(&error);
+        Ok(None)
+    })
 }
 
 fn understand(socket: &OwnedFd, bytes: &[u8], descriptors: &[OwnedFd]) -> Result<(Hello, Ring), Rejection> {
@@ -266,7 +349,7 @@ fn sweep(directory: &Path) {
 
 impl Drop for Doorway {
     fn drop(&mut self) {
-        // A forked child may hold the sockets open, and callers would wait for it.
+        // A child made by a bare `clone` may hold the sockets open, and callers would wait for it.
         for listener in &self.listeners {
             let _ = net::shutdown(listener, net::Shutdown::Both);
         }

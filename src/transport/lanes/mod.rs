@@ -20,7 +20,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub(crate) use doorway::{Doorway, Hello, Rejection, knock, knock_for_ucx};
+pub(crate) use doorway::{CONNECTION_DESCRIPTORS, Doorway, Hello, Rejection, knock, knock_for_ucx};
 pub(crate) use guard::{Guard, Pins};
 pub(crate) use local::local_pair;
 pub(crate) use ring::RING_SIZES;
@@ -96,7 +96,7 @@ pub(crate) enum Broken {
 
 impl Broken {
     fn refused(reason: String) -> Self {
-        Self::Rejected(Rejection::NoUcx(reason))
+        Self::Rejected(Rejection::Reason(reason))
     }
 }
 

@@ -9,6 +9,7 @@ use super::ring::Ring;
 use super::socket::{self, packet};
 use super::{Broken, Guard, Link};
 use crate::Result;
+use crate::transport::close_on_fork::CloseOnFork;
 use crate::transport::signal::Signal;
 
 /// Packets of descriptors that may be ahead of their frames. A socket's buffer holds some hundreds.
@@ -16,7 +17,7 @@ const MAX_AHEAD: usize = 4096;
 
 pub(super) struct ShmLink {
     ring: Ring,
-    socket: OwnedFd,
+    socket: CloseOnFork,
     process: Option<Arc<OwnedFd>>,
     descriptors: VecDeque<(u64, Vec<OwnedFd>)>,
     /// What was found on the socket while looking for descriptors.
@@ -24,8 +25,8 @@ pub(super) struct ShmLink {
 }
 
 impl ShmLink {
-    pub fn open(ring: Ring, socket: OwnedFd, signal: &Signal) -> Result<Box<dyn Link>> {
-        // A forked child keeps the socket open, so its end alone would not tell of the peer's.
+    pub fn open(ring: Ring, socket: CloseOnFork, signal: &Signal) -> Result<Box<dyn Link>> {
+        // A child made by a bare `clone` keeps the socket open, so its end alone would not tell of the peer's.
         let process =
             socket::peer_process(&socket).filter(|process| signal.watch(process).is_ok()).map(Arc::new);
         signal.raise(Some(socket.as_raw_fd()));
@@ -33,7 +34,7 @@ impl ShmLink {
     }
 
     fn read_socket(&mut self) -> Result<(), Broken> {
-        let mut bytes = [0; 16];
+        let mut bytes = [0; Rejection::MAX_BYTES];
         // Bounded, so that a peer which never stops ringing cannot keep the worker here.
         for _ in 0..MAX_AHEAD {
             let received =
@@ -42,12 +43,14 @@ impl ShmLink {
             match bytes[..len.min(bytes.len())] {
                 [] => return Err(Broken::Lost("its process ended, or dropped the connection".into())),
                 [packet::BELL] => {}
-                [packet::REJECT, ref reason @ ..] => return Err(Broken::Rejected(Rejection::decode(reason))),
                 [packet::DESCRIPTORS, ref id @ ..] if self.descriptors.len() < MAX_AHEAD => {
                     let id = id.try_into().map_err(|_| Broken::Violation("descriptors without a name"))?;
                     self.descriptors.push_back((u64::from_le_bytes(id), descriptors));
                 }
-                _ => return Err(Broken::Violation("an unexpected packet on the socket")),
+                ref other => {
+                    let unexpected = Broken::Violation("an unexpected packet on the socket");
+                    return Err(Rejection::decode(other).map_or(unexpected, Broken::Rejected));
+                }
             }
         }
         Ok(())

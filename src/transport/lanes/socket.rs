@@ -1,8 +1,9 @@
 //! Unix sockets that carry packets and descriptors, and what they tell of the process at the other end.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, retry_on_intr};
@@ -13,6 +14,7 @@ use rustix::net::{
 use rustix::process::{Pid, PidfdFlags};
 
 use crate::cuda_ipc::MAX_DESCRIPTORS;
+use crate::transport::close_on_fork::CloseOnFork;
 
 /// The first byte of a packet.
 pub(super) mod packet {
@@ -26,8 +28,9 @@ const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 /// Linux 6.5 has it.
 const SO_PEERPIDFD: libc::c_int = 77;
 
-pub(super) fn open(flags: SocketFlags) -> Result<OwnedFd, Errno> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags | SocketFlags::CLOEXEC, None)
+pub(super) fn open(flags: SocketFlags) -> Result<CloseOnFork, Errno> {
+    let flags = flags | SocketFlags::CLOEXEC;
+    CloseOnFork::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None))
 }
 
 pub(super) fn send(socket: &OwnedFd, bytes: &[u8], descriptors: &[OwnedFd]) -> Result<(), Errno> {
@@ -61,6 +64,15 @@ pub(super) fn recv(socket: &OwnedFd, bytes: &mut [u8]) -> Result<Option<(usize, 
     Ok(Some((len, rights.flatten().collect())))
 }
 
+/// Waits for an event, or a signal. It fails if the deadline had passed already.
+pub(super) fn wait(socket: impl AsFd, until: PollFlags, deadline: Instant) -> io::Result<()> {
+    let left = deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+    match rustix::event::poll(&mut [PollFd::new(&socket, until)], Timespec::try_from(left).ok().as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(cause) => Err(cause.into()),
+    }
+}
+
 /// # Safety
 /// Any bytes are a valid `T`.
 unsafe fn option<T>(socket: &OwnedFd, name: libc::c_int) -> Option<T> {
@@ -83,13 +95,16 @@ pub(super) fn is_same_user(socket: &OwnedFd) -> bool {
     credentials(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
+/// 0 if the peer is in another PID namespace.
+pub(super) fn peer_pid(socket: &OwnedFd) -> i32 {
+    credentials(socket).map_or(0, |peer| peer.pid)
+}
+
 /// A pidfd of the peer. Old kernels give none for a process in another PID namespace.
 pub(super) fn peer_process(socket: &OwnedFd) -> Option<OwnedFd> {
     // SAFETY: the option is a new descriptor, which is ours to close.
     let direct = unsafe { option::<libc::c_int>(socket, SO_PEERPIDFD).map(|fd| OwnedFd::from_raw_fd(fd)) };
-    direct.or_else(|| {
-        rustix::process::pidfd_open(Pid::from_raw(credentials(socket)?.pid)?, PidfdFlags::empty()).ok()
-    })
+    direct.or_else(|| rustix::process::pidfd_open(Pid::from_raw(peer_pid(socket))?, PidfdFlags::empty()).ok())
 }
 
 /// A process counts as exited only once the driver has torn down its GPU work.

@@ -51,9 +51,11 @@ pub fn all() -> Result<Vec<Check>> {
         checks.extend([peer_access(host.topology(), &gpus), estimates(host.topology(), gpus[0])]);
     }
     // Without a key UCX is shown only loopback.
-    let ucx_info = Context::builder().key(Key::generate()?).host()?.ucx_info();
+    let keyed = Context::builder().key(Key::generate()?);
+    let ucx_info = keyed.host()?.ucx_info();
     checks.extend([ucx(&ucx_info), key(&host)]);
-    checks.extend(ucx_info.iter().map(|info| rdma(info, !gpus.is_empty())));
+    let gpu_direct = |ordinal| Ok(keyed.open(ordinal)?.ucx_info()?.gpu_direct);
+    checks.extend(ucx_info.iter().map(|info| rdma(info, (0..gpus.len()).map(gpu_direct))));
     Ok(checks)
 }
 
@@ -220,19 +222,29 @@ fn key(context: &Context) -> Check {
     )
 }
 
-fn rdma(info: &UcxInfo, has_gpu: bool) -> Check {
-    match info {
-        UcxInfo { gpu_direct: true, .. } => Check::new("rdma", "for host and GPU memory"),
-        UcxInfo { rdma: true, .. } if !has_gpu => Check::new("rdma", "for host memory"),
-        UcxInfo { rdma: true, .. } => Check::new("rdma", "for host memory only: this UCX lacks CUDA").but(
-            Status::Slow,
-            "GPU memory is staged through the host on its way to other hosts",
-            "use a UCX built --with-cuda, and load nvidia-peermem",
-        ),
-        _ => Check::new("rdma", "UCX has no RDMA transport").but(
+/// `gpu_direct` asks, for each GPU in turn, whether UCX registers its memory.
+fn rdma(info: &UcxInfo, gpu_direct: impl ExactSizeIterator<Item = gpulane::Result<bool>>) -> Check {
+    if !info.rdma {
+        return Check::new("rdma", "UCX has no RDMA transport").but(
             Status::Slow,
             "data for other hosts goes by TCP, and GPU memory is staged through the host",
             "with InfiniBand or RoCE cards, install rdma-core and check UCX_TLS and UCX_NET_DEVICES",
+        );
+    }
+    if gpu_direct.len() == 0 {
+        return Check::new("rdma", "for host memory");
+    }
+    let staged = gpu_direct.enumerate().filter_map(|(ordinal, answer)| match answer {
+        Ok(true) => None,
+        Ok(false) => Some(format!("GPU {ordinal}")),
+        Err(error) => Some(format!("GPU {ordinal} ({error})")),
+    });
+    match staged.collect::<Vec<_>>().join(", ") {
+        staged if staged.is_empty() => Check::new("rdma", "for host and GPU memory"),
+        staged => Check::new("rdma", format!("for host memory; UCX cannot register the memory of {staged}")).but(
+            Status::Slow,
+            "that memory is staged through the host on its way to other hosts",
+            "use a UCX built --with-cuda, and load nvidia-peermem or use NVIDIA's open kernel modules for dma-buf",
         ),
     }
 }

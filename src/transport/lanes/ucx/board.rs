@@ -16,10 +16,11 @@ use super::line::{Envelope, Far, Item, Line, Pass};
 use super::sys::{Status, UCS_OK};
 use super::unguessable;
 use super::worker::{Ep, Note, Request, Started, UcpWorker};
-use crate::Result;
+use crate::cuda::Device;
 use crate::memory::Span;
-use crate::transport::lanes::Broken;
+use crate::transport::lanes::{Broken, Rejection};
 use crate::transport::protocol::WorkerId;
+use crate::{Result, descriptors};
 
 /// Further frames of a line gather into larger batches.
 const MAX_BATCHES_IN_FLIGHT: usize = 4;
@@ -35,9 +36,15 @@ slotmap::new_key_type! {
 
 enum Cargo {
     Batch(LineId),
-    /// With the caller's number for it.
-    Bulk(u64),
+    /// With the caller's number for it, and the GPU that its memory is on.
+    Bulk(u64, Option<&'static Device>),
     Closure,
+}
+
+impl Cargo {
+    fn gpu(&self) -> Option<&'static Device> {
+        if let Self::Bulk(_, gpu) = self { *gpu } else { None }
+    }
 }
 
 struct Flight {
@@ -68,13 +75,20 @@ impl Board {
         Ok(Self { address: ucp.address()?, ucp, lines, endpoints, unanswered, flights, landed })
     }
 
+    /// Sets aside the descriptors that UCX needs to reach this peer: over TCP, a socket each way on up to two devices.
+    pub fn claim_for(&self, peer: WorkerId) -> Result<Option<descriptors::Claim>> {
+        let is_known = self.lines.values().any(|line| line.peer == peer && !line.has_ended);
+        let sockets = 2 * self.ucp.context.count("tcp").min(2);
+        (!is_known).then(|| descriptors::claim(sockets, "connect over UCX")).transpose()
+    }
+
     /// A new line, and what its peer must be told.
     pub fn add(&mut self, lifeline: Lifeline, peer: WorkerId) -> Result<(LineId, Contact)> {
         let secret = u128::from_le_bytes(unguessable()?);
         let id = self.lines.insert(Line::new(lifeline, peer, secret));
         self.unanswered.push((id, peer));
         let (pass, takes_gpu_memory) =
-            (Pass { line: id.data().as_ffi(), secret }, self.ucp.context.takes_gpu_memory);
+            (Pass { line: id.data().as_ffi(), secret }, self.ucp.context.may_take_gpu_memory);
         Ok((id, Contact { pass, takes_gpu_memory, ucx_address: self.address.clone() }))
     }
 
@@ -89,7 +103,8 @@ impl Board {
                 self.ucp.connect(&ucx_address).inspect(|&ep| _ = self.endpoints.insert(ucx_address, ep))?
             }
         };
-        let takes_gpu_memory = takes_gpu_memory && self.ucp.context.takes_gpu_memory;
+        let takes_gpu_memory =
+            takes_gpu_memory && self.ucp.context.may_take_gpu_memory && self.ucp.has_rdma_to(ep);
         self.lines[id].far = Some(Far { ep, pass, takes_gpu_memory });
         self.stop_waiting(id);
         Ok(())
@@ -131,7 +146,7 @@ impl Board {
         header.extend(frame);
         // SAFETY: a line's endpoint is open, the flight keeps the header, and the caller the data.
         let started = unsafe { self.ucp.send(ep, &header, data, true) };
-        self.track(started, ep, Cargo::Bulk(transfer), [header, Vec::new()]);
+        self.track(started, ep, Cargo::Bulk(transfer, data.device), [header, Vec::new()]);
     }
 
     /// # Safety
@@ -145,7 +160,7 @@ impl Board {
         };
         // SAFETY: the lengths are equal, and the caller keeps the memory.
         let started = unsafe { self.ucp.fetch(parcel, into) };
-        self.track(started, ep, Cargo::Bulk(transfer), Default::default());
+        self.track(started, ep, Cargo::Bulk(transfer, into.device), Default::default());
     }
 
     fn track(&mut self, started: Started, ep: Ep, cargo: Cargo, _memory: [Vec<u8>; 2]) {
@@ -163,10 +178,12 @@ impl Board {
         let failure = (status != UCS_OK).then(|| self.explain(status));
         match cargo {
             Cargo::Batch(id) => {
-                self.lines.get_mut(id).into_iter().for_each(|line| line.batches_in_flight -= 1);
+                if let Some(line) = self.lines.get_mut(id) {
+                    (line.batches_in_flight, line.claim) = (line.batches_in_flight - 1, None);
+                }
                 failure.into_iter().for_each(|reason| self.end(id, Broken::Lost(reason)));
             }
-            Cargo::Bulk(transfer) => self.landed.push((transfer, failure)),
+            Cargo::Bulk(transfer, _) => self.landed.push((transfer, failure)),
             Cargo::Closure => {}
         }
     }
@@ -177,7 +194,7 @@ impl Board {
     }
 
     fn advance(&mut self) -> bool {
-        let mut busy = self.ucp.progress();
+        let mut busy = self.ucp.progress(self.flights.iter().find_map(|flight| flight.cargo.gpu()));
         for note in self.ucp.take_notes() {
             busy = true;
             match note {
@@ -215,6 +232,7 @@ impl Board {
                 .map(|_| (id, number))
         });
         let Some((id, number)) = addressee else { return self.discard(item) };
+        self.lines[id].claim = None;
         match self.lines[id].file(number, item) {
             Ok(true) => self.end(id, Broken::Lost(GONE.into())),
             Ok(false) if self.lines[id].closing.is_some() => self.discard_inbox(id),
@@ -237,7 +255,7 @@ impl Board {
     /// Hanging up also tells a peer that is closing that all its frames have come.
     pub fn end(&mut self, id: LineId, broken: Broken) {
         let Some(line) = self.lines.get_mut(id).filter(|line| !line.has_ended) else { return };
-        (line.has_ended, line.broken, line.far) = (true, Some(broken), None);
+        (line.has_ended, line.broken, line.far, line.claim) = (true, Some(broken), None, None);
         line.outbox.clear();
         line.lifeline.hang_up();
         line.take_parcels().into_iter().for_each(|parcel| self.ucp.decline(parcel));
@@ -274,6 +292,8 @@ impl Board {
         for id in self.lines_where(|line| line.far.as_ref().is_some_and(|far| far.ep == ep)) {
             self.end(id, Broken::Lost(reason.into()));
         }
+        let gpu = self.flights.iter().filter(|flight| flight.ep == ep).find_map(|flight| flight.cargo.gpu());
+        let _current = gpu.map(Device::enter);
         // SAFETY: it was listed, so it is open. No line has it any longer.
         let started = unsafe { self.ucp.close(ep) };
         self.track(started, ep, Cargo::Closure, Default::default());
@@ -282,7 +302,7 @@ impl Board {
     /// Ends a bulk transfer the only way there is: with all else that goes to its peer.
     pub fn abandon(&mut self, transfer: u64, reason: &str) {
         let flight =
-            self.flights.iter().find(|flight| matches!(flight.cargo, Cargo::Bulk(its) if its == transfer));
+            self.flights.iter().find(|flight| matches!(flight.cargo, Cargo::Bulk(its, _) if its == transfer));
         flight.map(|flight| flight.ep).into_iter().for_each(|ep| self.sever(ep, reason));
     }
 
@@ -302,7 +322,7 @@ impl Board {
     }
 
     /// Says whether to read on.
-    fn listen(&mut self, id: LineId) -> bool {
+    pub fn listen(&mut self, id: LineId) -> bool {
         let Some(line) = self.lines.get_mut(id).filter(|line| !line.has_ended) else { return false };
         let broken = match (line.lifeline.try_read_record(), &line.far) {
             (Ok(None), _) => return false,
@@ -313,10 +333,7 @@ impl Board {
                     None => Broken::Violation("a welcome that is cut short"),
                 }
             }
-            (Ok(Some((record::REFUSAL, text))), None) => Broken::refused(format!(
-                "it says: {}",
-                String::from_utf8_lossy(&text).replace(char::is_control, " ")
-            )),
+            (Ok(Some((record::REFUSAL, text))), None) => Broken::Rejected(Rejection::in_words(&text)),
             (Ok(Some(_)), _) => Broken::Violation("an unexpected record on the socket"),
             (Err(cause), _) => {
                 self.lose(id, cause.kind());

@@ -6,18 +6,20 @@ use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFlags, Timespec};
 
 use super::board::{Board, LineId};
 use super::failure;
 use super::lifeline::{Call, Contact, Lifeline, record};
 use super::worker::UcpWorker;
+use crate::cuda::janitor;
 use crate::cuda::pointer::Class;
 use crate::memory::Span;
+use crate::transport::address::Address;
+use crate::transport::config::deadline_after;
 use crate::transport::home::Home;
 use crate::transport::lanes::{Broken, BulkLink, Hello, Link};
-use crate::transport::protocol::WorkerId;
 use crate::transport::signal::Signal;
 use crate::{Error, Result, process};
 
@@ -61,53 +63,67 @@ impl Hub {
         self.board.lock().as_mut().map(work)
     }
 
-    /// Adds a line, and writes the record that `introduce` makes. Its error goes to the peer too.
+    /// Adds a line, and writes the record that `introduce` makes. An error goes to the peer too.
     fn link(
         self: &Arc<Self>,
         lifeline: Lifeline,
-        peer: WorkerId,
+        peer: &Address,
         introduce: impl FnOnce(&mut Board, LineId, Contact) -> Result<(u8, Vec<u8>)>,
-    ) -> Result<Box<dyn Link>> {
-        let descriptor = lifeline.as_fd().as_raw_fd();
+    ) -> Result<UcxLink> {
         let line = self.with(|board| {
-            let (line, contact) = board.add(lifeline, peer)?;
+            let claim = board.claim_for(peer.worker()).inspect_err(|error| lifeline.refuse(error))?;
+            let (line, contact) = board.add(lifeline, peer.worker())?;
+            board.lines[line].claim = claim;
             let (introduction, deadline) =
                 (introduce(board, line, contact), Instant::now() + RECORD_PATIENCE);
-            let lifeline = &board.lines[line].lifeline;
+            let lifeline = &mut board.lines[line].lifeline;
             let written =
-                introduction.inspect_err(|error| Self::refuse(lifeline, error)).and_then(|(kind, body)| {
-                    lifeline.write_record(kind, &body, deadline).map_err(|cause| Error::Unreachable {
-                        peer: format!("worker {peer}"),
-                        reason: format!("it hung up: {cause}"),
-                    })
+                introduction.inspect_err(|error| lifeline.refuse(error)).and_then(|(kind, body)| {
+                    lifeline
+                        .write_record(kind, &body, deadline)
+                        .map_err(|cause| lifeline.explain(cause).error(peer))
                 });
             written.map(|()| line).inspect_err(|_| board.remove(line))
         });
-        let line = line.ok_or_else(|| failure("the process is exiting"))??;
-        self.signal.raise(Some(descriptor));
-        Ok(Box::new(UcxLink { hub: self.clone(), line }))
+        Ok(UcxLink { hub: self.clone(), line: line.ok_or_else(|| failure("the process is exiting"))?? })
     }
 
-    /// Asks for a connection. Frames wait in the link for the answer. The signal already watches the lifeline.
+    /// Asks for a connection, and waits up to `patience` in case it is refused. After that, frames wait in the link for
+    /// the answer. The caller does not hold the worker's lock, as the peer may be calling too.
     pub fn call(
         self: &Arc<Self>,
         lifeline: Lifeline,
-        peer: WorkerId,
+        peer: &Address,
         hello: &Hello,
+        patience: Duration,
     ) -> Result<Box<dyn Link>> {
-        self.link(lifeline, peer, |_, _, contact| Ok((record::CALL, Call::encode(hello, &contact))))
+        let (socket, deadline) = (lifeline.share(), deadline_after(patience));
+        let link =
+            self.link(lifeline, peer, |_, _, contact| Ok((record::CALL, Call::encode(hello, &contact))))?;
+        let is_answered = |board: &mut Board| {
+            board.listen(link.line);
+            let line = &mut board.lines[link.line];
+            match line.broken.take_if(|broken| matches!(broken, Broken::Rejected(_))) {
+                Some(Broken::Rejected(rejection)) => Err(rejection.error(peer)),
+                _ => Ok(line.far.is_some() || line.has_ended),
+            }
+        };
+        while self.with(is_answered).transpose()? == Some(false)
+            && socket.wait(PollFlags::IN, deadline).is_ok()
+        {}
+        self.signal.watch(&socket)?;
+        self.signal.raise(Some(socket.as_fd().as_raw_fd()));
+        Ok(Box::new(link))
     }
 
     /// Grants one. The signal already watches the lifeline.
     pub fn answer(self: &Arc<Self>, lifeline: Lifeline, call: Call) -> Result<(Hello, Box<dyn Link>)> {
-        let link = self.link(lifeline, call.hello.address.worker(), |board, line, contact| {
+        let descriptor = lifeline.as_fd().as_raw_fd();
+        let link = self.link(lifeline, &call.hello.address, |board, line, contact| {
             board.join(line, call.contact).map(|()| (record::WELCOME, contact.encode()))
-        });
-        Ok((call.hello, link?))
-    }
-
-    pub fn refuse(lifeline: &Lifeline, error: &Error) {
-        let _ = lifeline.write_record(record::REFUSAL, error.to_string().as_bytes(), Instant::now());
+        })?;
+        self.signal.raise(Some(descriptor));
+        Ok((call.hello, Box::new(link)))
     }
 
     /// Says whether anything happened, and whether it has lines or operations left. Adds to `landed` each bulk
@@ -227,8 +243,13 @@ impl Link for UcxLink {
 
 impl BulkLink for UcxLink {
     fn reaches(&self, span: &Span) -> bool {
-        let by_rdma =
-            |board: &mut Board| board.lines[self.line].far.as_ref().is_some_and(|far| far.takes_gpu_memory);
+        let by_rdma = |board: &mut Board| {
+            // Each time that UCX is given GPU memory it sets SYNC_MEMOPS, which can wait for a stream that in turn waits
+            // for a transfer.
+            board.lines[self.line].far.as_ref().is_some_and(|far| far.takes_gpu_memory)
+                && !janitor::holds_a_stream()
+                && board.ucp.registers(span)
+        };
         // A NIC cannot register managed memory, nor most memory of pools and VMM.
         span.layout.is_none()
             && (span.is_host() || (span.class == Class::Legacy && self.hub.with(by_rdma) == Some(true)))

@@ -3,7 +3,11 @@
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
+use cudarc::driver::DevicePtr;
+
 use super::context::UcpContext;
+use crate::cuda::keeping_context;
+use crate::memory::Span;
 use crate::{Context, Result};
 
 /// The UCX that a context would use for peers on other hosts. See [`Context::ucx_info`].
@@ -16,7 +20,8 @@ pub struct UcxInfo {
     pub transports: Vec<String>,
     /// Whether one of them is a reliable RDMA transport.
     pub rdma: bool,
-    /// Whether it moves GPU memory by RDMA, without host staging.
+    /// Whether an RDMA device can register the memory of the context's GPU, which then needs no host staging. It is
+    /// false for a host-only context.
     pub gpu_direct: bool,
 }
 
@@ -24,45 +29,74 @@ impl Context {
     /// Starts UCX as a worker of this context would, and tells what it found. It opens no port.
     ///
     /// A context without a [`Key`](crate::Key) keeps UCX on loopback, so it finds no other network device.
+    /// If UCX has both CUDA and RDMA, this allocates a little on the context's GPU, to see whether it can be registered.
     pub fn ucx_info(&self) -> Result<UcxInfo> {
+        crate::process::refuse_fork()?;
         let ucp = UcpContext::open(&self.home)?;
-        let (version, transports) = (ucp.api.version(), ucp.transports());
-        Ok(UcxInfo { version, rdma: has_rdma(&transports), transports, gpu_direct: ucp.takes_gpu_memory })
+        let gpu_direct = ucp.may_take_gpu_memory
+            && self.gpu().is_some()
+            && keeping_context(|| -> Result<_> {
+                let sample = self.alloc_kind::<u8>(crate::MemoryKind::Cuda, 4096)?;
+                let stream = self.cuda()?.default_stream();
+                Ok(ucp.registers(&Span::detect(sample.device_ptr(&stream).0, sample.len())?))
+            })?;
+        let transports = ucp.resources.iter().map(|resource| resource.name.clone()).collect();
+        Ok(UcxInfo { version: ucp.api.version(), transports, rdma: ucp.has_rdma(), gpu_direct })
     }
 }
 
-impl UcpContext {
-    /// UCX tells of its transports only in print.
-    pub fn transports(&self) -> Vec<String> {
-        let (mut text, mut len) = (null_mut(), 0);
-        // SAFETY: closing the stream leaves a C string in `text`, which is ours to free.
-        unsafe {
-            let stream = libc::open_memstream(&mut text, &mut len);
-            if stream.is_null() {
-                return Vec::new();
-            }
-            (self.api.ucp_context_print_info)(self.handle, stream);
-            let printed = libc::fclose(stream) == 0;
-            let found = if printed { resources(&CStr::from_ptr(text).to_string_lossy()) } else { Vec::new() };
-            libc::free(text.cast());
-            found
+/// A transport on a device.
+#[derive(Debug, PartialEq)]
+pub(super) struct Resource {
+    /// As `transport/device`.
+    pub name: String,
+    /// The number of the memory domain that registers memory for it.
+    pub domain: u32,
+}
+
+/// What `print` writes to a C stream. UCX tells of its transports in no other way.
+pub(super) fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
+    let (mut text, mut len) = (null_mut(), 0);
+    // SAFETY: closing the stream leaves a C string in `text`, which is ours to free.
+    unsafe {
+        let stream = libc::open_memstream(&mut text, &mut len);
+        if stream.is_null() {
+            return String::new();
         }
+        print(stream);
+        let copy = (libc::fclose(stream) == 0).then(|| CStr::from_ptr(text).to_string_lossy().into_owned());
+        libc::free(text.cast());
+        copy.unwrap_or_default()
     }
 }
 
-fn resources(info: &str) -> Vec<String> {
-    let lines = info.lines().filter(|line| line.contains(" resource "));
-    lines.filter_map(|line| line.split_whitespace().find(|word| word.contains('/'))).map(Into::into).collect()
+/// From what `ucp_context_print_info` prints.
+pub(super) fn resources(info: &str) -> Vec<Resource> {
+    let resource = |line: &str| {
+        let mut words = line.split_whitespace().skip_while(|word| *word != "md").skip(1);
+        Some(Resource {
+            domain: words.next()?.parse().ok()?,
+            name: words.find(|word| word.contains('/'))?.into(),
+        })
+    };
+    info.lines().filter(|line| line.contains(" resource ")).filter_map(resource).collect()
 }
 
-pub(super) fn has_rdma(transports: &[String]) -> bool {
-    transports.iter().any(|name| matches!(name.split('/').next(), Some("rc_verbs" | "rc_mlx5" | "dc_mlx5")))
+/// The transports of an endpoint, from what `ucp_ep_print_info` prints.
+pub(super) fn lanes(info: &str) -> impl Iterator<Item = &str> {
+    let lines = info.lines().filter(|line| line.contains(" lane["));
+    lines.filter_map(|line| Some(line.split_whitespace().find(|word| word.contains('/'))?.split_once(':')?.1))
+}
+
+pub(super) fn is_rdma(name: &str) -> bool {
+    matches!(name.split('/').next(), Some("rc_verbs" | "rc_mlx5" | "dc_mlx5"))
 }
 
 #[test]
 fn only_reliable_rdma_transports_count() {
-    let line = |name| format!("#  md 1  :  mlx5_0\n#      resource 3  :  md 2  dev 1  flags -- {name}\n");
-    assert_eq!(resources(&line("tcp/lo")), ["tcp/lo"]);
-    assert!(has_rdma(&resources(&line("rc_mlx5/mlx5_0:1"))));
-    assert!(!has_rdma(&resources(&(line("tcp/lo") + &line("ud_verbs/mlx5_0:1")))));
+    let info = "#  md 1  :  mlx5_0\n#      resource 3  :  md 2  dev 1  flags -- rc_mlx5/mlx5_0:1\n";
+    assert_eq!(resources(info), [Resource { name: "rc_mlx5/mlx5_0:1".into(), domain: 2 }]);
+    let info = "#    lane[0]:  3:rc_mlx5/mlx5_0:1.0 md[2]  -> md[2]/ib/sysdev[255] rma_bw#0 am\n";
+    assert_eq!(lanes(info).collect::<Vec<_>>(), ["rc_mlx5/mlx5_0:1.0"]);
+    assert!(is_rdma("rc_mlx5/mlx5_0:1") && !is_rdma("tcp/lo") && !is_rdma("ud_verbs/mlx5_0:1"));
 }

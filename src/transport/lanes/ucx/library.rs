@@ -6,35 +6,54 @@ use std::mem::MaybeUninit;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use libloading::Library;
+use libloading::os::unix::Library;
 
-use super::failure;
+use super::hooks::Hooks;
 use super::sys::{API_VERSION, Api, Status, UCS_OK};
-use crate::Result;
+use super::{apart, failure, imports};
 use crate::transport::config::variable;
+use crate::{Result, descriptors};
 
 const NAME: &str = "libucp.so.0";
 const ADVICE: &str = "install UCX 1.12 or later (libucx0 on Debian and Ubuntu, ucx on Red Hat and conda-forge), \
                       or point GPULANE_UCX_PATH at its libucp.so.0";
-/// What UCX takes over as it loads.
-const SIGNALS: [c_int; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGHUP];
+/// The signals that UCX takes over as it loads, and the variables with which a site asks for that.
+const SIGNALS: [(&[c_int], &[&str]); 2] = [
+    (&[libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE], &["UCX_HANDLE_ERRORS", "UCX_ERROR_SIGNALS"]),
+    (&[libc::SIGHUP], &["UCX_DEBUG_SIGNO"]),
+];
 
-pub(super) fn get() -> Result<&'static Api> {
-    static API: OnceLock<Result<Api, String>> = OnceLock::new();
-    API.get_or_init(load).as_ref().map_err(|reason| failure(format!("{reason}; {ADVICE}")))
+pub(super) struct Ucx {
+    pub api: Api,
+    pub hooks: Hooks,
 }
 
-fn load() -> Result<Api, String> {
-    let library = keeping_signal_handlers(|| match variable("GPULANE_UCX_PATH") {
+pub(super) fn get() -> Result<&'static Ucx> {
+    static UCX: OnceLock<Result<Ucx, String>> = OnceLock::new();
+    let loaded = match UCX.get() {
+        Some(loaded) => loaded,
+        // A failure to load is final, so a passing shortage must not cause one.
+        None => descriptors::check(1, "load UCX").and_then(|()| apart(|| Ok(UCX.get_or_init(load))))?,
+    };
+    loaded.as_ref().map_err(|reason| failure(format!("{reason}; {ADVICE}")))
+}
+
+fn load() -> Result<Ucx, String> {
+    let (library, hooks) = keeping_signal_handlers(|| match variable("GPULANE_UCX_PATH") {
         Some(path) => open(find_in(path.into()).into()),
         None => open(NAME.into()).or_else(|error| bundled().ok_or(error).and_then(open)),
     })?;
+    let library = Box::leak(Box::new(library));
     // SAFETY: it is leaked, and was asked for as libucp.
-    let api = unsafe { Api::find(Box::leak(Box::new(library))) };
-    let api = api.map_err(|name| format!("the library has no {name}"))?;
+    let api = unsafe { Api::find(library) }.map_err(|name| format!("the library has no {name}"))?;
     let (major, minor, release) = api.version();
     tracing::debug!("loaded UCX {major}.{minor}.{release}");
-    if (major, minor) < API_VERSION { Err(format!("UCX {major}.{minor} is too old")) } else { Ok(api) }
+    if (major, minor) < API_VERSION {
+        return Err(format!("UCX {major}.{minor} is too old"));
+    }
+    // SAFETY: as above.
+    unsafe { imports::redirect(library, (major, minor)) };
+    Ok(Ucx { api, hooks })
 }
 
 /// `path` is the library, its directory, or the prefix that UCX was installed to.
@@ -61,30 +80,44 @@ fn bundled() -> Option<OsString> {
         .map(Into::into)
 }
 
-fn open(name: OsString) -> Result<Library, String> {
-    // SAFETY: UCX's constructors set up only its own state, and the signal handlers that the caller puts back.
-    unsafe { Library::new(&name) }
+fn open(name: OsString) -> Result<(Library, Hooks), String> {
+    // SAFETY: without its hooks, UCX's constructors set up only its own state, and the signal handlers that the caller
+    // puts back.
+    Hooks::loading(&name, || unsafe { Library::new(&name) })
         .map_err(|error| error.source().map_or(error.to_string(), ToString::to_string))
+}
+
+fn action_of(signal: c_int) -> libc::sigaction {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: it only reads the action into room for one, and zeros are one too.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init()
+    }
+}
+
+fn is_in_libucs(function: usize) -> bool {
+    let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: on success it has filled in the library's path.
+    let path = unsafe {
+        (libc::dladdr(function as _, found.as_mut_ptr()) != 0)
+            .then(|| CStr::from_ptr(found.assume_init().dli_fname))
+    };
+    path.is_some_and(|path| {
+        path.to_string_lossy().rsplit('/').next().is_some_and(|file| file.starts_with("libucs"))
+    })
 }
 
 /// A program's crashes and hang-ups stay its own, unless the site asks for UCX's handlers.
 fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
-    if ["UCX_HANDLE_ERRORS", "UCX_ERROR_SIGNALS", "UCX_DEBUG_SIGNO"]
-        .into_iter()
-        .any(|name| variable(name).is_some())
-    {
-        return load();
-    }
-    let before = SIGNALS.map(|signal| {
-        let mut action = MaybeUninit::<libc::sigaction>::zeroed();
-        // SAFETY: it only reads the action into room for one.
-        unsafe { libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr()) };
-        (signal, action)
-    });
+    let unasked = SIGNALS.iter().filter(|(_, names)| names.iter().all(|name| variable(name).is_none()));
+    let before: Vec<_> = unasked.flat_map(|(signals, _)| *signals).map(|&it| (it, action_of(it))).collect();
     let loaded = load();
-    for (signal, action) in before {
+    // A handler that another thread has installed meanwhile stays.
+    for (signal, action) in before.iter().filter(|(signal, _)| is_in_libucs(action_of(*signal).sa_sigaction))
+    {
         // SAFETY: this was the signal's action a moment ago.
-        unsafe { libc::sigaction(signal, action.as_ptr(), std::ptr::null_mut()) };
+        unsafe { libc::sigaction(*signal, action, std::ptr::null_mut()) };
     }
     loaded
 }

@@ -3,17 +3,20 @@
 //! A record is a kind byte, a 32-bit length and that many bytes. All numbers are little-endian.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::line::Pass;
 use crate::transport::address::Address;
-use crate::transport::lanes::Hello;
+use crate::transport::close_on_fork::CloseOnFork;
+use crate::transport::lanes::{Hello, Rejection, socket};
 use crate::transport::protocol::VERSION;
 
 /// Room for two addresses: ours, and UCX's with hundreds of devices.
@@ -26,7 +29,7 @@ pub(crate) mod record {
     pub const CALL: u8 = 5;
     /// The [`Contact`](super::Contact) of the side that was called.
     pub const WELCOME: u8 = 6;
-    /// Why not, in words.
+    /// Why not, in words. A doorway sends it on any lane.
     pub const REFUSAL: u8 = 7;
     pub const WRONG_KEY: u8 = 8;
     /// A gate's proof of the key, its token and its worker's address.
@@ -92,7 +95,7 @@ impl Call {
 
 /// A TCP socket, or a Unix one with a record in each packet.
 pub(crate) struct Lifeline {
-    socket: OwnedFd,
+    socket: Arc<CloseOnFork>,
     unread: Vec<u8>,
 }
 
@@ -103,8 +106,30 @@ impl AsFd for Lifeline {
 }
 
 impl Lifeline {
-    pub fn new(socket: impl Into<OwnedFd>) -> Self {
+    pub fn new(socket: impl Into<Arc<CloseOnFork>>) -> Self {
         Self { socket: socket.into(), unread: Vec::new() }
+    }
+
+    pub fn connect(to: &SocketAddr, deadline: Instant) -> io::Result<Self> {
+        let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let lifeline =
+            Self::new(CloseOnFork::open(|| net::socket_with(family, SocketType::STREAM, flags, None))?);
+        loop {
+            // Asking again gives the result of the first call.
+            match net::connect(&lifeline, to) {
+                Ok(()) | Err(Errno::ISCONN) => return Ok(lifeline),
+                Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => {
+                    lifeline.wait(PollFlags::OUT, deadline)?
+                }
+                Err(cause) => return Err(cause.into()),
+            }
+        }
+    }
+
+    /// Another handle on the socket, to wait for it while its reader is locked away.
+    pub(super) fn share(&self) -> Self {
+        Self::new(self.socket.clone())
     }
 
     /// Has a TCP socket fail within `time` of the peer's host going silent.
@@ -118,17 +143,13 @@ impl Lifeline {
         Ok(sockopt::set_socket_keepalive(self, true)?)
     }
 
-    /// The peer sees the end at once, even if a forked child holds the socket.
+    /// The peer sees the end at once, even if a child process holds the socket.
     pub fn hang_up(&self) {
         let _ = net::shutdown(self, net::Shutdown::Both);
     }
 
-    fn wait(&self, until: PollFlags, deadline: Instant) -> io::Result<()> {
-        let left = deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
-        match rustix::event::poll(&mut [PollFd::new(self, until)], Timespec::try_from(left).ok().as_ref()) {
-            Ok(_) | Err(Errno::INTR) => Ok(()),
-            Err(cause) => Err(cause.into()),
-        }
+    pub fn wait(&self, until: PollFlags, deadline: Instant) -> io::Result<()> {
+        socket::wait(self, until, deadline)
     }
 
     pub fn write(&self, mut bytes: &[u8], deadline: Instant) -> io::Result<()> {
@@ -146,13 +167,27 @@ impl Lifeline {
         self.write(&[&[kind][..], &(body.len() as u32).to_le_bytes(), body].concat(), deadline)
     }
 
+    /// Tells a caller why it gets no connection.
+    pub fn refuse(&self, cause: impl std::fmt::Display) {
+        let _ = self.write_record(record::REFUSAL, cause.to_string().as_bytes(), Instant::now());
+    }
+
+    /// Why a write failed: the peer's refusal, if it sent one before it hung up.
+    pub fn explain(&mut self, cause: io::Error) -> Rejection {
+        match self.try_read_record() {
+            Ok(Some((record::REFUSAL, text))) => Rejection::in_words(&text),
+            _ => Rejection::Reason(format!("it hung up: {cause}")),
+        }
+    }
+
     /// Reads what has come, and says whether there was anything. The end is an error.
     fn fill(&mut self) -> io::Result<bool> {
         // A packet is read whole or lost.
         let mut room = Vec::with_capacity(RECORD_HEAD + MAX_RECORD);
         match net::recv(&*self, rustix::buffer::spare_capacity(&mut room), RecvFlags::DONTWAIT) {
             Ok((0, _)) => return Err(ErrorKind::UnexpectedEof.into()),
-            Ok(_) | Err(Errno::INTR) => self.unread.extend(room),
+            // A reset is reported once, ahead of the packets that came before it.
+            Ok(_) | Err(Errno::INTR | Errno::CONNRESET) => self.unread.extend(room),
             Err(Errno::AGAIN) => return Ok(false),
             Err(cause) => return Err(cause.into()),
         }
@@ -215,7 +250,7 @@ fn the_records_of_version_1_are_unchanged() {
         Contact { pass: Pass { line: 3, secret: 4 }, takes_gpu_memory: true, ucx_address: b"ucx".into() };
     let (bytes, (ours, mut theirs)) = (address.to_bytes(), std::os::unix::net::UnixStream::pair().unwrap());
     let body = Call::encode(&Hello { address, channel: 1, token: 2 }, &contact);
-    Lifeline::new(ours).write_record(record::CALL, &body, Instant::now()).unwrap();
+    Lifeline::new(CloseOnFork::adopt(ours)).write_record(record::CALL, &body, Instant::now()).unwrap();
     let (mut written, len) = (Vec::new(), |bytes: &[u8]| (bytes.len() as u32).to_le_bytes());
     io::Read::read_to_end(&mut theirs, &mut written).unwrap();
     let (numbers, pass) = ([1u64, 2], [3u64, 4, 0]);

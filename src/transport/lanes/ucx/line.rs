@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::lifeline::Lifeline;
 use super::worker::{Ep, Parcel};
+use crate::descriptors::Claim;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::{Violation, WorkerId};
 
@@ -53,6 +54,7 @@ impl Item {
 pub(super) struct Far {
     pub ep: Ep,
     pub pass: Pass,
+    /// Whether both sides have CUDA, and RDMA between them.
     pub takes_gpu_memory: bool,
 }
 
@@ -60,6 +62,8 @@ pub(super) struct Line {
     pub lifeline: Lifeline,
     pub peer: WorkerId,
     pub secret: u128,
+    /// The sockets that UCX will open for a new peer, until a message has shown that it has.
+    pub claim: Option<Claim>,
     /// Gone once the line has ended.
     pub far: Option<Far>,
     pub has_ended: bool,
@@ -89,6 +93,7 @@ impl Line {
             lifeline,
             peer,
             secret,
+            claim: None,
             far,
             has_ended,
             broken,
@@ -177,9 +182,14 @@ impl Line {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::transport::close_on_fork::CloseOnFork;
 
     fn line() -> Line {
-        Line::new(Lifeline::new(std::os::unix::net::UnixStream::pair().unwrap().0), WorkerId(1), 0)
+        Line::new(
+            Lifeline::new(CloseOnFork::adopt(std::os::unix::net::UnixStream::pair().unwrap().0)),
+            WorkerId(1),
+            0,
+        )
     }
 
     fn frames(line: &mut Line) -> Vec<Vec<u8>> {

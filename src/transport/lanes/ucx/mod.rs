@@ -6,7 +6,10 @@
 
 mod board;
 mod context;
+mod gpu_direct;
+mod hooks;
 mod hub;
+mod imports;
 mod info;
 mod library;
 mod lifeline;
@@ -27,6 +30,19 @@ pub(crate) fn check_installed() -> Result<()> {
 
 fn failure(reason: impl Into<String>) -> Error {
     Error::Ucx { reason: reason.into() }
+}
+
+/// Runs `start` on a thread of its own.
+///
+/// UCX replaces the signal stack of the thread that loads it. From 1.19 on, it also sets `CU_CTX_SYNC_MEMOPS` on the
+/// CUDA context that is current when it starts. That context would be the program's, and the call can deadlock with a
+/// stream that waits for a transfer.
+fn apart<T: Send>(start: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("gpulane-ucx".into()).spawn_scoped(scope, start);
+        let thread = thread.map_err(|cause| Error::io("start a thread for UCX", cause))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// Bytes that nobody can guess.

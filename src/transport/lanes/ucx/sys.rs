@@ -55,6 +55,9 @@ constants! {
     UCP_FEATURE_WAKEUP: u64 = 1 << 4, ucp_feature.0;
     UCP_FEATURE_AM: u64 = 1 << 6, ucp_feature.0;
     UCP_ATTR_FIELD_MEMORY_TYPES: u64 = 1 << 2, ucp_context_attr_field.0;
+    UCP_MEM_MAP_PARAM_FIELD_ADDRESS: u64 = 1, ucp_mem_map_params_field.0;
+    UCP_MEM_MAP_PARAM_FIELD_LENGTH: u64 = 1 << 1, ucp_mem_map_params_field.0;
+    UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE: u64 = 1 << 4, ucp_mem_map_params_field.0;
     UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1, ucp_worker_params_field.0;
     UCP_EP_PARAM_FIELD_REMOTE_ADDRESS: u64 = 1, ucp_ep_params_field.0;
     UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE: u64 = 1 << 1, ucp_ep_params_field.0;
@@ -86,6 +89,9 @@ structures! {
     ContextAttr = ucp_context_attr_t {
         field_mask: u64, request_size: usize, thread_mode: c_uint, memory_types: u64, name: [u8; 32]
     }
+    MemMapParams = ucp_mem_map_params_t {
+        field_mask: u64, address: usize, length: usize, flags: c_uint, prot: c_uint, memory_type: c_uint
+    }
     WorkerParams = ucp_worker_params_t {
         field_mask: u64, thread_mode: c_uint, cpu_mask: [u64; 16], events: c_uint, user_data: usize, event_fd: c_int,
         flags: u64, name: usize, am_alignment: usize, client_id: u64
@@ -116,7 +122,7 @@ macro_rules! functions {
             ///
             /// # Safety
             /// `library` is libucp, and is never unloaded.
-            pub unsafe fn find(library: &libloading::Library) -> Result<Self, &'static str> {
+            pub unsafe fn find(library: &libloading::os::unix::Library) -> Result<Self, &'static str> {
                 // SAFETY: the types are those of UCX's headers.
                 unsafe { Ok(Self { $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)* }) }
             }
@@ -127,6 +133,7 @@ macro_rules! functions {
 functions! {
     ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint);
     ucs_status_string(Status) -> *const c_char;
+    ucs_memtype_cache_lookup(*const c_void, usize, *mut c_void) -> Status;
     ucp_config_read(*const c_char, *const c_char, *mut Handle) -> Status;
     ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
     ucp_config_release(Handle);
@@ -134,6 +141,10 @@ functions! {
     ucp_context_query(Handle, *mut ContextAttr) -> Status;
     ucp_context_print_info(Handle, *mut libc::FILE);
     ucp_cleanup(Handle);
+    ucp_mem_map(Handle, *const MemMapParams, *mut Handle) -> Status;
+    ucp_mem_unmap(Handle, Handle) -> Status;
+    ucp_rkey_pack(Handle, Handle, *mut *mut u8, *mut usize) -> Status;
+    ucp_rkey_buffer_release(*mut u8);
     ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> Status;
     ucp_worker_destroy(Handle);
     ucp_worker_get_address(Handle, *mut *mut u8, *mut usize) -> Status;
@@ -143,6 +154,7 @@ functions! {
     ucp_worker_arm(Handle) -> Status;
     ucp_worker_progress(Handle) -> c_uint;
     ucp_ep_create(Handle, *const EpParams, *mut Handle) -> Status;
+    ucp_ep_print_info(Handle, *mut libc::FILE);
     ucp_ep_close_nbx(Handle, *const RequestParam) -> StatusPtr;
     ucp_am_send_nbx(Handle, c_uint, *const u8, usize, *const u8, usize, *const RequestParam) -> StatusPtr;
     ucp_am_recv_data_nbx(Handle, *mut c_void, *mut u8, usize, *const RequestParam) -> StatusPtr;

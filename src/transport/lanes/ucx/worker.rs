@@ -8,10 +8,13 @@ use parking_lot::Mutex;
 use zerocopy::FromZeros;
 
 use super::context::UcpContext;
+use super::gpu_direct::memory_type;
+use super::info::{is_rdma, lanes, printed};
 use super::sys::*;
-use crate::Result;
+use crate::cuda::Device;
 use crate::memory::Span;
 use crate::transport::home::Home;
+use crate::{Result, descriptors};
 
 /// The worker is ours alone, so any id will do.
 const MESSAGE_ID: u32 = 1;
@@ -42,6 +45,8 @@ type Notes = Mutex<Vec<Note>>;
 pub(super) struct UcpWorker {
     handle: Handle,
     notes: Box<Notes>,
+    /// The GPUs that UCX has been asked about, and whether it registers their memory.
+    gpus: Vec<(&'static Device, bool)>,
     pub context: UcpContext,
 }
 
@@ -87,7 +92,7 @@ fn param(flags: u32, span: &Span) -> RequestParam {
     RequestParam {
         op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
         flags,
-        memory_type: if span.is_host() { UCS_MEMORY_TYPE_HOST } else { UCS_MEMORY_TYPE_CUDA },
+        memory_type: memory_type(span),
         ..FromZeros::new_zeroed()
     }
 }
@@ -96,6 +101,8 @@ impl UcpWorker {
     pub fn open(home: &Home) -> Result<Self> {
         let (context, mut handle) = (UcpContext::open(home)?, null_mut());
         let api = context.api;
+        // An epoll set and an eventfd, gpulane's epoll set, and each transport's sockets or event channels.
+        descriptors::check(3 + 3 * context.resources.len(), "start UCX")?;
         let params = WorkerParams {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
@@ -105,7 +112,7 @@ impl UcpWorker {
         api.check("make a UCX worker", unsafe {
             (api.ucp_worker_create)(context.handle, &params, &mut handle)
         })?;
-        let worker = Self { handle, notes: Box::default(), context };
+        let worker = Self { handle, notes: Box::default(), gpus: Vec::new(), context };
         let handler = AmHandlerParam {
             field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
                 | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
@@ -159,7 +166,26 @@ impl UcpWorker {
         unsafe { (self.api().ucp_worker_arm)(self.handle) == UCS_OK }
     }
 
-    pub fn progress(&mut self) -> bool {
+    /// Whether an RDMA device takes the memory of the GPU that `span` is on. The first span of each GPU decides.
+    pub fn registers(&mut self, span: &Span) -> bool {
+        let Some(device) = span.device.filter(|_| span.len > 0) else { return false };
+        self.gpus.iter().find(|(known, _)| *known == device).map(|&(_, answer)| answer).unwrap_or_else(|| {
+            let answer = self.context.registers(span);
+            self.gpus.push((device, answer));
+            answer
+        })
+    }
+
+    /// Whether this endpoint has an RDMA transport. Two hosts with RDMA devices may share no fabric.
+    pub fn has_rdma_to(&mut self, ep: Ep) -> bool {
+        // SAFETY: the stream is open, and so is an endpoint that its caller knows.
+        lanes(&printed(|stream| unsafe { (self.api().ucp_ep_print_info)(ep.0 as Handle, stream) }))
+            .any(is_rdma)
+    }
+
+    /// `gpu` is one whose memory is in flight. UCX may copy that memory here, and aborts if no context is current.
+    pub fn progress(&mut self, gpu: Option<&'static Device>) -> bool {
+        let _current = gpu.map(Device::enter);
         // SAFETY: the worker is open, and those who started its operations keep their memory valid.
         unsafe { (self.api().ucp_worker_progress)(self.handle) != 0 }
     }
@@ -242,6 +268,8 @@ impl UcpWorker {
 
 impl Drop for UcpWorker {
     fn drop(&mut self) {
+        // UCX may have made streams and events in that GPU's context.
+        let _current = self.gpus.iter().find(|(_, registers)| *registers).map(|(gpu, _)| gpu.enter());
         // SAFETY: nothing uses the worker after this. The notes and the context are dropped after it.
         unsafe { (self.api().ucp_worker_destroy)(self.handle) }
     }
