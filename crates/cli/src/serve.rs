@@ -12,6 +12,7 @@ use gpulane::devices::DeviceMap;
 use gpulane::devices::server::{Server, run_session};
 use gpulane::{Context, Key};
 use gpulane_placement::parse_size;
+use tracing_subscriber::fmt::format::{Writer, debug_fn};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -50,6 +51,7 @@ pub fn run(args: Args) -> Result<()> {
         return Ok(run_session()?);
     }
     keep_ucx_on_loopback(&args.listen)?;
+    log_warnings();
     let mut settings = Context::builder().progress_thread(true);
     if let Some(file) = &args.key_file {
         settings = settings.key(Key::from_file(file)?);
@@ -67,6 +69,20 @@ pub fn run(args: Args) -> Result<()> {
     // A closed standard error must not end the service.
     let log = |line| drop(writeln!(std::io::stderr(), "gpulane serve: {line}"));
     match (Server { ordinals, quota, max_clients, session, log }).run(&listener)? {}
+}
+
+/// Prints the library's warnings, such as of a caller with the wrong key, as the server's own lines.
+fn log_warnings() {
+    let field = |line: &mut Writer<'_>, field: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+        match field.name() {
+            "message" => write!(line, "gpulane serve: {value:?}"),
+            name => write!(line, " ({name}: {value:?})"),
+        }
+    };
+    let bare = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    let warnings = bare.with_max_level(tracing::Level::WARN).fmt_fields(debug_fn(field));
+    // Reporting that standard error is closed would panic.
+    warnings.log_internal_errors(false).with_writer(std::io::stderr).init();
 }
 
 /// UCX opens ports of its own, on every interface unless it is told.

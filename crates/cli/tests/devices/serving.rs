@@ -6,7 +6,7 @@ use gpulane::devices::{Buffer, DeviceMap, Launch};
 use gpulane::{Context, Error, Key, Result};
 use gpulane_testkit::sim_control::call_count;
 use gpulane_testkit::{Network, Peer, Test, is_simulated, program, scratch};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 
 use crate::support::*;
 
@@ -16,6 +16,12 @@ pub fn tests() -> Vec<Test> {
             "a_server_needs_a_key_and_so_do_its_clients",
             a_server_needs_a_key_and_so_do_its_clients,
         ),
+        Test::any_gpu(
+            "refused_callers_are_logged_without_a_flood",
+            refused_callers_are_logged_without_a_flood,
+        ),
+        Test::any_gpu("a_session_makes_no_named_shared_memory", a_session_makes_no_named_shared_memory)
+            .env("UCX_TLS", "all"),
         Test::any_gpu("each_client_has_a_quota_of_its_own", each_client_has_a_quota_of_its_own),
         Test::any_gpu(
             "a_full_server_says_so_until_a_client_leaves",
@@ -34,6 +40,9 @@ pub fn tests() -> Vec<Test> {
     for (place, label) in &PLACES[1..] {
         let name = |name: &str| format!("{name}::{label}");
         tests.extend([
+            Test::any_gpu(name("a_server_short_of_descriptors_says_so_and_lives"), || {
+                a_server_short_of_descriptors_says_so_and_lives(*place)
+            }),
             Test::any_gpu(name("a_vanished_clients_memory_is_freed"), || {
                 a_vanished_clients_memory_is_freed(*place)
             })
@@ -72,6 +81,49 @@ fn a_server_needs_a_key_and_so_do_its_clients() -> Result<()> {
     fails(map.open(), &[&server.at, "key"]);
     assert!(sessions(&server).is_empty());
     map.with_key(&server.at, Key::from_file(&file)?).open()?[0].synchronize()
+}
+
+fn refused_callers_are_logged_without_a_flood() -> Result<()> {
+    let file = scratch().join("log");
+    let server = serve_by(gpulane().stderr(std::fs::File::create(&file).unwrap()), Place::Near, &[]);
+    let log = || std::fs::read_to_string(&file).unwrap();
+    let wrong = Context::builder().key(Key::generate()?).host()?.worker()?;
+    fails(wrong.connect_to(&server.at), &["different key"]);
+    eventually("the wrong key is logged", || log().ends_with(": refused: it has the wrong key\n"));
+    assert!(log().starts_with("gpulane serve: 127.0.0.1:"), "{}", log());
+
+    let keyless = std::net::TcpStream::connect(&server.at).unwrap().local_addr().unwrap();
+    eventually("the caller is named", || log().contains(&format!("{keyless}: refused: it gave no proof")));
+
+    (0..200).for_each(|_| fails(wrong.connect_to(&server.at), &["different key"]));
+    eventually("the log says that it leaves some out", || log().contains("only counted"));
+    assert!(log().lines().count() < 50, "{}", log());
+    Ok(())
+}
+
+/// The server kills a session whenever its client goes, so a segment that has a name for a moment could stay for good.
+fn a_session_makes_no_named_shared_memory() -> Result<()> {
+    let server = serve(Place::Far, &[]);
+    let device = open(format!("{}/0", server.at)).remove(0);
+    device.synchronize()?;
+    let [session] = sessions(&server)[..] else { panic!("there is not one session") };
+    let maps = std::fs::read_to_string(format!("/proc/{session}/maps")).unwrap();
+    assert!(maps.contains("libucp") && !maps.contains("ucx_shm_posix") && !maps.contains("/SYSV"), "{maps}");
+    Ok(())
+}
+
+fn a_server_short_of_descriptors_says_so_and_lives(place: Place) -> Result<()> {
+    let server = serve(place, &[]);
+    let pid = Pid::from_child(&server.child);
+    let limit =
+        Some(std::fs::read_dir(format!("/proc/{}/fd", server.child.id())).unwrap().count() as u64 + 64);
+    prlimit(Some(pid), Resource::Nofile, Rlimit { current: limit, ..getrlimit(Resource::Nofile) }).unwrap();
+    let (worker, mut held) = (Context::host()?.worker()?, Vec::new());
+    let refusal = (0..64).try_for_each(|_| worker.connect_to(&server.at).map(|peer| held.push(peer)));
+    fails(refusal, &["file descriptors", "ulimit -n"]);
+    held.drain(..).for_each(|peer| peer.abort());
+    eventually("a client gets in again", || worker.connect_to(&server.at).is_ok());
+    Ok(())
 }
 
 fn each_client_has_a_quota_of_its_own() -> Result<()> {
