@@ -20,8 +20,7 @@ pub fn tests() -> Vec<Test> {
             "refused_callers_are_logged_without_a_flood",
             refused_callers_are_logged_without_a_flood,
         ),
-        Test::any_gpu("a_session_makes_no_named_shared_memory", a_session_makes_no_named_shared_memory)
-            .env("UCX_TLS", "all"),
+        Test::any_gpu("a_session_makes_no_named_shared_memory", a_session_makes_no_named_shared_memory),
         Test::any_gpu("each_client_has_a_quota_of_its_own", each_client_has_a_quota_of_its_own),
         Test::any_gpu(
             "a_full_server_says_so_until_a_client_leaves",
@@ -103,7 +102,7 @@ fn refused_callers_are_logged_without_a_flood() -> Result<()> {
 
 /// The server kills a session whenever its client goes, so a segment that has a name for a moment could stay for good.
 fn a_session_makes_no_named_shared_memory() -> Result<()> {
-    let server = serve(Place::Far, &[]);
+    let server = serve_by(gpulane().env_remove("UCX_TLS"), Place::Far, &[]);
     let device = open(format!("{}/0", server.at)).remove(0);
     device.synchronize()?;
     let [session] = sessions(&server)[..] else { panic!("there is not one session") };
