@@ -51,9 +51,9 @@ impl CloseOnFork {
     /// No fork comes between the making of the descriptor and its listing, so `make` must not block.
     pub fn open<E>(make: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers are plain functions, and the child's neither allocates nor waits.
         HANDLERS.call_once(|| {
-            _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
+            // SAFETY: the handlers are plain functions, and the child's neither allocates nor waits.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         });
         let mut open = lock();
         let descriptor = make()?;
