@@ -11,6 +11,7 @@ use anyhow::{Context as _, Result, ensure};
 use gpulane::devices::DeviceMap;
 use gpulane::devices::server::{Server, run_session};
 use gpulane::{Context, Key};
+use tracing_subscriber::fmt::format::{Writer, debug_fn};
 
 use crate::values::{HostPort, binary_size};
 
@@ -55,6 +56,7 @@ pub fn run(args: Args) -> Result<()> {
     let listen =
         HostPort::preferring_a_port(&args.listen).context("--listen")?.complete(None, DEFAULT_PORT)?;
     keep_ucx_on_loopback(&listen)?;
+    log_warnings();
     let mut settings = Context::builder().progress_thread(true);
     if let Some(file) = &args.key_file {
         settings = settings.key(Key::from_file(file)?);
@@ -72,6 +74,20 @@ pub fn run(args: Args) -> Result<()> {
     // A closed standard error must not end the service.
     let log = |line| drop(writeln!(std::io::stderr(), "gpulane serve: {line}"));
     match (Server { ordinals, quota, max_clients, session, log }).run(&listener)? {}
+}
+
+/// Prints the library's warnings, such as of a caller with the wrong key, as the server's own lines.
+fn log_warnings() {
+    let field = |line: &mut Writer<'_>, field: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+        match field.name() {
+            "message" => write!(line, "gpulane serve: {value:?}"),
+            name => write!(line, " ({name}: {value:?})"),
+        }
+    };
+    let bare = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    let warnings = bare.with_max_level(tracing::Level::WARN).fmt_fields(debug_fn(field));
+    // Reporting that standard error is closed would panic.
+    warnings.log_internal_errors(false).with_writer(std::io::stderr).init();
 }
 
 /// UCX opens ports of its own, on every interface unless it is told.
