@@ -15,7 +15,7 @@ use super::lock::{Mutex, MutexGuard};
 use super::protocol::WorkerId;
 use super::signal::Signal;
 use crate::memory::{Borrower, Lender};
-use crate::{Error, Result, process};
+use crate::{Result, process};
 
 /// Rounds of progress for each time that a waiter takes the lock, and locks for each look at the clock.
 const ROUNDS_PER_LOCK: usize = 8;

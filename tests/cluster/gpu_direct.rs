@@ -22,10 +22,28 @@ pub fn tests() -> Vec<Test> {
             .env("PRETEND_PEERMEM", flag(peermem))
             .env("PRETEND_FABRIC", flag(fabric))
     };
+    let flushes = |machine: &'static str, expected: u64| {
+        let body = move || {
+            need_ucx();
+            let mut peer = Launch::new().env("GPULANE_UCX_PATH", build_library()).spawn(count_flushes);
+            assert_eq!(peer.recv::<u64>(), expected);
+        };
+        Test::simulated(
+            format!("gpu_direct::a_remote_write_on_{machine}_takes_{expected}_flushes"),
+            machine,
+            body,
+        )
+        .env("GPULANE_LANES", "ucx")
+        .env("UCX_TLS", "tcp,self")
+        .env("PRETEND_PEERMEM", "1")
+        .env("PRETEND_FABRIC", "1")
+    };
     vec![
         test("memory_that_registers_goes_to_ucx_with_its_context", true, true),
         test("memory_that_does_not_register_is_staged", false, true),
         test("memory_for_a_peer_without_rdma_is_staged", true, false),
+        flushes("dgx1-v100", 1),
+        flushes("h100-1", 0),
     ]
 }
 
@@ -95,4 +113,16 @@ fn transfer(parent: &mut Channel) {
     context.cuda().unwrap().bind_to_thread().unwrap();
     assert_eq!(context.ucx_info().unwrap().gpu_direct, peermem);
     assert_eq!(counter(c"started_in_a_context"), 0, "UCX would have changed the context's flags");
+}
+
+fn count_flushes(parent: &mut Channel) {
+    let (context, data) = (Context::open(0).unwrap(), pattern(LEN, 1));
+    let worker = context.worker().unwrap();
+    let own = worker.connect(&worker.address().unwrap()).unwrap();
+    let sending = own.send(1, Kind::CUDA.holding(&context, &data));
+    let (buffer, _) = worker.recv(1, Kind::CUDA.zeros(&context, LEN)).wait().unwrap();
+    assert_eq!(counter(c"gpu_fetches"), 1);
+    parent.send(&sim_control::call_count("cuFlushGPUDirectRDMAWrites"));
+    assert_same(&buffer.bytes(), &data, "the message");
+    sending.wait().unwrap();
 }

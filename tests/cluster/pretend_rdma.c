@@ -21,7 +21,7 @@ struct map_params { uint64_t mask; void *address; size_t length; unsigned flags,
 struct request_param { uint32_t mask, flags; void *unused[5]; unsigned memory_type; void *info; };
 
 /* For the test to read. */
-int gpu_sends, started_in_a_context;
+int gpu_sends, gpu_fetches, started_in_a_context;
 
 static void *gpu_request;
 
@@ -85,7 +85,30 @@ void *ucp_am_send_nbx(void *ep, unsigned id, const void *header, size_t header_l
     return gpu_request = REAL(ucp_am_send_nbx)(ep, id, header, header_len, copy, len, &on_host);
 }
 
+/* One receive into GPU memory at a time. */
+static struct { void *request, *host, *gpu; size_t len; } fetch;
+
+static void land(void) {
+    if (((int (*)(void *, const void *, size_t))DRIVER("cuMemcpyHtoD_v2"))(fetch.gpu, fetch.host, fetch.len))
+        abort();
+    fetch.request = NULL;
+    gpu_fetches++;
+}
+
+void *ucp_am_recv_data_nbx(void *worker, void *parcel, void *into, size_t len, const struct request_param *param) {
+    if (param->memory_type != CUDA)
+        return REAL(ucp_am_recv_data_nbx)(worker, parcel, into, len, param);
+    struct request_param on_host = *param;
+    on_host.memory_type = HOST;
+    fetch.host = malloc(len), fetch.gpu = into, fetch.len = len;
+    if (!(fetch.request = REAL(ucp_am_recv_data_nbx)(worker, parcel, fetch.host, len, &on_host)))
+        land();
+    return fetch.request;
+}
+
 void ucp_request_free(void *request) {
+    if (request == fetch.request)
+        land();
     if (request == gpu_request)
         gpu_request = NULL;
     REAL(ucp_request_free)(request);

@@ -12,6 +12,7 @@ pub fn tests() -> Vec<Test> {
             .test("descriptors::none_is_held_for_an_allocation", none_is_held)
             .env("GPULANE_IMPORT_CACHE", "8"),
         Way::IPC.test("descriptors::none_is_held_for_staging_on_each_connection", none_for_staging),
+        Way::IPC.test("descriptors::a_burst_arrives_in_a_process_that_has_few_left", burst),
     ]
 }
 
@@ -44,4 +45,27 @@ fn none_for_staging(side: &Side) {
     others.iter().for_each(|other| _ = swap(other, Kind::Host, Kind::Host));
     assert!(open() <= before + 2, "{} descriptors after {before}", open());
     side.barrier();
+}
+
+fn burst(side: &Side) {
+    swap(side, Kind::VMM, Kind::Slice);
+    let data = pattern(4096, 1);
+    if side.first {
+        let sources: Vec<_> = (0..100).map(|_| side.holding(Kind::VMM, &data)).collect();
+        side.barrier();
+        let sends: Vec<_> = sources.into_iter().map(|source| side.peer.send(1, source)).collect();
+        return sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+    }
+    let limit = libc::rlimit { rlim_cur: open() as u64 + 18, rlim_max: open() as u64 + 18 };
+    // SAFETY: it only reads the limits.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    side.barrier();
+    for _ in 0..100 {
+        std::fs::File::open("/dev/null").unwrap();
+        assert_same(
+            &side.peer.recv(1, side.zeros(Kind::Slice, data.len())).wait().unwrap().0.bytes(),
+            &data,
+            (),
+        );
+    }
 }

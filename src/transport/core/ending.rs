@@ -11,6 +11,7 @@ use crate::transport::lanes::{Broken, Doorway, Hello, Link};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::WorkerId;
 use crate::transport::protocol::frame::Close;
+use crate::transport::refusals;
 use crate::{Error, Result};
 
 /// Connections that a listener holds for `accept`. Further callers are turned away.
@@ -74,6 +75,9 @@ impl State {
     ) -> bool {
         let has_room = |door: &Door| door.arrived.len() < MAX_UNACCEPTED;
         if self.shut_down || (token != 0 && !self.doors.get(&token).is_some_and(has_room)) {
+            if self.doors.contains_key(&token) {
+                refusals::log(address, format_args!("{MAX_UNACCEPTED} callers already wait for `accept`"));
+            }
             return false;
         }
         let path = Arc::new(Path::new(&self.home, address, carrier));

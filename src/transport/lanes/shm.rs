@@ -8,9 +8,9 @@ use super::doorway::Rejection;
 use super::ring::Ring;
 use super::socket::{self, packet};
 use super::{Broken, Guard, Link};
-use crate::Result;
 use crate::transport::close_on_fork::CloseOnFork;
 use crate::transport::signal::Signal;
+use crate::{Result, descriptors};
 
 /// Packets of descriptors that may be ahead of their frames. A socket's buffer holds some hundreds.
 const MAX_AHEAD: usize = 4096;
@@ -45,7 +45,10 @@ impl ShmLink {
                 [packet::BELL] => {}
                 [packet::DESCRIPTORS, ref id @ ..] if self.descriptors.len() < MAX_AHEAD => {
                     let id = id.try_into().map_err(|_| Broken::Violation("descriptors without a name"))?;
-                    self.descriptors.push_back((u64::from_le_bytes(id), descriptors));
+                    // A burst must not take from the program's reserve. Memory that lacks its descriptors is staged.
+                    let kept = descriptors::check(0, "keep a peer's descriptors")
+                        .map_or(Vec::new(), |()| descriptors);
+                    self.descriptors.push_back((u64::from_le_bytes(id), kept));
                 }
                 ref other => {
                     let unexpected = Broken::Violation("an unexpected packet on the socket");
