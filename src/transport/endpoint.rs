@@ -238,6 +238,9 @@ fn start_send(
     header: &[u8],
     source: Description,
 ) -> Result<Option<OpId>> {
+    if channel == Channel::Stream {
+        state.check_read(conn)?;
+    }
     // SAFETY: the caller holds the buffer, and the bytes are used at once.
     if state.send_at_once(conn, channel, tag, header, unsafe { source.span.bytes() }) {
         return Ok(None);

@@ -185,7 +185,8 @@ impl<B: Send + 'static, T> Request<B, T> {
     /// Waits for the result, and gives the transfer up with [`Error::Timeout`] after `timeout`.
     ///
     /// A send, put or atomic that timed out may still have taken effect. A `recv` or `read` leaves its data to the next
-    /// one. If data is already moving into its buffer it gets up to 80 ms more, after which the sender's request fails too.
+    /// one. If data is already moving into its buffer it gets up to 80 ms more. After that it fails without its buffer,
+    /// or, if that is a loan, the sender's request fails too.
     pub fn wait_timeout(self, timeout: Duration) -> Result<T, Failure<B>> {
         self.wait_deadline(deadline_after(timeout))
     }
@@ -199,10 +200,7 @@ impl<B: Send + 'static, T> Request<B, T> {
                 None
             });
             if is_receiving && !self.block(Some(deadline_after(GRACE))) {
-                self.advance(|worker, op| {
-                    worker.shared().lock().fail(op, Error::Timeout);
-                    None
-                });
+                self.advance(|worker, op| worker.shared().lock().stop_waiting(op));
             }
         }
         self.wait()
@@ -224,14 +222,21 @@ impl<B: Send + 'static, T> Future for Request<B, T> {
     type Output = Result<T, Failure<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let ended = self.test()
-            || self.advance(|worker, op| {
-                let mut state = worker.shared().lock();
-                state.collect(op).or_else(|| {
-                    state.set_waker(op, Some(context.waker()));
-                    None
-                })
-            });
+        let mut is_reclaiming = false;
+        let mut await_news = |worker: &Worker, op| {
+            let mut state = worker.shared().lock();
+            state.collect(op).or_else(|| {
+                state.set_waker(op, Some(context.waker()));
+                is_reclaiming = state.is_reclaiming(op);
+                None
+            })
+        };
+        let mut ended = self.test() || self.advance(&mut await_news);
+        if is_reclaiming {
+            // That copy waits for nothing, and takes no longer than one between host buffers, which blocks too.
+            ended = self.test_for(GRACE);
+            (!ended).then(|| context.waker().wake_by_ref());
+        }
         if ended { Poll::Ready(self.take()) } else { Poll::Pending }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpulane::{Context, Error, Request, TagFilter};
-use gpulane_testkit::Test;
+use gpulane_testkit::{Peer, Test, sim_control};
 
 use crate::common::*;
 use crate::named;
@@ -27,6 +27,15 @@ pub fn tests() -> Vec<Test> {
             tokios_timeout_and_select_lose_nothing,
         ],
     );
+    tests.push(
+        Test::no_driver("cancelling::timeouts_outlast_a_sender_that_pauses", paused_sender)
+            .env("GPULANE_LANES", "shm"),
+    );
+    tests.push(Test::simulated(
+        "cancelling::timeouts_shorter_than_a_copy_get_the_message",
+        "h100-1",
+        short_timeouts,
+    ));
     tests.push(Test::no_driver("cancelling::a_dropped_accept_gives_its_caller_to_the_next", accepts));
     tests
 }
@@ -213,6 +222,41 @@ fn tokios_timeout_and_select_lose_nothing(side: &Side) {
         }
         assert_same(&bytes, &all, "the stream");
     });
+}
+
+fn paused_sender() {
+    let mut sender = Peer::spawn(|parent| {
+        let peer = meet(parent, &Context::builder().progress_thread(false).host().unwrap().worker().unwrap());
+        let sends = (peer.send(1, pattern(SIZES[3], 1)), peer.write(pattern(SIZES[3], 2)));
+        parent.barrier();
+        parent.barrier();
+        ended(sends.0).and(ended(sends.1)).unwrap();
+    });
+    let peer = meet(&mut sender, &Context::host().unwrap().worker().unwrap());
+    let (recv, read) = (|| peer.recv(1, vec![0u8; SIZES[3]]), || peer.read_exact(vec![0u8; SIZES[3]]));
+    sender.barrier();
+    for _ in 0..2 {
+        assert_error!(recv().wait_timeout(BRIEF).unwrap_err().error(), Error::Timeout);
+        assert_error!(read().wait_timeout(BRIEF).unwrap_err().error(), Error::Timeout);
+    }
+    sender.barrier();
+    assert_same(&ended(recv()).unwrap().0, &pattern(SIZES[3], 1), "the message");
+    assert_same(&ended(read()).unwrap(), &pattern(SIZES[3], 2), "the stream");
+}
+
+fn short_timeouts() {
+    let (worker, data) = (worker(), pattern(SIZES[2], 1));
+    let (own, buffer) =
+        (worker.connect(&worker.address().unwrap()).unwrap(), || ready(worker.context(), Kind::CUDA, &data));
+    let (sending, mut sinks) = (own.send(1, buffer()), Vec::from_iter((0..10).map(|_| buffer())));
+    sim_control::delay_streams(Duration::from_millis(20));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let receive = |sink| {
+        runtime.block_on(async { tokio::time::timeout(Duration::from_millis(1), own.recv(1, sink)).await })
+    };
+    drop(own.recv(1, sinks.pop().unwrap()));
+    ended(sending).unwrap();
+    assert!(sinks.into_iter().any(|sink| receive(sink).is_ok_and(|received| received.is_ok())));
 }
 
 fn accepts() {

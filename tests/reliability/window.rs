@@ -13,12 +13,14 @@ const EAGER: usize = 4000;
 const SIZES: [usize; 3] = [0, EAGER, 200_000];
 
 pub fn tests() -> Vec<Test> {
-    let bodies: [(&str, fn()); 6] = [
+    let bodies: [(&str, fn()); 8] = [
         ("accesses_get_past", accesses),
         ("messages_that_a_receive_waits_for_get_past", wanted),
         ("both_sides_receive_in_reverse", reverse),
         ("matching_keeps_its_order", order),
         ("a_receive_that_is_given_up_costs_no_message", given_up),
+        ("a_notification_holds_back_its_put_and_no_other", notification),
+        ("thousands_of_waiting_receives_are_served", many_wants),
         ("a_stall_is_logged_once_with_its_cause", logged),
     ];
     let on = |lane| bodies.map(|(name, body)| on_lane("window", lane, name, false, body));
@@ -122,6 +124,30 @@ fn given_up() {
         assert_same(&ended(far.recv(1, vec![0u8; len])).unwrap().0, &pattern(len, 1), len);
         ended(send).unwrap();
     }
+    drain(&far, sends);
+}
+
+fn notification() {
+    let [near, far] = pair();
+    let region = far.worker().register(vec![0u8; 8], Rights::READ_WRITE).unwrap();
+    let (sends, key) = (flood(&near), region.key());
+    let mut putting = near.put_notify(vec![5u8; 8], &key, 0, 1, b"done");
+    near.fence();
+    assert_eq!(ended(near.get(vec![0u8; 8], &key, 0)).unwrap(), [5; 8]);
+    assert!(!putting.test_for(BRIEF), "it ended before its notification had left");
+    assert_eq!(ended(far.recv(1, vec![0u8; 4])).unwrap().0, b"done");
+    ended(putting).unwrap();
+    drain(&far, sends);
+}
+
+/// Their names are more than a ring holds.
+fn many_wants() {
+    const COUNT: u64 = 20_000;
+    let [near, far] = pair();
+    let sends = flood(&near);
+    let receives: Vec<_> = (1..=COUNT).map(|tag| far.recv(tag, vec![0u64])).collect();
+    (1..=COUNT).for_each(|tag| drop(near.send(tag, vec![tag])));
+    (1..).zip(receives).for_each(|(tag, receive)| assert_eq!(ended(receive).unwrap().0, [tag]));
     drain(&far, sends);
 }
 

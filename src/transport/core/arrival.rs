@@ -38,6 +38,8 @@ pub(super) struct Message {
     pub source: Source,
     /// Its place among the arrivals, or the position of its first byte in its stream.
     pub order: u64,
+    /// Whether a receive has given it back.
+    pub is_returned: bool,
     pub channel: Channel,
     pub tag: u64,
     pub len: usize,
@@ -69,6 +71,7 @@ impl Message {
             peer,
             source,
             order: 0,
+            is_returned: false,
             channel,
             tag,
             len,
@@ -208,8 +211,7 @@ impl State {
         let &Message { conn, peer, channel, tag, len, .. } = &self.messages[id];
         match channel {
             Channel::Stream if self.messages[id].op != 0 && self.conns[conn].declines_offers() => {
-                self.close_stream((peer, self.conns[conn].channel));
-                self.discard(id, Status::Closed);
+                self.turn_away(id)
             }
             Channel::Stream => self.extend_stream((peer, self.conns[conn].channel), id),
             Channel::Reply => match self.named(conn, tag).map(|op| (op, &self.ops[op])) {
@@ -246,7 +248,7 @@ impl State {
             }
         }
         if op != 0 && self.conns[conn].declines_offers() {
-            return self.discard(id, Status::Closed);
+            return self.turn_away(id);
         }
         self.messages[id].queued = Some(self.matcher(channel).queue(tag, source, order, id));
         self.wake_watchers();
@@ -305,13 +307,15 @@ impl State {
         if let Some(at) = queued {
             self.matcher(channel).unqueue(at);
         }
-        if let Some(conn) = self.conns.get_mut(conn) {
+        let conn = self.conns.get_mut(conn);
+        if conn.as_ref().is_none_or(|conn| conn.is_shelved) {
+            self.departed.free(source, cost);
+        }
+        if let Some(conn) = conn {
             conn.credits_for(channel as u8).free(cost);
             if op != 0 {
                 conn.offers.remove(&op);
             }
-        } else {
-            self.departed.free(source, cost);
         }
         if let Some(keeper) = keeper {
             self.release(keeper);

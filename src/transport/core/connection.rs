@@ -75,6 +75,8 @@ pub(crate) struct Conn {
     /// One side aborted it, so its twin ends too, and no later connection inherits its receives.
     pub(super) aborted: bool,
     pub(super) departure: Departure,
+    /// It ended before it was accepted, so its messages count among those of departed peers.
+    pub(super) is_shelved: bool,
     /// Messages that were sent, and how many of them a flush has confirmed.
     pub(super) messages: usize,
     pub(super) flushed: usize,
@@ -127,6 +129,7 @@ impl Conn {
             closing: false,
             aborted: false,
             departure: Departure::default(),
+            is_shelved: false,
             messages: 0,
             flushed: 0,
             offers: HashMap::new(),
@@ -287,6 +290,11 @@ impl State {
     pub fn conn_error(&self, id: ConnId) -> Option<Error> {
         let conn = &self.conns[id];
         conn.ended.clone().or_else(|| conn.departure.peer_is_done.then_some(Error::Closed))
+    }
+
+    /// Fails if nobody is left to read what this endpoint writes.
+    pub fn check_read(&self, id: ConnId) -> Result<()> {
+        if self.conns[id].departure.peer_is_done { Err(Error::Closed) } else { Ok(()) }
     }
 
     pub fn guard(&self, id: ConnId) -> Option<Guard> {

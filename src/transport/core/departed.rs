@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{Message, State, StreamKey};
+use super::{ConnId, Message, State, StreamKey};
 use crate::Error;
 use crate::transport::protocol::Source;
 
 /// The bound, in receive windows.
 const WINDOWS: usize = 2;
-/// How many streams are remembered as having lost bytes, so that a late reader gets an error and not their end.
-const LOST_STREAMS: usize = 1024;
+/// How many streams are remembered as having lost bytes, so that a late reader gets an error and not their end. As many
+/// connections are remembered as having ended unused.
+const REMEMBERED: usize = 1024;
 
 struct Left {
     /// What its messages took of their window.
@@ -29,6 +30,7 @@ pub(super) struct Departed {
     total: usize,
     departures: u64,
     lost_streams: VecDeque<StreamKey>,
+    unused: VecDeque<Source>,
 }
 
 impl Departed {
@@ -44,6 +46,17 @@ impl Departed {
         }
     }
 
+    /// Notes a connection that ended unused, and whose twin may yet be opened to wait for it.
+    pub fn await_endpoint(&mut self, source: Source) {
+        self.unused.truncate(REMEMBERED - 1);
+        self.unused.push_front(source);
+    }
+
+    /// Whether a connection has ended with something unread, or unused.
+    pub fn is_awaited(&self, source: Source) -> bool {
+        self.left.contains_key(&source) || self.unused.contains(&source)
+    }
+
     /// Takes these messages out of the bound, as an endpoint can receive them again.
     pub fn claim(&mut self, source: Source) -> Option<StreamKey> {
         let left = self.left.get_mut(&source)?;
@@ -53,6 +66,22 @@ impl Departed {
 }
 
 impl State {
+    /// Counts the messages of a connection that has ended while it waits for `accept`.
+    pub(super) fn shelve(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id];
+        conn.is_shelved = true;
+        let (source, cost, key) = (conn.source, conn.credits.held(), (conn.peer, conn.channel));
+        self.count_departed(source, cost, self.has_unread(key).then_some(key));
+    }
+
+    pub(super) fn unshelve(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id];
+        if std::mem::take(&mut conn.is_shelved) {
+            self.departed.claim(conn.source);
+            self.departed.left.remove(&conn.source);
+        }
+    }
+
     /// Counts messages whose connection has been forgotten, and notes the stream that is kept for them.
     pub(super) fn count_departed(&mut self, source: Source, cost: usize, stream: Option<StreamKey>) {
         let (stream, departed) = (self.departed.claim(source).or(stream), &mut self.departed);
@@ -61,7 +90,7 @@ impl State {
         }
         let left = departed.left.entry(source).or_insert(Left { cost: 0, departure: None, stream: None });
         (left.cost, left.stream) = (left.cost + cost, stream);
-        if !self.conns.values().any(|twin| twin.source == source) {
+        if !self.conns.values().any(|twin| twin.source == source && !twin.is_shelved) {
             departed.departures += 1;
             (left.departure, departed.total) = (Some(departed.departures), departed.total + left.cost);
         }
@@ -104,7 +133,7 @@ impl State {
             );
             self.departed.lost_streams.push_back(key);
         }
-        while self.departed.lost_streams.len() > LOST_STREAMS
+        while self.departed.lost_streams.len() > REMEMBERED
             && let Some(key) = self.departed.lost_streams.pop_front()
         {
             if !self.conns.values().any(|conn| (conn.peer, conn.channel) == key) {

@@ -4,7 +4,7 @@ use super::{ConnId, State};
 use crate::Error;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::Violation;
-use crate::transport::protocol::frame::{Finish, Frame, Leave, Revoke, Revoked, Status};
+use crate::transport::protocol::frame::{Farewell, Finish, Frame, Leave, Revoke, Revoked, Status};
 
 /// Answers that may wait for a peer to read them. An honest peer's requests cause far fewer.
 const MAX_OVERFLOW: usize = 1 << 20;
@@ -76,7 +76,7 @@ impl State {
                 self.send(conn, Finish { status: Status::Eager as u8, op: head.op, value: 0 })
             }
             Frame::Leaving(&head) => self.on_leaving(conn, Leave::decode(head.leave)?),
-            Frame::Close(&head) => self.on_close(conn, head.graceful != 0),
+            Frame::Close(&head) => self.on_close(conn, Farewell::decode(head.farewell)?),
         }
         Ok(())
     }

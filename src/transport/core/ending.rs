@@ -10,7 +10,7 @@ use super::{Conn, ConnId, Op, OpId, Origin, Role, State};
 use crate::transport::lanes::{Broken, Doorway, Hello, Link};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::WorkerId;
-use crate::transport::protocol::frame::Close;
+use crate::transport::protocol::frame::{Close, Farewell};
 use crate::transport::refusals;
 use crate::{Error, Result};
 
@@ -39,13 +39,11 @@ impl State {
     /// The channel of the next endpoint to this address. Two workers' first endpoints to each other pair up, and so on.
     pub fn next_channel(&mut self, peer: WorkerId) -> u64 {
         let count = self.channels.entry(peer).or_default();
-        self.dialling.push((peer, *count));
         std::mem::replace(count, *count + 1)
     }
 
     /// Connecting failed, so a retry is still the same endpoint.
     pub fn return_channel(&mut self, peer: WorkerId, channel: u64) {
-        self.dialling.retain(|&key| key != (peer, channel));
         if let Some(count) =
             self.channels.get_mut(&peer).filter(|count| count.checked_sub(1) == Some(channel))
         {
@@ -55,14 +53,10 @@ impl State {
 
     pub fn add_conn(&mut self, link: Box<dyn Link>, path: Arc<Path>, channel: u64, origin: Origin) -> ConnId {
         tracing::debug!(peer = %path.peer(), lane = %path.lane(), ?origin, "connected");
-        self.dialling.retain(|&key| origin != Origin::Dialled || key != (path.peer().worker(), channel));
         let id = self.conns.insert(Conn::new(link, path, channel, origin, &self.home.config));
         self.live.push(id);
-        self.departed.claim(self.conns[id].source);
+        self.join_pair(id);
         self.service_conn(id);
-        if origin == Origin::Incoming {
-            self.greet_twin(id);
-        }
         id
     }
 
@@ -152,7 +146,11 @@ impl State {
     pub fn add_handle(&mut self, id: ConnId, counted: bool) -> Option<Arc<Path>> {
         let conn = self.conns.get_mut(id)?;
         conn.handles += usize::from(!counted);
-        self.stop_draining(id);
+        if counted {
+            self.unshelve(id)
+        } else {
+            self.note_reply_endpoint(id)
+        }
         Some(self.conns[id].path.clone())
     }
 
@@ -162,9 +160,7 @@ impl State {
         if conn.ended.is_some() {
             self.reap(id);
         } else if conn.handles == 0 {
-            if conn.origin != Origin::Incoming && !conn.closing {
-                self.begin_draining(id);
-            }
+            conn.draining |= conn.origin != Origin::Incoming && !conn.closing;
             self.service_conn(id);
         }
     }
@@ -179,16 +175,15 @@ impl State {
 
     fn cut(&mut self, id: ConnId) {
         if let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended.is_none()) {
-            (conn.closing, conn.departure.follows_peer) = (true, false);
-            self.send(id, Close { graceful: 0 });
+            conn.closing = true;
+            self.send(id, Close { farewell: Farewell::Aborted as u8 });
             self.end(id, Error::Closed);
         }
     }
 
-    pub(super) fn on_close(&mut self, id: ConnId, graceful: bool) {
-        if graceful {
-            self.finish_close(id);
-            self.end(id, Error::Closed);
+    pub(super) fn on_close(&mut self, id: ConnId, farewell: Farewell) {
+        if farewell != Farewell::Aborted {
+            self.on_farewell(id, farewell);
         } else {
             self.conns[id].aborted = true;
             self.end_broken(id, Broken::Lost("it aborted the connection".into()));
@@ -221,7 +216,7 @@ impl State {
         conn.link.take().iter_mut().for_each(|link| link.commit());
         (conn.overflow, conn.backlog, conn.stalled_sends, conn.runs, conn.attachments) = Default::default();
         conn.pipeline.clear();
-        let (key, by_us, origin) = ((conn.peer, conn.channel), conn.is_closed_by_us(), conn.origin);
+        let (key, by_us, origin) = ((conn.peer, conn.channel), conn.closing, conn.origin);
         self.live.retain(|&live| live != id);
         self.withdraw_wants(id);
         self.end_mappings(id);
@@ -250,11 +245,11 @@ impl State {
             .any(|&twin| self.conns[twin].is_twin(conn) && self.conns[twin].origin == Origin::Incoming);
         if by_us {
             self.close_stream(key);
-            if !self.conns[id].aborted && !self.shut_down {
-                self.owe_done(id);
-            }
         } else if !twin_writes {
             self.end_stream(key, error);
+        }
+        if origin == Origin::Accepted && self.doors.values().any(|door| door.arrived.contains(&id)) {
+            self.shelve(id);
         }
         self.wake_watchers();
         self.drop_handle(id);
@@ -268,8 +263,7 @@ impl State {
             return Ok(id);
         }
         // A close would wait for the receives that it inherited.
-        let heir =
-            self.incoming_twin(id).filter(|&twin| !conn.is_closed_by_us() && !self.conns[twin].closing);
+        let heir = self.incoming_twin(id).filter(|&twin| !conn.closing && !self.conns[twin].closing);
         heir.ok_or_else(|| conn.ended.clone().unwrap_or(Error::Closed))
     }
 
@@ -281,6 +275,8 @@ impl State {
             return;
         }
         let key = (conn.peer, conn.channel);
+        self.unshelve(id);
+        let conn = &self.conns[id];
         // Its twin may be opened later, to read what was written.
         let awaited = conn.origin == Origin::Incoming
             && self.has_unread(key)
@@ -303,12 +299,8 @@ impl State {
     /// Whether frames or small messages still wait for room on a link.
     pub fn has_unsent(&self) -> bool {
         let is_notification =
-            |id: &OpId| self.ops.get(*id).is_some_and(|op| op.fenced && op.orphan && !op.has_ended());
-        let unsent = |conn: &Conn| {
-            !conn.overflow.is_empty()
-                || conn.backlog.front().is_some_and(is_notification)
-                || conn.stalled_sends.ops().any(|op| is_notification(&op))
-        };
+            |id: OpId| self.ops.get(id).is_some_and(|op| op.is_notification() && !op.has_ended());
+        let unsent = |conn: &Conn| !conn.overflow.is_empty() || conn.stalled_sends.ops().any(is_notification);
         self.live.iter().any(|&id| unsent(&self.conns[id]))
     }
 
@@ -322,7 +314,10 @@ impl State {
                 .values()
                 .any(|op| op.conn == id && !op.has_ended() && matches!(op.role, Role::Send { .. }));
             self.conns[id].closing = true;
-            self.send(id, Close { graceful: u8::from(!writing) });
+            self.send(
+                id,
+                if writing { Close { farewell: Farewell::Aborted as u8 } } else { self.farewell(id) },
+            );
             self.end(id, Error::Closed);
         }
         self.fail_all(|_| true, &Error::Closed);

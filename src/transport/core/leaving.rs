@@ -1,11 +1,10 @@
 //! Closing and dropping endpoints: from both sides at once, and when two connections form a pair.
 //!
 //! A send waits until its receiver takes it, and a close waits for the sends. So each side says that it is leaving, and
-//! declines the offers that nobody is left to take.
+//! turns away the offers that nobody is left to take.
 //!
-//! Of a pair's two connections, each is ended by the side that dialled it, after its own last frame. So when our
-//! endpoint has gone we only say `Done` on the peer's connection, and a message that is already on its way still
-//! arrives. After a close the peer then ends its connection. After a drop it may go on sending to our worker.
+//! Each connection of a pair is ended by the side that dialled it. The other side takes that for the end of what its own
+//! endpoint can receive. That endpoint can still send, as `Worker::recv` may take its messages, until both have left.
 
 use std::time::{Duration, Instant};
 
@@ -13,77 +12,57 @@ use slotmap::Key;
 use zerocopy::IntoBytes;
 
 use super::op::Phase;
-use super::{Conn, ConnId, Op, OpId, Origin, Role, State, clock};
-use crate::transport::path::Carrier;
-use crate::transport::protocol::frame::{Channel, Close, Head, Leave, Leaving, Status};
+use super::{Conn, ConnId, Message, MessageId, Op, OpId, Origin, Role, State, clock};
+use crate::memory::RecvBuffer;
+use crate::transport::protocol::frame::{Channel, Close, Farewell, Head, Leave, Leaving, Status};
 use crate::{Error, Result};
 
-/// How long `Worker::recv` can still take a dropped send once both sides have dropped their endpoints.
+/// How long a close, or a dropped send, waits for `Worker::recv` once the peer has left too.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
-pub(super) struct Departure {
+/// What both connections of a pair know.
+#[derive(Clone, Copy, Default)]
+struct Pair {
     ours: Leave,
     theirs: Leave,
+    /// A side has made a reply endpoint, so the end of one connection says nothing of the other.
+    is_apart: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Departure {
+    pair: Pair,
     /// The op of the user's `close`.
     close: OpId,
-    /// Since when the user has held nothing of the connection.
+    /// Whether the peer has called `close` on this very connection.
+    peer_closes: bool,
+    /// Since when it has been closing, or the user has held nothing of it.
     unheld_since: Option<Instant>,
-    /// Whether the peer has yet to be told `Done`.
-    owes_done: bool,
-    /// Whether the peer has said `Done`.
+    /// Whether the peer's endpoint of the pair has gone.
     pub peer_is_done: bool,
-    /// Whether the connection is closing because the peer closed its pair, and not by our user's wish.
-    pub follows_peer: bool,
     /// Whether the peer has turned away a send whose request was dropped.
     pub has_lost_send: bool,
 }
 
-impl Default for Departure {
-    fn default() -> Self {
-        let (close, unheld_since, owes_done, peer_is_done, follows_peer, has_lost_send) = Default::default();
-        Self {
-            ours: Leave::Staying,
-            theirs: Leave::Staying,
-            close,
-            unheld_since,
-            owes_done,
-            peer_is_done,
-            follows_peer,
-            has_lost_send,
-        }
-    }
-}
-
-/// Whether a side in this state has given up receiving, given the state of the other.
-fn declines(side: Leave, other: Leave) -> bool {
-    side == Leave::Closing || (side == Leave::Abandoned && other != Leave::Staying)
-}
-
 impl Conn {
-    /// Whether an offer that finds no receive is declined instead of queued.
+    /// Whether an offer that finds no receive is turned away instead of queued.
     #[inline]
     pub(super) fn declines_offers(&self) -> bool {
-        declines(self.departure.ours, self.departure.theirs) && (self.closing || self.handles == 0)
+        let Pair { ours, theirs, .. } = self.departure.pair;
+        self.closing || (theirs == Leave::Abandoned && ours != Leave::Staying && self.handles == 0)
     }
 
     /// Whether sends that wait for credit wait in vain.
     pub(super) fn peer_declines(&self) -> bool {
-        declines(self.departure.theirs, self.departure.ours)
-    }
-
-    #[inline]
-    pub(super) fn is_done_due(&self) -> bool {
-        self.departure.owes_done && (self.closing || self.handles == 0)
+        let Pair { ours, theirs, .. } = self.departure.pair;
+        self.departure.peer_closes || (ours == Leave::Abandoned && theirs != Leave::Staying)
     }
 
     /// Whether it may come to be abandoned, which only the clock tells.
     pub(super) fn awaits_last_chance(&self) -> bool {
-        self.draining && !self.closing && self.departure.ours == Leave::Staying
-    }
-
-    /// Whether our own user has ended it, or asked for that.
-    pub(super) fn is_closed_by_us(&self) -> bool {
-        self.closing && !self.departure.follows_peer
+        (self.draining || self.closing)
+            && self.origin != Origin::Incoming
+            && self.departure.pair.ours != Leave::Abandoned
     }
 }
 
@@ -100,126 +79,168 @@ impl State {
         self.live.iter().copied().find(|&other| conn.origin == Origin::Dialled && is_twin(&self.conns[other]))
     }
 
-    /// Refuses new ops, and ends the connection once the earlier ones are done and the peer has every message.
-    pub fn post_close(&mut self, id: ConnId) -> Result<Option<OpId>> {
-        if self.conns[id].origin == Origin::Dialled {
-            self.admit_callers();
+    fn change_pair(&mut self, id: ConnId, change: impl Fn(&mut Pair)) {
+        for id in self.live_pair(id) {
+            change(&mut self.conns[id].departure.pair);
+            self.decline_offers(id);
         }
-        let conn = &self.conns[id];
-        match &conn.ended {
-            Some(Error::Closed) => return Ok(None),
-            Some(error) => return Err(error.clone()),
-            None if conn.is_closed_by_us() => return Ok(None),
-            None => {}
-        }
-        // A worker that has connected to itself may still receive what the close waits for.
-        let twin = self.incoming_twin(id).filter(|_| conn.peer != self.id);
-        let key = (conn.peer, conn.channel);
-        [Some(id), twin].into_iter().flatten().for_each(|id| self.begin_closing(id));
-        self.close_stream(key);
-        let close = self.add(Op::bare(Role::Close));
-        self.conns[id].departure.close = close;
-        Ok(Some(self.take_turn(id, close)))
     }
 
-    fn begin_closing(&mut self, id: ConnId) {
+    /// Tells a new connection what has become of the other of its pair.
+    pub(super) fn join_pair(&mut self, id: ConnId) {
+        let conn = &self.conns[id];
+        let twin = self.conns.iter().find(|&(other, twin)| other != id && twin.is_twin(conn));
+        let pair = twin.map_or_else(Pair::default, |(_, twin)| twin.departure.pair);
+        // One that has gone and whose messages were all taken had nothing to do with this one.
+        let was_awaited = self.departed.is_awaited(conn.source) && twin.is_none();
+        let is_late = was_awaited && conn.origin == Origin::Dialled;
+        self.conns[id].departure.pair = pair;
+        self.departed.claim(self.conns[id].source);
+        if is_late {
+            self.note_peer_done(id);
+        }
+    }
+
+    /// Refuses new ops, and ends the connection once the earlier ones are done and the peer has every message.
+    pub fn post_close(&mut self, id: ConnId) -> Result<Option<OpId>> {
         let conn = &mut self.conns[id];
-        (conn.closing, conn.departure.ours, conn.departure.follows_peer) = (true, Leave::Closing, false);
-        self.send(id, Leaving { leave: Leave::Closing as u8 });
+        match conn.check_open() {
+            Err(Error::Closed) if !conn.departure.has_lost_send => return Ok(None),
+            other => other?,
+        }
+        conn.closing = true;
+        let (key, origin) = ((conn.peer, conn.channel), conn.origin);
+        self.send(id, Leaving { leave: Leave::Closed as u8 });
         self.fail_all(|op| op.conn == id && matches!(op.phase, Phase::Posted(_)), &Error::Closed);
-        self.decline_offers(id);
+        self.close_stream(key);
+        self.change_pair(id, |pair| {
+            pair.ours = if origin == Origin::Incoming { pair.ours } else { Leave::Closed }
+        });
+        let close = self.add(Op::bare(Role::Close));
+        (self.conns[id].departure.close, self.conns[id].departure.unheld_since) = (close, None);
+        Ok(Some(self.take_turn(id, close)))
     }
 
     fn decline_offers(&mut self, id: ConnId) {
         let conn = &self.conns[id];
         if conn.declines_offers() {
-            let is_unwanted = |message: &super::Message| {
+            let is_unwanted = |message: &Message| {
                 message.queued.is_some() || (message.channel == Channel::Stream && message.reader.is_null())
             };
-            let (key, offers) = ((conn.peer, conn.channel), conn.offers.values().copied());
-            let unwanted: Vec<_> = offers.filter(|&message| is_unwanted(&self.messages[message])).collect();
-            if unwanted.iter().any(|&message| self.messages[message].channel == Channel::Stream) {
-                self.close_stream(key);
-            }
-            unwanted.into_iter().for_each(|message| self.discard(message, Status::Closed));
+            let mut unwanted: Vec<_> = conn
+                .offers
+                .values()
+                .copied()
+                .filter(|&message| is_unwanted(&self.messages[message]))
+                .collect();
+            unwanted.sort_by_key(|&message| self.messages[message].order);
+            unwanted.into_iter().for_each(|message| self.turn_away(message));
         }
     }
 
-    /// The last endpoint of a connection that we dialled or accepted has been dropped.
-    pub(super) fn begin_draining(&mut self, id: ConnId) {
-        let conn = &self.conns[id];
-        // Over the network, `Done` on the twin could overtake this connection itself, and the messages on it.
-        if conn.path.carrier == Carrier::Network
-            && conn.flushed != conn.messages
-            && self.incoming_twin(id).is_some()
-        {
-            self.enqueue(id, Op { orphan: true, ..Op::bare(Role::Flush) });
+    /// Frees the sender of an offer that no endpoint is left to take.
+    #[cold]
+    pub(super) fn turn_away(&mut self, id: MessageId) {
+        let Some(&Message { conn, channel, len, .. }) = self.messages.get(id) else { return };
+        let conn = &self.conns[conn];
+        let room = (self.home.config.receive_window / 4).saturating_sub(conn.credits.held());
+        if channel == Channel::Tag && !conn.closing && len <= room {
+            return self.keep_for_the_worker(id, vec![0; len]);
         }
-        self.conns[id].draining = true;
+        if channel == Channel::Stream {
+            self.close_stream((conn.peer, conn.channel));
+        }
+        self.discard(id, Status::Closed);
     }
 
-    /// The user has an endpoint for it again.
-    pub(super) fn stop_draining(&mut self, id: ConnId) {
+    /// Fetches a message as a receive that is dropped at once does, so that `Worker::recv` can still take it.
+    fn keep_for_the_worker(&mut self, message: MessageId, mut bytes: Vec<u8>) {
+        let Ok(sink) = bytes.sink() else { return self.discard(message, Status::Closed) };
+        let id = self.add_new(Role::Recv, sink);
+        self.give(id, message);
+        if self.ops[id].phase == Phase::Matched {
+            self.fail(id, Error::Closed);
+        }
+        self.disown(id, Box::new(bytes));
+    }
+
+    /// The user has made an endpoint for the sender of a message.
+    pub(super) fn note_reply_endpoint(&mut self, id: ConnId) {
         let conn = &mut self.conns[id];
         (conn.draining, conn.departure.unheld_since) = (conn.draining && conn.closing, None);
-        if conn.departure.ours == Leave::Abandoned {
-            conn.departure.ours = Leave::Staying;
-            self.send(id, Leaving { leave: Leave::Staying as u8 });
+        if conn.origin == Origin::Incoming && !conn.departure.pair.is_apart {
+            self.change_pair(id, |pair| pair.is_apart = true);
+        } else if conn.origin != Origin::Incoming
+            && !conn.closing
+            && conn.departure.pair.ours == Leave::Abandoned
+        {
+            self.announce(id, Leave::Staying);
         }
     }
 
-    /// Tells the peers of the connections that only dropped requests have kept open for a while.
+    /// It goes on both connections, so that it comes ahead of any answer that follows from it.
+    fn announce(&mut self, id: ConnId, leave: Leave) {
+        self.live_pair(id).into_iter().for_each(|id| self.send(id, Leaving { leave: leave as u8 }));
+        self.change_pair(id, |pair| pair.ours = leave);
+    }
+
+    /// Tells the peers of the connections that only a close or dropped requests have kept open for a while.
     pub(super) fn note_abandoned(&mut self) {
         for id in self.live.clone() {
-            if !self.conns.get(id).is_some_and(Conn::awaits_last_chance) {
-                continue;
-            }
-            let is_held = self.ops.values().any(|op| op.conn == id && !op.orphan);
+            let Some(conn) = self.conns.get(id).filter(|conn| conn.awaits_last_chance()) else { continue };
+            // A worker that has connected to itself is still there to receive.
+            let is_held = (conn.peer == self.id && self.incoming_twin(id).is_some())
+                || (!conn.closing
+                    && (self.is_reading(id) || self.ops.values().any(|op| op.conn == id && !op.orphan)));
             let since = &mut self.conns[id].departure.unheld_since;
             *since = (!is_held).then(|| since.unwrap_or_else(clock::now));
             if since.is_some_and(|since| clock::now() - since >= LAST_CHANCE) {
-                self.send(id, Leaving { leave: Leave::Abandoned as u8 });
-                self.mark_pair(id, Leave::Abandoned, |departure| &mut departure.ours);
-            }
-        }
-    }
-
-    fn mark_pair(&mut self, id: ConnId, leave: Leave, side: fn(&mut Departure) -> &mut Leave) {
-        for id in self.live_pair(id) {
-            let state = side(&mut self.conns[id].departure);
-            if *state != Leave::Closing {
-                *state = leave;
-                self.decline_offers(id);
+                self.announce(id, Leave::Abandoned);
             }
         }
     }
 
     pub(super) fn on_leaving(&mut self, id: ConnId, leave: Leave) {
-        match leave {
-            Leave::Closing => {
-                self.conns[id].departure.theirs = leave;
-                self.decline_offers(id);
-            }
-            Leave::Done => self.on_done(id),
-            _ => self.mark_pair(id, leave, |departure| &mut departure.theirs),
+        let conn = &mut self.conns[id];
+        conn.departure.peer_closes |= leave == Leave::Closed;
+        // On a connection that we dialled, only a reply endpoint may be closing.
+        if leave != Leave::Closed || conn.origin != Origin::Dialled {
+            self.change_pair(id, |pair| pair.theirs = leave);
         }
     }
 
-    fn on_done(&mut self, id: ConnId) {
-        // What the peer sent last may be on a connection of its own that we have not even taken yet.
-        self.admit_callers();
-        let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.origin == Origin::Dialled) else { return };
-        if std::mem::replace(&mut conn.departure.peer_is_done, true) {
-            return;
+    /// The frame that ends a connection on which nothing is left to do.
+    pub(super) fn farewell(&self, id: ConnId) -> Close {
+        let conn = &self.conns[id];
+        let farewell = match conn.departure.pair.is_apart {
+            true => Farewell::Apart,
+            false if conn.counters == Default::default() => Farewell::Unused,
+            false => Farewell::Done,
+        };
+        Close { farewell: farewell as u8 }
+    }
+
+    /// The peer has ended a connection properly.
+    pub(super) fn on_farewell(&mut self, id: ConnId, farewell: Farewell) {
+        self.finish_close(id);
+        let conn = &self.conns[id];
+        let ends_pair =
+            conn.origin == Origin::Incoming && !conn.departure.pair.is_apart && farewell != Farewell::Apart;
+        let (source, ours) = (conn.source, self.live_pair(id).into_iter().find(|&other| other != id));
+        self.end(id, Error::Closed);
+        match ours.filter(|&ours| self.conns.contains_key(ours)) {
+            Some(ours) if ends_pair => self.note_peer_done(ours),
+            None if ends_pair && farewell == Farewell::Unused => self.departed.await_endpoint(source),
+            _ => {}
         }
-        if conn.departure.theirs == Leave::Closing && !conn.closing {
-            (conn.closing, conn.draining, conn.departure.follows_peer) = (true, true, true);
-        }
+    }
+
+    fn note_peer_done(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id];
+        conn.departure.peer_is_done = true;
         let key = (conn.peer, conn.channel);
         self.pass_on_receives(id, &Error::Closed);
-        if self.incoming_twin(id).is_none() {
-            self.end_stream(key, Error::Closed);
-        }
+        self.end_stream(key, Error::Closed);
         self.wake_watchers();
     }
 
@@ -231,61 +252,26 @@ impl State {
         waiting.into_iter().for_each(|op| self.attach(op, heir));
     }
 
-    /// A connection that we dialled has ended at our user's wish, so its twin has to say `Done`.
-    pub(super) fn owe_done(&mut self, id: ConnId) {
-        if let Some(twin) = self.incoming_twin(id) {
-            self.conns[twin].departure.owes_done = true;
-            self.send_done(twin);
-        }
-    }
-
-    /// Tells a peer that has connected to our address what has become of our endpoint of that pair.
-    pub(super) fn greet_twin(&mut self, id: ConnId) {
-        let Some(conn) = self.conns.get(id).filter(|conn| conn.ended.is_none() && conn.peer != self.id)
-        else {
-            return;
-        };
-        let (peer, channel) = (conn.peer, conn.channel);
-        match self.live_pair(id).into_iter().find(|&ours| self.conns[ours].origin == Origin::Dialled) {
-            Some(ours) if self.conns[ours].departure.ours == Leave::Closing => self.begin_closing(id),
-            Some(ours) => self.conns[id].departure.ours = self.conns[ours].departure.ours,
-            None => {
-                let was_opened = self.channels.get(&peer).is_some_and(|&next| channel < next);
-                self.conns[id].departure.owes_done = was_opened && !self.dialling.contains(&(peer, channel));
-                self.send_done(id);
-            }
-        }
-    }
-
-    /// Sends `Done` if it is due, and all that reply endpoints have posted is out.
-    pub(super) fn send_done(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id];
-        if conn.is_done_due() && conn.has_issued_all() && conn.fenced == 0 {
-            conn.departure.owes_done = false;
-            self.send(id, Leaving { leave: Leave::Done as u8 });
-        }
-    }
-
     /// Ends a draining connection if nothing is left to do on it.
     pub(super) fn end_if_drained(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id];
-        // A close is itself an op. What the peer offered before its own close is still ours to take.
-        if conn.ops <= usize::from(!conn.departure.close.is_null())
-            && !(conn.departure.follows_peer && conn.handles > 0 && !conn.offers.is_empty())
-            && conn.try_send(&[Close { graceful: 1 }.wire().as_bytes()])
-        {
-            conn.closing = true;
+        let conn = &self.conns[id];
+        // A close is itself an op.
+        if conn.ops > usize::from(!conn.departure.close.is_null()) || self.is_reading(id) {
+            return;
+        }
+        let farewell = self.farewell(id).wire();
+        if self.conns[id].try_send(&[farewell.as_bytes()]) {
+            self.conns[id].closing = true;
             self.finish_close(id);
             self.end(id, Error::Closed);
         }
     }
 
     /// Lets the close succeed, unless that would hide the failure of a request that was dropped.
-    pub(super) fn finish_close(&mut self, id: ConnId) {
+    fn finish_close(&mut self, id: ConnId) {
         let Conn { ops, departure, .. } = &self.conns[id];
         let is_dropped = |op: &Op| op.conn == id && op.orphan && op.role != Role::Close;
-        let is_clean =
-            *ops == 1 || (departure.theirs == Leave::Closing && !self.ops.values().any(is_dropped));
+        let is_clean = *ops == 1 || (departure.peer_closes && !self.ops.values().any(is_dropped));
         if is_clean && !departure.has_lost_send && self.is_running(departure.close) {
             self.succeed(departure.close);
         }

@@ -116,8 +116,6 @@ pub(super) struct State {
     doors: HashMap<u64, Door>,
     /// How many endpoints were opened to each address.
     channels: HashMap<WorkerId, u64>,
-    /// The peer and the channel of each endpoint that is being opened.
-    dialling: Vec<(WorkerId, u64)>,
 
     engines: Vec<Engine<Job>>,
     /// Set while their ended copies are handled. Answers then wait here.
@@ -179,7 +177,6 @@ impl State {
             network: Network::default(),
             doors: HashMap::new(),
             channels: HashMap::new(),
-            dialling: Vec::new(),
             engines: Vec::new(),
             reaping: false,
             answers: Vec::new(),

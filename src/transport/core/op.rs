@@ -127,6 +127,8 @@ pub(crate) struct Rare {
     pub(super) is_overlooked: bool,
     /// The sends of its stream group that wait for it.
     pub(super) followers: Vec<OpId>,
+    /// For a notification: its put.
+    pub(super) announces: OpId,
     /// For a dropped receive: the message that stands for its own until that has arrived whole.
     pub(super) stand_in: MessageId,
     /// For a read: where its bytes do not follow each other in the stream, and the position from there on.
@@ -244,6 +246,11 @@ impl Op {
     #[inline]
     pub(super) fn is_ready(&self) -> bool {
         self.span.marker.is_none() && !self.follows_others()
+    }
+
+    #[inline]
+    pub(super) fn is_notification(&self) -> bool {
+        self.rare.as_ref().is_some_and(|rare| !rare.announces.is_null())
     }
 
     #[inline]

@@ -42,7 +42,7 @@ impl State {
     #[inline]
     pub(super) fn fits_frame(&self, op @ Op { span, .. }: &Op) -> bool {
         let is_small = span.is_host() && span.marker.is_none() && span.len <= self.home.config.eager_limit;
-        (span.len == 0 || is_small) && !op.follows_others()
+        (span.len == 0 || is_small || op.is_notification()) && !op.follows_others()
     }
 
     /// Sends a tagged message from host memory that its request owns. It has an op only if it could not go at once.
@@ -156,18 +156,25 @@ impl State {
         id
     }
 
-    /// Sends the notification of a put that is complete. It goes ahead of a flush or close that waits for the put.
-    pub(super) fn notify(&mut self, conn: ConnId, tag: u64, bytes: Vec<u8>) {
-        let mut op =
-            Op::new(Role::Send { channel: Channel::Tag, tag }, Description::owned(bytes.as_slice().into()));
-        (op.orphan, op.fenced) = (true, true);
+    /// Sends the notification of a put whose bytes have landed, ahead of what waits for that put, and says whether it
+    /// has gone. If not, the put ends with it, so that a full window holds its user back.
+    pub(super) fn notify(&mut self, put: OpId, tag: u64, bytes: Vec<u8>) -> bool {
+        let conn = self.ops[put].conn;
+        if self.conns[conn].has_credit() && self.send_eager(conn, Channel::Tag, tag, &[], &bytes) {
+            return true;
+        }
+        let role = Role::Send { channel: Channel::Tag, tag };
+        let mut op = Op { orphan: true, ..Op::new(role, Description::owned(bytes.as_slice().into())) };
         op.rare().keep = Some(Box::new(bytes));
+        op.rare().announces = put;
         let id = self.add(op);
         self.attach(id, conn);
-        let conn = &mut self.conns[conn];
-        conn.fenced += 1;
-        let is_notification = |id: &&OpId| self.ops.get(**id).is_some_and(|op| op.fenced && op.orphan);
-        conn.backlog.insert(conn.backlog.iter().take_while(is_notification).count(), id);
+        let (put, conn) = (&mut self.ops[put], &mut self.conns[conn]);
+        conn.stalled_sends.push(id, role);
+        // Nothing that befalls the region concerns it any more.
+        (put.role, put.phase) = (Role::Fence, Phase::Waiting);
+        conn.fenced -= usize::from(std::mem::take(&mut put.fenced));
+        false
     }
 
     pub(super) fn issue_backlog(&mut self, conn: ConnId) {

@@ -46,7 +46,7 @@ impl State {
             None => {}
         }
         if !self.full.is_empty() && self.is_running(id) {
-            self.want(if claim { Channel::Active } else { Channel::Tag }, filter, from, id);
+            self.want(if claim { Channel::Active } else { Channel::Tag }, filter, from);
         }
         id
     }

@@ -95,9 +95,6 @@ impl State {
         if self.conns.get(id).is_some_and(|conn| conn.pipeline.has_work()) {
             self.advance_pipeline(id);
         }
-        if self.conns.get(id).is_some_and(|conn| conn.is_done_due() && conn.ended.is_none()) {
-            self.send_done(id);
-        }
         if self.conns.get(id).is_some_and(|conn| conn.draining && conn.ended.is_none()) {
             self.end_if_drained(id);
         }
@@ -278,7 +275,6 @@ impl super::Conn {
     fn has_work(&self) -> bool {
         self.stalled
             || self.draining
-            || self.is_done_due()
             || !self.has_issued_all()
             || self.credits.is_spent()
             || self.credits.is_grant_due()

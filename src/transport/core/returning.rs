@@ -63,6 +63,25 @@ impl State {
         op.phase != Phase::Matched && self.messages.get(op.message).is_some_and(|message| message.op != 0)
     }
 
+    /// Whether a GPU is copying a returned message into the op's buffer. Each receive that is given up meanwhile starts
+    /// that afresh, so a loop of short timeouts would never get the message.
+    pub fn is_reclaiming(&self, id: OpId) -> bool {
+        let op = &self.ops[id];
+        op.phase == Phase::Receiving
+            && self.messages.get(op.message).is_some_and(|message| message.is_returned)
+    }
+
+    /// Ends the wait for an op that [`time_out`](Self::time_out) has spared. If it can keep its buffer it goes on, as if
+    /// its request had been dropped.
+    pub fn stop_waiting(&mut self, id: OpId) -> Option<Collected> {
+        let op = &self.ops[id];
+        if op.owned && op.has_taken() && self.is_receiving(op) {
+            return Some(Collected::Held(Box::new(Error::Timeout)));
+        }
+        self.fail(id, Error::Timeout);
+        None
+    }
+
     /// Fails an op unless it has been matched with a message.
     pub fn cancel(&mut self, id: OpId) {
         if self.ops.get(id).is_some_and(|op| op.message.is_null() && (op.outcome.len == 0 || op.has_taken()))
@@ -73,7 +92,8 @@ impl State {
 
     /// Fails an op whose deadline has passed, unless it is receiving: then it says so.
     pub fn time_out(&mut self, id: OpId) -> bool {
-        let is_spared = self.ops[id].has_taken() && self.is_receiving(&self.ops[id]);
+        let is_spared =
+            self.ops[id].has_taken() && (self.is_receiving(&self.ops[id]) || self.is_reclaiming(id));
         if is_spared {
             self.ops[id].rare().is_late = true
         } else {
@@ -160,7 +180,7 @@ impl State {
             Some(conn) => conn.credits.hold(cost),
             None => self.count_departed(source, cost as usize, None),
         }
-        self.messages.insert_with(|| Message { order, cost, ..message })
+        self.messages.insert_with(|| Message { order, cost, is_returned: true, ..message })
     }
 
     fn leave_stand_in(&mut self, id: OpId) {

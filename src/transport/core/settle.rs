@@ -103,11 +103,10 @@ impl State {
     pub(super) fn succeed(&mut self, id: OpId) {
         let op = &mut self.ops[id];
         op.phase = Phase::Ended;
-        if let Some((tag, bytes)) = op.rare.as_mut().and_then(|rare| rare.notification.take()) {
-            let conn = op.conn;
-            self.notify(conn, tag, bytes);
+        let notification = op.rare.as_mut().and_then(|rare| rare.notification.take());
+        if notification.is_none_or(|(tag, bytes)| self.notify(id, tag, bytes)) {
+            self.settle(id);
         }
-        self.settle(id);
     }
 
     /// Ends an op now, whatever it is doing, and tells the peer.
@@ -132,6 +131,7 @@ impl State {
             _ => {}
         }
         if matches!(role, Role::Send { channel: Channel::Stream, .. })
+            && status != Status::Closed
             && (phase == Phase::Queued || self.conns[conn].stalled_sends.is_proposed(id))
         {
             self.mark_gap(id);
@@ -156,8 +156,15 @@ impl State {
         }
         if let Some(conn) = self.conns.get_mut(conn) {
             conn.counters.failures += 1;
-            conn.departure.has_lost_send |=
+            let is_lost =
                 self.ops[id].orphan && status == Status::Closed && matches!(role, Role::Send { .. });
+            if is_lost
+                && self.ops[id].rare().parent.is_null()
+                && !std::mem::replace(&mut conn.departure.has_lost_send, true)
+                && !conn.aborted
+            {
+                tracing::warn!(peer = %conn.path.peer(), "a dropped send was lost: the connection closed before a receive took it");
+            }
         }
         let op = &self.ops[id];
         if op.copies + op.holds > 1 {
@@ -244,6 +251,11 @@ impl State {
             conn.access_credits.free(rare.cost);
         }
         let (parent, followers, error) = (rare.parent, std::mem::take(&mut rare.followers), op.error.clone());
+        match (rare.announces, &error) {
+            (put, None) if self.is_running(put) => self.succeed(put),
+            (put, Some(error)) => self.fail(put, (**error).clone()),
+            _ => {}
+        }
         for follower in followers {
             match &error {
                 Some(error) => self.fail(follower, (**error).clone()),

@@ -21,6 +21,10 @@ const LOG_AFTER: Duration = Duration::from_secs(1);
 /// The channel and the tag by which a receive asks for a message.
 type Name = (u8, u64);
 
+fn fits(Want { channel, tag, mask }: Want, name: Name) -> bool {
+    name.0 == channel && name.1 & mask == tag
+}
+
 #[derive(Default)]
 pub(super) struct Stalled {
     /// Sends, and the flushes behind them, by their place in line.
@@ -61,7 +65,9 @@ impl Stalled {
         self.places += 1;
         self.line.insert(self.places, (op, name));
         self.by_name.extend(name.map(|name| (name, self.places)));
-        self.searched = 0;
+        let fitting =
+            name.and_then(|name| self.wants.range(..self.searched).position(|&want| fits(want, name)));
+        self.searched = fitting.unwrap_or(self.searched);
     }
 
     fn remove(&mut self, place: u64) {
@@ -81,13 +87,15 @@ impl Stalled {
     }
 
     /// The place of the earliest send that fits.
-    fn find(&self, Want { channel, tag, mask, .. }: Want) -> Option<u64> {
+    fn find(&self, want @ Want { channel, tag, mask }: Want) -> Option<u64> {
         if mask == u64::MAX {
             let name = (channel, tag);
             return self.by_name.range((name, 0)..=(name, u64::MAX)).next().map(|&(_, place)| place);
         }
-        let fits = |name: Name| name.0 == channel && name.1 & mask == tag;
-        self.line.iter().find(|(_, (_, name))| name.is_some_and(fits)).map(|(&place, _)| place)
+        self.line
+            .iter()
+            .find(|(_, (_, name))| name.is_some_and(|name| fits(want, name)))
+            .map(|(&place, _)| place)
     }
 
     pub fn on_want(&mut self, want: Want) -> Result<(), Violation> {
@@ -142,13 +150,8 @@ impl State {
             };
             stalled.wants.remove(stalled.searched);
             self.conns[conn].stalled_sends.proposed = Some((place, id, self.fits_frame(&self.ops[id])));
-            let head = Offer {
-                channel: channel as u8,
-                flags: flag::WANTED,
-                tag,
-                at: want.reader,
-                ..Offer::default()
-            };
+            let head =
+                Offer { channel: channel as u8, flags: flag::WANTED, tag, at: want.mask, ..Offer::default() };
             return self.offer(conn, id, head, 0);
         }
     }

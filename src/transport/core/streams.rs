@@ -116,10 +116,15 @@ impl State {
         self.streams.get(&key)?.segments.iter().copied().find(suits)
     }
 
-    /// The read whose turn it is, if it waits for a write to arrive.
-    pub(super) fn starving_read(&self, key: StreamKey) -> Option<OpId> {
-        let id = self.streams.get(&key)?.reads.iter().copied().find(|&read| self.is_running(read))?;
-        (self.ops[id].message.is_null() && self.next_segment(key, &self.ops[id]).is_none()).then_some(id)
+    /// Whether the read whose turn it is waits for a write to arrive.
+    pub(super) fn is_starving(&self, key: StreamKey) -> bool {
+        let read = self
+            .streams
+            .get(&key)
+            .and_then(|stream| stream.reads.iter().find(|&&read| self.is_running(read)));
+        read.is_some_and(|&id| {
+            self.ops[id].message.is_null() && self.next_segment(key, &self.ops[id]).is_none()
+        })
     }
 
     fn take_segment(&mut self, id: OpId, segment: MessageId) {
@@ -164,7 +169,7 @@ impl State {
                 }
                 (None, None) if self.full.is_empty() => return,
                 (None, None) => {
-                    return self.want(Channel::Stream, 0.into(), Some(Source::new(key.0, key.1)), id);
+                    return self.want(Channel::Stream, 0.into(), Some(Source::new(key.0, key.1)));
                 }
             }
         }
@@ -195,6 +200,13 @@ impl State {
     pub(super) fn forget_stream(&mut self, key: StreamKey) {
         self.break_stream(key, Error::Closed);
         self.streams.remove(&key);
+    }
+
+    /// Whether a request reads this connection's stream. Between two writes it depends on no connection.
+    pub(super) fn is_reading(&self, id: ConnId) -> bool {
+        let is_held = |&read: &OpId| self.ops.get(read).is_some_and(|op| !op.has_ended() && !op.orphan);
+        let stream = self.streams.get(&(self.conns[id].peer, self.conns[id].channel));
+        stream.is_some_and(|stream| stream.reads.iter().any(is_held))
     }
 
     pub(super) fn has_unread(&self, key: StreamKey) -> bool {

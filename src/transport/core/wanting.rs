@@ -1,11 +1,12 @@
 //! Naming the receives that wait to a sender which has no credit, so that their messages get past a full window.
 //!
-//! The sender answers with the earliest of its `stalled` sends that fits. It is taken if the named receive is still the
-//! earliest that fits it, which is the match that a window without limit would have made.
+//! The sender answers with the earliest of its `stalled` sends that fits. It is taken if the earliest receive for it asks
+//! for no more than what was named, which is the match that a window without limit would have made.
 
 use std::time::{Duration, Instant};
 
-use super::{ConnId, OpId, State, StreamKey, clock, unwire, wire};
+use super::op::Phase;
+use super::{ConnId, State, clock};
 use crate::Error;
 use crate::transport::protocol::frame::{Channel, Credit, Offer, Verdict, Want};
 use crate::transport::protocol::{Source, TagFilter};
@@ -55,29 +56,28 @@ impl State {
     #[cold]
     fn name_receives(&mut self, id: ConnId) {
         let conn = &self.conns[id];
-        let read =
-            self.starving_read((conn.peer, conn.channel)).map(|read| (Channel::Stream, (read, 0.into())));
-        let tags = self.tags.receives_of(conn.source).map(|receive| (Channel::Tag, receive));
-        let active = self.active.receives_of(conn.source).map(|receive| (Channel::Active, receive));
+        let read = self.is_starving((conn.peer, conn.channel)).then(|| (Channel::Stream, 0.into()));
+        let tags = self.tags.receives_of(conn.source).map(|filter| (Channel::Tag, filter));
+        let active = self.active.receives_of(conn.source).map(|filter| (Channel::Active, filter));
         let all: Vec<_> =
             read.into_iter().chain(active.take(MAX_WANTS / 4)).chain(tags).take(MAX_WANTS / 2).collect();
         // It makes the sender forget the last list.
         self.send(id, Credit { bytes: 0 });
         self.conns[id].wanting.changes_left = Some(all.len().max(4096));
         self.full.push(id);
-        all.into_iter().for_each(|(channel, (reader, filter))| self.send_want(id, channel, filter, reader));
+        all.into_iter().for_each(|(channel, filter)| self.send_want(id, channel, filter));
     }
 
-    fn send_want(&mut self, id: ConnId, channel: Channel, filter: TagFilter, reader: OpId) {
+    fn send_want(&mut self, id: ConnId, channel: Channel, filter: TagFilter) {
         let (tag, mask) = filter.parts();
-        self.send(id, Want { channel: channel as u8, tag, mask, reader: wire(reader) });
+        self.send(id, Want { channel: channel as u8, tag, mask });
     }
 
     /// Counts a change to the list, and says whether that is still valid.
     fn count_change(&mut self, id: ConnId) -> bool {
         let conn = &mut self.conns[id];
         match &mut conn.wanting.changes_left {
-            Some(left @ 1..) if conn.overflow.is_empty() => *left -= 1,
+            Some(left @ 2..) => *left -= 1,
             _ => self.withdraw_wants(id),
         }
         self.conns[id].wanting.changes_left.is_some()
@@ -85,10 +85,10 @@ impl State {
 
     /// Names a receive that has just begun to wait to the senders that have a list.
     #[cold]
-    pub(super) fn want(&mut self, channel: Channel, filter: TagFilter, from: Option<Source>, reader: OpId) {
+    pub(super) fn want(&mut self, channel: Channel, filter: TagFilter, from: Option<Source>) {
         for id in self.full.clone() {
             if from.is_none_or(|from| from == self.conns[id].source) && self.count_change(id) {
-                self.send_want(id, channel, filter, reader);
+                self.send_want(id, channel, filter);
             }
         }
     }
@@ -99,19 +99,20 @@ impl State {
         &mut self,
         id: ConnId,
         channel: Channel,
-        &Offer { tag, len, at, .. }: &Offer,
+        &Offer { tag, len, at: mask, .. }: &Offer,
     ) -> bool {
-        let (named, conn): (OpId, _) = (unwire(at), &self.conns[id]);
-        let (key, source): (StreamKey, _) = ((conn.peer, conn.channel), conn.source);
-        let mut taken = Some(named)
-            == match channel {
-                Channel::Tag | Channel::Active => self.matcher(channel).receive_for(tag, source),
-                Channel::Stream => self.starving_read(key),
-                Channel::Put | Channel::Reply => None,
-            };
-        if taken && channel == Channel::Tag && len > self.ops[named].span.len as u64 {
+        let (key, source) = ((self.conns[id].peer, self.conns[id].channel), self.conns[id].source);
+        let reader = matches!(channel, Channel::Tag | Channel::Active)
+            .then(|| self.matcher(channel).receive_for(tag, source));
+        let mut taken = match reader.flatten().map(|reader| self.ops[reader].phase) {
+            Some(Phase::Posted(place)) => self.matcher(channel).mask_at(place) & mask == mask,
+            _ => channel == Channel::Stream && self.is_starving(key),
+        };
+        if let Some(reader) = reader.flatten().filter(|_| taken && channel == Channel::Tag)
+            && len > self.ops[reader].span.len as u64
+        {
             // The message stays with its sender, as it would stay in the queue.
-            self.fail(named, Error::TooShort { needed: len as usize, capacity: self.ops[named].span.len });
+            self.fail(reader, Error::TooShort { needed: len as usize, capacity: self.ops[reader].span.len });
             taken = false;
         }
         self.send(id, Verdict { taken: taken.into() });

@@ -38,7 +38,7 @@ pub(crate) mod flag {
     pub const LEADS: u8 = 16;
     /// It is `LATE` for more than the work on the sender's stream.
     pub const FOLLOWS: u8 = 32;
-    /// It takes no credit, and is only for the `Want` whose reader is in `at`.
+    /// It takes no credit, and is the earliest send that fits the `Want` whose mask is in `at`.
     pub const WANTED: u8 = 64;
 }
 
@@ -97,15 +97,28 @@ codes! {
 }
 
 codes! {
-    /// What a side has said of its part in a connection.
+    /// What has become of a side's endpoint.
+    #[derive(Default)]
     Leave {
+        #[default]
         Staying,
-        /// Its user holds neither an endpoint nor a request of it, yet messages wait to be taken.
+        /// Its user has called `close`.
+        Closed,
+        /// For a while now, only that close or dropped sends have kept its connection open.
         Abandoned,
-        /// Its user has called `close`, and takes no more messages that have to be fetched.
-        Closing,
-        /// The connection that is paired with this one has ended, and no more messages come on this one either.
+    }
+}
+
+codes! {
+    /// How a connection ends.
+    Farewell {
+        Aborted,
+        /// Nothing more comes from the sender's endpoint, on this connection or on its twin.
         Done,
+        /// The same, and it had never been used.
+        Unused,
+        /// Reply endpoints may go on using its twin.
+        Apart,
     }
 }
 
@@ -238,12 +251,12 @@ frames! {
     20 Credit { bytes: u32 }
     /// Asks for a `Finish` once every earlier frame is handled.
     21 Flush { op: u64 }
-    22 Close { graceful: u8 }
+    22 Close { farewell: u8 }
     /// Part of what was fetched waits in the link, which moves it straight to where the receiver says.
     23 Bulk { why: u8, len: u32, reader: u64, at: u64 }
     24 Leaving { leave: u8 }
     /// A receive that waits while the sender has no credit. It holds until the next `Credit`.
-    25 Want { channel: u8, tag: u64, mask: u64, reader: u64 }
+    25 Want { channel: u8, tag: u64, mask: u64 }
     /// Whether the last `WANTED` offer found its receive. If not, it counts as never sent.
     26 Verdict { taken: u8 }
     /// Credit for puts, gets and atomics.

@@ -207,15 +207,22 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
         firsts.min_by_key(|&(serial, _)| serial).map(|(_, receive)| receive)
     }
 
-    /// The receives that could take a message from this source, oldest first.
-    pub fn receives_of(&self, from: Source) -> impl Iterator<Item = (R, TagFilter)> {
+    /// What the receives want that could take a message from this source, oldest first.
+    pub fn receives_of(&self, from: Source) -> impl Iterator<Item = TagFilter> {
         let line = self.line.iter().map(|&receive| (self.line_wants, (0, receive)));
         let mut all: Vec<_> = line
             .chain(self.posted.entries())
             .filter(|(wants, _)| [from, ANYONE].contains(&wants.from))
             .collect();
         all.sort_by_key(|&(_, (serial, _))| serial);
-        all.into_iter().map(|(Wanted { tag, mask, .. }, (_, receive))| (receive, TagFilter { tag, mask }))
+        all.into_iter().map(|(Wanted { tag, mask, .. }, _)| TagFilter { tag, mask })
+    }
+
+    pub fn mask_at(&self, at: PostedAt) -> u64 {
+        match at {
+            PostedAt::Line => self.line_wants.mask,
+            PostedAt::Queue(node) => self.posted.key(node).mask,
+        }
     }
 
     /// `order` counts arrivals, so a message that a receive has given back takes its old place.

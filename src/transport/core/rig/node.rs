@@ -89,7 +89,6 @@ impl Node {
             ("quarantine", state.quarantine.len()),
             ("overdue", state.overdue.len()),
             ("full", state.full.len()),
-            ("dialling", state.dialling.len()),
             ("awaited", state.awaited),
         ];
         sizes.into_iter().filter(|&(_, size)| size > 0).collect()
