@@ -1,5 +1,7 @@
 //! A thread's CUDA state while it runs gpulane's code, and putting the program's back.
 
+use cudarc::driver::CudaContext;
+
 use super::driver::{CudaError, Driver, RawContext, initialised, out};
 
 /// `CU_STREAM_CAPTURE_MODE_RELAXED`.
@@ -59,4 +61,16 @@ impl Drop for Current {
 pub(crate) fn keeping_context<T>(work: impl FnOnce() -> T) -> T {
     let _current = initialised().and_then(|driver| Current::keep(driver).ok());
     work()
+}
+
+/// Runs `work`, in which cudarc orders a stream by a buffer's events, and says whether that succeeded.
+///
+/// cudarc only records a failure there, and skips the ordering while an earlier failure is on record. That one is the
+/// program's, and is put back.
+#[inline]
+pub(crate) fn tracked<T>(cuda: &CudaContext, work: impl FnOnce() -> T) -> (T, Result<(), CudaError>) {
+    let earlier = cuda.check_err();
+    let (value, result) = (work(), cuda.check_err());
+    cuda.record_err(earlier);
+    (value, result.map_err(CudaError::from))
 }

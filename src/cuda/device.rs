@@ -1,10 +1,11 @@
 //! A GPU's primary context, and what gpulane keeps in it.
 
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Once, OnceLock};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 
 use super::current::Current;
+use super::draining::Draining;
 use super::driver::{CudaError, Driver, RawContext, RawEvent, code, driver, out};
 use super::janitor;
 use super::kernels::Kernels;
@@ -12,6 +13,8 @@ use super::pool::Pool;
 use super::queue::Queue;
 use super::stream_copy::Beacons;
 use crate::backoff::Backoff;
+
+static DEVICES: OnceLock<Box<[OnceLock<Device>]>> = OnceLock::new();
 
 /// A GPU whose primary context this process holds until it ends.
 ///
@@ -22,13 +25,11 @@ pub(crate) struct Device {
     pub(super) driver: &'static Driver,
     /// Whether gpulane created the context, and not the program.
     is_ours: bool,
-    /// Held for writing during a free or a module load of ours. Those wait for every kernel on the GPU, and any launch
-    /// or copy that is made meanwhile blocks until they return.
-    pub(super) draining: RwLock<()>,
+    pub(super) draining: Draining,
     pub(super) kernels: OnceLock<Kernels>,
     /// When to try loading them again. `None` while a load is under way, and after one has succeeded.
     next_load: Mutex<Option<Backoff>>,
-    pub(super) pool: Mutex<Option<Arc<Pool>>>,
+    pub(super) pools: Mutex<Vec<Pool>>,
     pub(super) spare_events: Mutex<Vec<RawEvent>>,
     pub(super) spare_queues: Mutex<Vec<Queue>>,
     pub(super) beacons: Mutex<Option<Beacons>>,
@@ -40,7 +41,6 @@ pub(crate) struct Device {
 impl Device {
     /// The GPU with this CUDA ordinal. The first call creates its context.
     pub fn get(ordinal: usize) -> Result<&'static Self, CudaError> {
-        static DEVICES: OnceLock<Box<[OnceLock<Device>]>> = OnceLock::new();
         if let Some(device) = DEVICES.get().and_then(|all| all.get(ordinal)?.get()) {
             return Ok(device);
         }
@@ -62,16 +62,21 @@ impl Device {
             context,
             driver,
             is_ours: was_active == 0,
-            draining: RwLock::default(),
+            draining: Draining::default(),
             kernels: OnceLock::new(),
             next_load: Mutex::new(Some(Backoff::default())),
-            pool: Mutex::default(),
+            pools: Mutex::default(),
             spare_events: Mutex::default(),
             spare_queues: Mutex::default(),
             beacons: Mutex::default(),
             prepared: Once::new(),
             peers: Mutex::default(),
         }))
+    }
+
+    /// Those that [`get`](Self::get) has given.
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        DEVICES.get().into_iter().flatten().filter_map(OnceLock::get)
     }
 
     /// Makes this GPU current until the guard drops, which also undoes any `bind_to_thread` of cudarc's.
@@ -100,7 +105,7 @@ impl Device {
 
     fn load_kernels(&self) -> Result<(), CudaError> {
         if self.kernels.get().is_none() {
-            let (_current, _draining) = (self.enter()?, self.draining.write());
+            let (_current, _draining) = (self.enter()?, self.drain());
             Kernels::of(self)?;
         }
         Ok(())

@@ -34,6 +34,7 @@ struct Flight<T> {
 /// Copies on one GPU. `T` says whose copy it is, and comes back when the GPU no longer touches its memory.
 pub(crate) struct Engine<T> {
     pub device: &'static Device,
+    /// Taken by the first launch.
     queue: Option<Queue>,
     use_kernel: bool,
     pending: VecDeque<(Work, T)>,
@@ -48,11 +49,10 @@ pub(crate) struct Engine<T> {
 }
 
 impl<T> Engine<T> {
-    pub fn new(device: &'static Device, use_kernel: bool) -> Result<Self, CudaError> {
-        let _current = device.enter()?;
-        Ok(Self {
+    pub fn new(device: &'static Device, use_kernel: bool) -> Self {
+        Self {
             device,
-            queue: Some(Queue::take(device)?),
+            queue: None,
             use_kernel,
             pending: VecDeque::new(),
             gathered: 0,
@@ -61,7 +61,7 @@ impl<T> Engine<T> {
             batch: Batch::default(),
             empty_polls: 0,
             health: Health::default(),
-        })
+        }
     }
 
     /// # Safety
@@ -112,9 +112,8 @@ impl<T> Engine<T> {
     }
 
     fn launch(&mut self) -> bool {
-        // The driver would block this thread, and the worker with it, until unrelated kernels have ended.
-        let Some(_not_draining) = self.device.draining.try_read() else { return false };
-        let Some(mut queue) = self.queue.take() else { return false };
+        let Some(_no_drains) = self.device.hold_off_drains() else { return false };
+        let Some(mut queue) = self.queue.take().or_else(|| self.first_queue()) else { return true };
         // A table is free once its launch has ended and its results are read.
         let reported = self.flights.front().map_or(queue.issued, |flight| flight.ticket.wrapping_sub(1));
         let room = [reported, queue.finished()].iter().all(|&done| queue.issued.wrapping_sub(done) < DEPTH);
@@ -155,6 +154,21 @@ impl<T> Engine<T> {
         }
         self.queue = Some(queue);
         room
+    }
+
+    /// If there is none to be had, the pending work fails.
+    #[cold]
+    fn first_queue(&mut self) -> Option<Queue> {
+        if !self.flights.is_empty() {
+            // Earlier work has failed for the same reason, and has yet to be reported.
+            return None;
+        }
+        let queue = self.device.enter().and_then(|_current| Queue::take(self.device));
+        if let Err(error) = &queue {
+            (0..self.pending.len()).for_each(|_| self.land_front(0, 0));
+            self.fail_from(0, error);
+        }
+        queue.ok()
     }
 
     fn land_front(&mut self, ticket: u32, result_at: u64) {
@@ -217,8 +231,9 @@ impl<T> Engine<T> {
     /// The next piece of work that has ended, with an atomic's result.
     #[inline]
     pub fn poll(&mut self) -> Option<(T, Result<u64, CudaError>)> {
-        let (flight, queue) = (self.flights.front()?, self.queue.as_ref()?);
-        if (queue.finished().wrapping_sub(flight.ticket) as i32) < 0 {
+        let flight = self.flights.front()?;
+        if self.queue.as_ref().is_some_and(|queue| (queue.finished().wrapping_sub(flight.ticket) as i32) < 0)
+        {
             self.empty_polls += 1;
             if self.empty_polls >= POLLS_PER_CHECK {
                 self.check_health();

@@ -70,7 +70,7 @@ impl Gate {
 
     /// How many gates hold `stream`. Fails if one more waiting stream could starve our own.
     pub fn count(stream: Stream) -> Result<usize> {
-        let Some(board) = janitor::quiet_board() else { return Ok(0) };
+        let board = janitor::board_for(stream.device);
         let mut streams = SmallVec::<[Stream; 8]>::from_elem(stream, 1);
         for gate in board.gates.iter().filter(|gate| gate.stream.device == stream.device) {
             if !streams.contains(&gate.stream) {

@@ -12,6 +12,10 @@ const STICKY: [u32; 16] = [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 
 /// Any error that lasts this long counts as a fault too. A GPU that has left the bus gives only "unknown error".
 const PATIENCE: Duration = Duration::from_secs(10);
 
+pub(super) fn is_sticky(error: &CudaError) -> bool {
+    error.code().is_some_and(|code| STICKY.contains(&code))
+}
+
 #[derive(Default)]
 pub(super) struct Health {
     failing_since: Option<Instant>,
@@ -24,8 +28,8 @@ impl Health {
             self.failing_since = None;
             return has_ended;
         };
-        let is_sticky = error.code().is_some_and(|code| STICKY.contains(&code));
-        let is_fault = is_sticky || self.failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
+        let is_fault =
+            is_sticky(&error) || self.failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
         if is_fault { Err(error) } else { Ok(false) }
     }
 }

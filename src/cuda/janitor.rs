@@ -5,11 +5,14 @@
 //! closes during one. That also leaves this thread free to open an overdue gate without any driver call.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::device::Device;
+use super::keeping_context;
 use super::stream::Stream;
 use crate::process;
 
@@ -108,6 +111,13 @@ pub(super) fn quiet_board() -> Option<MutexGuard<'static, Board>> {
     board.started.then_some(board)
 }
 
+/// The board, once no chore holds up work on this GPU.
+pub(super) fn board_for(device: &Device) -> MutexGuard<'static, Board> {
+    let mut board = BOARD.lock();
+    CHANGED.wait_while(&mut board, |board| board.running > 0 && device.is_draining());
+    board
+}
+
 impl Board {
     pub(super) fn add(&mut self, gate: ClosedGate) {
         if self.next_look.is_none_or(|look| gate.deadline < look) {
@@ -129,7 +139,8 @@ pub(super) fn open(word: &'static AtomicU32, value: u32) {
 
 fn run(board: &mut MutexGuard<'_, Board>, chore: impl FnOnce()) {
     board.running += 1;
-    MutexGuard::unlocked(board, chore);
+    // A chore may run a user's `drop`. Its panic has been reported, and must not end the frees and the watchdog.
+    MutexGuard::unlocked(board, || drop(catch_unwind(AssertUnwindSafe(|| keeping_context(chore)))));
     board.running -= 1;
     CHANGED.notify_all();
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cudarc::driver::CudaEvent;
 
 use super::driver::{CudaError, RawEvent, has_ended, out};
+use super::health::is_sticky;
 use super::stream::Stream;
 use super::{janitor, keeping_context};
 
@@ -81,11 +82,14 @@ impl Marker {
         Ok(passed)
     }
 
+    /// Whether the marked work no longer runs: it has ended, was never marked, or its GPU has faulted.
+    pub fn is_over(&self) -> bool {
+        self.is_deferred() || self.has_passed().unwrap_or_else(|error| is_sticky(&error))
+    }
+
     /// Makes later work on `stream` follow the marked work.
     pub fn precede(&self, stream: Stream) -> Result<(), CudaError> {
-        // The handle of the per-thread stream names another stream on each thread.
-        const PER_THREAD: usize = 2;
-        if stream == self.stream && stream.raw != PER_THREAD {
+        if stream == self.stream && !stream.is_per_thread() {
             return Ok(());
         }
         let _current = stream.enter()?;

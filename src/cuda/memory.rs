@@ -31,7 +31,7 @@ pub(super) fn release(
     call: impl FnOnce() -> Result<(), CudaError> + Send + Sync + 'static,
 ) -> Release {
     quick_release(device, move || {
-        let _draining = device.draining.write();
+        let _draining = device.drain();
         call()
     })
 }

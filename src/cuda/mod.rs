@@ -4,6 +4,7 @@ mod batch;
 pub(crate) mod capacity;
 mod current;
 mod device;
+mod draining;
 pub(crate) mod driver;
 mod engine;
 mod gate;
@@ -25,7 +26,7 @@ mod stream_copy;
 pub(crate) mod timeline;
 
 pub(crate) use batch::{Pieces, Via};
-pub(crate) use current::keeping_context;
+pub(crate) use current::{keeping_context, tracked};
 pub(crate) use device::Device;
 pub use driver::CudaError;
 pub(crate) use engine::Engine;

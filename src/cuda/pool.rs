@@ -4,12 +4,11 @@
 //! spread over pools of bounded size, and a pool is destroyed when the last of them is freed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use parking_lot::Mutex;
 
 use super::device::Device;
 use super::driver::{CudaError, Opaque, Properties, out};
+use super::janitor;
+use super::marker::Marker;
 use super::memory::{Release, log_failure};
 use super::stream::Stream;
 use crate::process;
@@ -19,53 +18,79 @@ const KEPT_BYTES: usize = 256 << 20;
 /// The most that is allocated from one shared pool. Each pool that was exported takes a descriptor, so they are few.
 const SHARED_BYTES: usize = 1 << 30;
 
-/// The handle and the name of each live pool. The driver gives handles out again.
-static NAMES: Mutex<Vec<(Opaque, u64)>> = Mutex::new(Vec::new());
-
 pub(super) struct Pool {
-    device: &'static Device,
     raw: Opaque,
-    used: AtomicUsize,
-    peak: AtomicUsize,
+    /// No other pool ever has it. The driver gives handles out again.
+    name: u64,
+    is_shared: bool,
+    used: usize,
+    peak: usize,
+    /// The last free on each stream that was busy. Driver 580 can crash if a pool is destroyed before they have run.
+    frees: Vec<Arc<Marker>>,
 }
 
 impl Pool {
     /// `device` must be current.
-    fn new(device: &'static Device) -> Result<Arc<Self>, CudaError> {
+    fn new(device: &Device, is_shared: bool) -> Result<Self, CudaError> {
         // SAFETY: the properties are complete, and `out` supplies the place for the result.
         let raw = out(|pool| unsafe {
             device.driver.cuMemPoolCreate(pool, &Properties::exportable(device.ordinal))
         })?;
-        NAMES.lock().push((raw, process::serial()));
-        Ok(Arc::new(Self { device, raw, used: 0.into(), peak: 0.into() }))
+        Ok(Self { raw, name: process::serial(), is_shared, used: 0, peak: 0, frees: Vec::new() })
     }
 
-    fn with_room(device: &'static Device, size: usize) -> Result<Arc<Self>, CudaError> {
-        let mut shared = device.pool.lock();
-        match shared.as_ref().filter(|pool| pool.used.load(Relaxed) + size <= SHARED_BYTES) {
-            Some(pool) => Ok(pool.clone()),
-            None => Ok(shared.insert(Self::new(device)?).clone()),
-        }
+    /// Counts an allocation, and gives the pool's handle and name.
+    fn count(&mut self, size: usize) -> (Opaque, u64) {
+        self.used += size;
+        (self.raw, self.name)
     }
 
-    fn free(self: Arc<Self>, stream: Stream, ptr: u64, size: usize) {
-        // SAFETY: the pointer is freed once, by its owner.
-        log_failure(
-            stream.enter().and_then(|_current| unsafe { self.device.driver.cuMemFreeAsync(ptr, stream.raw) }),
-        );
-        if self.used.fetch_sub(size, Relaxed) == size && self.peak.load(Relaxed) > KEPT_BYTES {
-            self.device.pool.lock().take_if(|shared| Arc::ptr_eq(shared, &self));
+    fn takes(&self, size: usize, shares: bool) -> bool {
+        match self.is_shared {
+            true => shares && self.used + size <= SHARED_BYTES,
+            // It has yet to be destroyed, and can serve this in stream order without keeping much more.
+            false => !shares && self.used == 0 && self.peak / 2 <= size,
         }
     }
 }
 
-impl Drop for Pool {
-    fn drop(&mut self) {
-        NAMES.lock().retain(|&(raw, _)| raw != self.raw);
-        // SAFETY: the pool is destroyed once. The driver keeps it until its queued frees have run.
-        log_failure(
-            self.device.enter().and_then(|_current| unsafe { self.device.driver.cuMemPoolDestroy(self.raw) }),
-        );
+/// The empty pools that should go. One small shared pool stays, unless `all` must.
+fn surplus(pools: &[Pool], all: bool) -> impl Iterator<Item = &Pool> {
+    let empty = pools.iter().filter(|pool| pool.used == 0);
+    let kept =
+        empty.clone().find(|pool| !all && pool.is_shared && pool.peak <= KEPT_BYTES).map(|pool| pool.name);
+    empty.filter(move |pool| Some(pool.name) != kept)
+}
+
+/// Destroys the [`surplus`] whose frees have run, and says whether that was all of it.
+fn sweep(device: &Device, all: bool) -> bool {
+    let mut pools = device.pools.lock();
+    let is_idle = |pool: &&Pool| pool.frees.iter().all(|free| free.is_over());
+    let doomed: Vec<Opaque> = surplus(&pools, all).filter(is_idle).map(|pool| pool.raw).collect();
+    pools.retain(|pool| !doomed.contains(&pool.raw));
+    let is_all = surplus(&pools, all).next().is_none();
+    drop(pools);
+    for raw in doomed {
+        // SAFETY: the pool is destroyed once, and nothing uses it.
+        log_failure(device.enter().and_then(|_current| unsafe { device.driver.cuMemPoolDestroy(raw) }));
+    }
+    is_all
+}
+
+/// Notes that `size` bytes of a pool are no longer used, once the stream has passed `free`, or were never allocated.
+fn give_back(device: &'static Device, name: u64, size: usize, free: Result<Option<Arc<Marker>>, ()>) {
+    let mut pools = device.pools.lock();
+    let Some(pool) = pools.iter_mut().find(|pool| pool.name == name) else { return };
+    // An allocation that failed took nothing.
+    pool.peak = pool.peak.max(pool.used - if free.is_err() { size } else { 0 });
+    pool.used -= size;
+    if let Ok(Some(free)) = free {
+        let is_implied = |earlier: &Marker| earlier.stream == free.stream && !free.stream.is_per_thread();
+        pool.frees.retain(|earlier| !is_implied(earlier) && !earlier.is_over());
+        pool.frees.push(free);
+    }
+    if pool.used == 0 && surplus(&pools, false).next().is_some() {
+        janitor::defer_until(move || sweep(device, false), || {});
     }
 }
 
@@ -78,24 +103,43 @@ pub(crate) fn allocate(
     lasting: bool,
     owner: impl Send + Sync + 'static,
 ) -> Result<(u64, Release), CudaError> {
-    let (device, _current) = (stream.device, stream.enter()?);
-    let pool = if lasting || size > KEPT_BYTES { Pool::new(device) } else { Pool::with_room(device, size) }?;
-    // SAFETY: the pool is alive, and `out` supplies the place for the result.
-    let ptr = out(|ptr| unsafe { device.driver.cuMemAllocFromPoolAsync(ptr, size, pool.raw, stream.raw) })?;
-    pool.peak.fetch_max(pool.used.fetch_add(size, Relaxed) + size, Relaxed);
+    let (device, shares, _current) = (stream.device, !lasting && size <= KEPT_BYTES, stream.enter()?);
+    // The oldest comes first, so that long-lived allocations gather in few.
+    let found =
+        device.pools.lock().iter_mut().find(|pool| pool.takes(size, shares)).map(|pool| pool.count(size));
+    let (raw, name) = match found {
+        Some(found) => found,
+        None => {
+            let mut pool = Pool::new(device, shares)?;
+            let counted = pool.count(size);
+            device.pools.lock().push(pool);
+            counted
+        }
+    };
+    // SAFETY: the pool lives while it counts as used, and `out` supplies the place for the result.
+    let ptr = out(|ptr| unsafe { device.driver.cuMemAllocFromPoolAsync(ptr, size, raw, stream.raw) })
+        .inspect_err(|_| give_back(device, name, size, Err(())))?;
     let free = move || {
-        pool.free(stream, ptr, size);
+        // SAFETY: the pointer is freed once, by its owner.
+        let freed =
+            stream.enter().and_then(|_current| unsafe { device.driver.cuMemFreeAsync(ptr, stream.raw) });
+        log_failure(
+            freed.and_then(|()| Marker::if_busy(stream)).map(|free| give_back(device, name, size, Ok(free))),
+        );
         super::keeping_context(|| drop(owner));
     };
     Ok((ptr, Box::new(move || if stream.is_capturing() { stream.defer(free) } else { free() })))
 }
 
-/// Gives the GPU back what an empty pool keeps, and says whether there was one.
+/// Gives the GPU back what empty pools keep, and says whether some did or soon will.
 pub(crate) fn trim(device: &Device) -> bool {
-    device.pool.lock().take_if(|pool| pool.used.load(Relaxed) == 0 && pool.peak.load(Relaxed) > 0).is_some()
+    let any = surplus(&device.pools.lock(), true).any(|pool| pool.peak > 0);
+    sweep(device, true);
+    any
 }
 
 /// A number for one of these pools that no other pool ever has. `None` for a pool of the program's.
 pub(crate) fn name(pool: Opaque) -> Option<u64> {
-    NAMES.lock().iter().find(|&&(raw, _)| raw == pool).map(|&(_, name)| name)
+    Device::all()
+        .find_map(|device| device.pools.lock().iter().find(|ours| ours.raw == pool).map(|ours| ours.name))
 }

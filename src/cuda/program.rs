@@ -34,7 +34,7 @@ impl Module {
             return Err(Error::invalid("it is not PTX, which begins with a comment or a directive"));
         }
         let (image, _current) = (c_string(ptx, "the PTX")?, device.enter()?);
-        let mut log = [0u8; 2048];
+        let (mut log, _draining) = ([0u8; 2048], device.drain());
         let mut values = [log.as_mut_ptr() as usize, log.len() - 1];
         // SAFETY: the image ends with a zero, the log is as long as the driver is told, and `out` supplies the place.
         let loaded = out(|module| unsafe {

@@ -40,6 +40,12 @@ impl Stream {
         self.context == self.device.context
     }
 
+    /// Whether its handle names another stream on each thread.
+    pub fn is_per_thread(self) -> bool {
+        const PER_THREAD: RawStream = 2;
+        self.raw == PER_THREAD
+    }
+
     /// Its context, unless that is the primary one.
     pub(super) fn other_context(self) -> Option<Arc<CudaContext>> {
         let others = (!self.is_primary()).then(|| OTHER_CONTEXTS.lock().clone())?;

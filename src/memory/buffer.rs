@@ -11,7 +11,7 @@ use super::allocation::Allocation;
 use super::layout::Layout;
 use super::loan::Lender;
 use super::span::Span;
-use crate::cuda::{Marker, Stream};
+use crate::cuda::{Marker, Stream, tracked};
 use crate::{Error, Result};
 
 /// A buffer as the transport sees it. It is public only in name: no user can make one, which seals the traits.
@@ -184,9 +184,10 @@ impl<B: RecvBuffer + ?Sized> RecvBuffer for Box<B> {
 pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option<Arc<Marker>>)> {
     let stream = Stream::of(slice.stream())?;
     let _current = stream.enter_outside_capture()?;
-    let (ptr, record) = slice.device_ptr(slice.stream());
+    let ((ptr, record), ordered) = tracked(slice.stream().context(), || slice.device_ptr(slice.stream()));
     // The transfer ends before the slice comes back, so there is nothing for later users to wait for.
     std::mem::forget(record);
+    ordered?;
     Ok((ptr, Marker::if_busy(stream)?))
 }
 
@@ -195,8 +196,9 @@ pub(super) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64
     let own = slice.stream().clone();
     let stream = Stream::of(&own)?;
     let _current = stream.enter_outside_capture()?;
-    let (ptr, record) = slice.device_ptr_mut(&own);
+    let ((ptr, record), ordered) = tracked(own.context(), || slice.device_ptr_mut(&own));
     std::mem::forget(record);
+    ordered?;
     Ok((ptr, Marker::if_busy(stream)?))
 }
 

@@ -16,7 +16,7 @@ use super::allocation::Allocation;
 use super::buffer::{Description, GpuBuffer, Plain, RecvBuffer, SendBuffer, ready_to_read, ready_to_write};
 use super::kind::MemoryKind;
 use super::span::Span;
-use crate::cuda::{Marker, Stream, keeping_context};
+use crate::cuda::{Marker, Stream, janitor, keeping_context, tracked};
 use crate::{Error, Result, process};
 
 pub(super) fn bytes_for<T>(len: usize) -> Result<usize> {
@@ -87,7 +87,7 @@ impl<T: Pod> DeviceBuffer<T> {
         // SAFETY: the range lies in the allocation, any bytes are a valid `T`, and the slice never frees it.
         let mut slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(owner.ptr + offset, len) });
         // Tells cudarc that the stream has been writing it, so that other streams wait.
-        drop(slice.device_ptr_mut(stream));
+        tracked(stream.context(), || drop(slice.device_ptr_mut(stream))).1?;
         Ok(Self { slice: Box::new(slice), offset, touched: AtomicBool::new(true), owner })
     }
 
@@ -253,17 +253,27 @@ impl<T> Drop for DeviceBuffer<T> {
         }
         // SAFETY: the field is not used again.
         let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
-        let capturing = Stream::of(slice.stream()).ok().filter(|stream| stream.is_capturing());
-        // This makes its stream follow the work of other streams, which a stream-ordered free relies on.
-        let let_go = move || _ = keeping_context(|| slice.leak());
-        let Some(stream) = capturing else { return let_go() };
-        let (let_go, owner): (Box<dyn FnOnce() + Send + '_>, _) = (Box::new(let_go), self.owner.clone());
+        let (on, owner) = (slice.stream().clone(), self.owner.clone());
+        let Ok(stream) = Stream::of(&on) else {
+            keeping_context(|| slice.leak());
+            return;
+        };
+        let let_go = move || {
+            // This makes its stream follow the work of other streams, which a stream-ordered free relies on.
+            let _ = tracked(on.context(), || slice.leak());
+            // A free waits for the primary context alone, and one in stream order may be made on another thread.
+            if (!stream.is_primary() || stream.is_per_thread())
+                && let Ok(Some(marker)) = Marker::if_busy(stream)
+            {
+                janitor::defer_until(move || marker.is_over(), move || drop((owner, on)));
+            }
+        };
+        if !stream.is_capturing() {
+            return keeping_context(let_go);
+        }
+        let let_go: Box<dyn FnOnce() + Send + '_> = Box::new(let_go);
         // SAFETY: a slice holds no `T`, so it may outlive whatever `T` borrows.
-        let let_go: Box<dyn FnOnce() + Send> = unsafe { std::mem::transmute(let_go) };
-        stream.defer(move || {
-            let_go();
-            drop(owner);
-        });
+        stream.defer(unsafe { std::mem::transmute::<_, Box<dyn FnOnce() + Send>>(let_go) });
     }
 }
 

@@ -4,6 +4,8 @@ mod allocation;
 mod buffer;
 mod bytes;
 mod device_buffer;
+mod disposal;
+pub(crate) use disposal::drop_later;
 mod kind;
 mod layout;
 mod loan;

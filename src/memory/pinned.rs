@@ -13,7 +13,7 @@ use super::buffer::{Description, RecvBuffer, SendBuffer};
 use super::device_buffer::{Owner, bytes_for};
 use super::span::Span;
 use crate::cuda::pointer::Class;
-use crate::cuda::{Device, memory};
+use crate::cuda::{Device, Stream, memory};
 use crate::{Error, Result};
 
 /// Host memory that GPUs copy to and from directly. It is a slice of `T`, and reads as quickly as a `Vec`.
@@ -66,20 +66,25 @@ impl<T> DerefMut for PinnedBuffer<T> {
     }
 }
 
+/// A copy that is captured does not run, and waiting for it would spoil the capture.
+fn end_of_copy(stream: &CudaStream) -> SyncOnDrop<'_> {
+    SyncOnDrop::Sync((!Stream::of(stream).is_ok_and(Stream::is_capturing)).then_some(stream))
+}
+
 impl<T> HostSlice<T> for PinnedBuffer<T> {
     fn len(&self) -> usize {
         self.len
     }
 
     unsafe fn stream_synced_slice<'a>(&'a self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
+        (self, end_of_copy(stream))
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
+        (self, end_of_copy(stream))
     }
 }
 

@@ -25,7 +25,19 @@ use crate::{Error, Result, process};
 #[derive(Clone)]
 pub struct Context {
     pub(super) home: Arc<Home>,
-    cuda: Arc<OnceLock<Arc<CudaContext>>>,
+    cuda: Arc<Cudarc>,
+}
+
+#[derive(Default)]
+struct Cudarc(OnceLock<Arc<CudaContext>>);
+
+impl Drop for Cudarc {
+    /// cudarc makes a context current to release it.
+    fn drop(&mut self) {
+        if let Some(cuda) = self.0.take() {
+            keeping_context(|| drop(cuda));
+        }
+    }
 }
 
 /// The GPUs that CUDA shows, or why it shows none.
@@ -56,7 +68,7 @@ impl ContextBuilder {
 
     /// As [`Context::from_cuda`].
     pub fn from_cuda(&self, cuda: &Arc<CudaContext>) -> Result<Context> {
-        let context = Context { cuda: Arc::new(cuda.clone().into()), ..self.open(cuda.ordinal())? };
+        let context = Context { cuda: Arc::new(Cudarc(cuda.clone().into())), ..self.open(cuda.ordinal())? };
         context.device().map(|_| context)
     }
 
@@ -131,11 +143,11 @@ impl Context {
     /// So do the allocators and [`from_cuda`](Self::from_cuda).
     pub fn cuda(&self) -> Result<&Arc<CudaContext>> {
         let ordinal = self.device()?.ordinal;
-        if let Some(cuda) = self.cuda.get() {
+        if let Some(cuda) = self.cuda.0.get() {
             return Ok(cuda);
         }
         let cuda = keeping_context(|| CudaContext::new(ordinal))?;
-        Ok(self.cuda.get_or_init(|| cuda))
+        Ok(self.cuda.0.get_or_init(|| cuda))
     }
 
     /// `len` zeros in `cuMemAlloc` memory, on the default stream.

@@ -19,7 +19,7 @@ use super::protocol::TagFilter;
 use super::protocol::frame::Channel;
 use super::request::Request;
 use super::rma::At;
-use crate::cuda::{Gate, Marker, Stream, keeping_context};
+use crate::cuda::{Gate, Marker, Stream, keeping_context, tracked};
 use crate::memory::{Description, Layout, Span};
 use crate::{Error, Result, process};
 
@@ -72,18 +72,21 @@ pub struct StreamGroup<'a> {
     records: Records<'a>,
 }
 
-struct Records<'a>(Vec<SyncOnDrop<'a>>);
+struct Records<'a>(Vec<SyncOnDrop<'a>>, &'a CudaStream);
 
 impl Drop for Records<'_> {
     fn drop(&mut self) {
-        keeping_context(|| self.0.clear());
+        let cuda = self.1.context();
+        if let (_, Err(error)) = keeping_context(|| tracked(cuda, || self.0.clear())) {
+            tracing::warn!(%error, "cudarc cannot order other streams after a stream group");
+        }
     }
 }
 
 impl<'a> StreamGroup<'a> {
     /// An empty group.
     pub fn new(stream: &'a CudaStream) -> Self {
-        Self { stream, items: Vec::new(), timeout: None, records: Records(Vec::new()) }
+        Self { stream, items: Vec::new(), timeout: None, records: Records(Vec::new(), stream) }
     }
 
     fn with(
@@ -96,8 +99,9 @@ impl<'a> StreamGroup<'a> {
         let memory = process::refuse_fork().and_then(|()| {
             // Borrowing makes the stream wait for the buffer's events, which would spoil a capture.
             let _current = Stream::of(self.stream)?.enter_outside_capture()?;
-            let (ptr, record) = borrow(self.stream);
+            let ((ptr, record), ordered) = tracked(self.stream.context(), || borrow(self.stream));
             self.records.0.push(record);
+            ordered?;
             Ok(Description::borrowed(Span::detect_gpu(ptr, len)?.fleeting()))
         });
         self.items.push(Item { endpoint, action, memory });

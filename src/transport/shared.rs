@@ -14,6 +14,7 @@ use super::home::Home;
 use super::lock::{Mutex, MutexGuard};
 use super::protocol::WorkerId;
 use super::signal::Signal;
+use crate::cuda::keeping_context;
 use crate::memory::{Borrower, Lender};
 use crate::{Result, process};
 
@@ -85,7 +86,10 @@ impl Locked<'_> {
             self.shared.signal.kick();
         }
         wakers.into_iter().for_each(Waker::wake);
-        drop(trash);
+        if !trash.is_empty() {
+            // A buffer's owner may call CUDA, on a thread that is capturing or while another is.
+            keeping_context(|| drop(trash));
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpulane::{After, Atomic, Context, Error, MemoryKind, Rights, StreamGroup};
+use gpulane::{After, Atomic, Context, Error, MemoryKind, RawBuffer, Rights, StreamGroup};
 use gpulane_testkit::Test;
 
 use crate::support::raw::{self, GLOBAL, RELAXED, THREAD_LOCAL, capturing};
@@ -21,8 +21,35 @@ pub fn tests() -> Vec<Test> {
         work_on_a_capturing_stream_is_refused,
         the_default_stream_is_refused_while_a_blocking_one_captures,
         a_buffer_may_be_dropped_while_its_stream_captures,
+        freeing_a_dropped_sends_foreign_buffer_spoils_none,
+        a_copy_from_a_pinned_buffer_can_be_captured,
     ));
     tests
+}
+
+fn freeing_a_dropped_sends_foreign_buffer_spoils_none() {
+    let context = Context::open(0).unwrap();
+    let (peer, cuda) = (looped(&context), context.cuda().unwrap());
+    // SAFETY: nothing depends on the bytes, and the owner holds them.
+    drop(peer.send(1, unsafe {
+        let mut pinned = cuda.alloc_pinned::<u8>(LEN).unwrap();
+        RawBuffer::with_owner(pinned.as_mut_ptr().unwrap() as u64, LEN, pinned).unwrap()
+    }));
+    let receive = || (peer.recv(1, vec![0u8; LEN]).wait().unwrap(), std::thread::sleep(A_WHILE));
+    assert_eq!(capturing(raw::stream(), GLOBAL, receive).1, 0);
+}
+
+fn a_copy_from_a_pinned_buffer_can_be_captured() {
+    let context = Context::open(0).unwrap();
+    let (pinned, cuda) = (context.alloc_pinned::<u8>(LEN).unwrap(), context.cuda().unwrap());
+    // SAFETY: there is one stream.
+    unsafe { cuda.disable_event_tracking() };
+    let stream = cuda.new_stream().unwrap();
+    let mut slice = stream.alloc_zeros::<u8>(LEN).unwrap();
+    assert_eq!(
+        capturing(stream.cu_stream(), GLOBAL, || stream.memcpy_htod(&pinned, &mut slice).unwrap()).1,
+        0
+    );
 }
 
 /// Background threads do all the work, the first copy and the closing of mappings included.

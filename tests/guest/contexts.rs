@@ -14,8 +14,16 @@ pub fn tests() -> Vec<Test> {
         transfers_follow_the_streams_of_another_context,
         memory_of_another_context_is_copied_by_the_driver,
         write_combined_memory_moves,
+        dropping_a_context_leaves_the_threads_own,
         cudarcs_copies_with_a_pinned_buffer_act_as_with_a_vec,
     )
+}
+
+fn dropping_a_context_leaves_the_threads_own() {
+    let (own, context) = (CudaContext::new_non_primary(0, 0).unwrap(), Context::open(0).unwrap());
+    drop(context.alloc::<u8>(8).unwrap());
+    drop(context);
+    assert_eq!(get!(cuCtxGetCurrent()), own.cu_ctx());
 }
 
 fn transfers_follow_the_streams_of_another_context() {

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use gpulane::cudarc::driver::DevicePtr;
+use gpulane::cudarc::driver::{CudaContext, DevicePtr};
 use gpulane::topology::Protocol;
 use gpulane::{Context, Layout, MemoryKind, RawBuffer, StreamGroup};
 use gpulane_testkit::{Channel, Peer, Test, sim_control};
 
 use crate::support::raw::{self, CUpointer_attribute, MIB};
-use crate::support::{Kind, Side, Way, assert_same, eventually, pattern, swap_addresses};
+use crate::support::{Kernels, Kind, Side, Way, assert_same, eventually, pattern, swap_addresses};
 use crate::{LEN, looped};
 
 pub fn tests() -> Vec<Test> {
@@ -16,8 +16,15 @@ pub fn tests() -> Vec<Test> {
         a_group_keeps_our_buffer_until_it_has_ended,
         our_buffer_outlives_a_peers_mapping_however_it_was_sent,
         unmapping_waits_for_the_peer,
+        a_free_follows_the_kernels_of_another_context,
+        a_dropped_requests_buffer_follows_the_per_thread_stream,
+        a_panic_in_a_buffers_drop_stops_no_later_free,
     );
-    tests.extend(tests!(any_gpu: pool_memory_goes_back_to_the_gpu).into_iter().map(Test::alone));
+    tests.extend(
+        tests!(any_gpu: pool_memory_goes_back_to_the_gpu, small_survivors_keep_few_pools)
+            .into_iter()
+            .map(Test::alone),
+    );
     tests.push(Way::IPC.test("frees::a_pool_allocation_too_large_to_import_is_staged", too_large).alone());
     tests
 }
@@ -109,6 +116,65 @@ fn pool_memory_goes_back_to_the_gpu() {
         stream.synchronize().unwrap();
         eventually("the GPU got it back", || raw::free_memory() + 128 * MIB >= before);
     }
+}
+
+fn small_survivors_keep_few_pools() {
+    let context = Context::open(0).unwrap();
+    let allocate = |len| context.alloc_kind::<u8>(MemoryKind::CudaAsync, len).unwrap();
+    let mut survivors = vec![allocate(8)];
+    raw::enter(0);
+    let before = raw::free_memory();
+    for _ in 0..3 {
+        drop([(); 5].map(|()| allocate(250 * MIB)));
+        survivors.push(allocate(8));
+        context.cuda().unwrap().synchronize().unwrap();
+    }
+    eventually("one full pool and one small were left", || raw::free_memory() + 1400 * MIB >= before);
+}
+
+fn a_free_follows_the_kernels_of_another_context() {
+    let cuda = CudaContext::new_non_primary(0, 0).unwrap();
+    let context = Context::from_cuda(&cuda).unwrap();
+    let (gpu, mut buffer) = (Kernels::load(&context), context.alloc::<u8>(LEN).unwrap());
+    gpu.fill(&mut buffer.as_view_mut(), 1, Duration::from_millis(200));
+    let ptr = buffer.device_ptr(&gpu.stream).0;
+    drop(buffer);
+    gpu.stream.synchronize().unwrap();
+    eventually("it was freed", || !is_allocated(ptr));
+}
+
+fn a_dropped_requests_buffer_follows_the_per_thread_stream() {
+    let context = Context::open(0).unwrap();
+    let (peer, mut gpu) = (looped(&context), Kernels::load(&context));
+    gpu.stream = context.cuda().unwrap().per_thread_stream();
+    // SAFETY: there is one stream. cudarc does not count the per-thread one as a second either.
+    unsafe { gpu.stream.context().disable_event_tracking() };
+    let mut ours = context.alloc_on::<u8>(&gpu.stream, MemoryKind::CudaAsync, LEN).unwrap();
+    let mut slice = gpu.stream.alloc_zeros::<u8>(LEN).unwrap();
+    gpu.fill(&mut ours.as_view_mut(), 1, Duration::from_millis(200));
+    gpu.fill(&mut slice.as_view_mut(), 1, Duration::ZERO);
+    let pointers = [ours.device_ptr(&gpu.stream).0, slice.device_ptr(&gpu.stream).0];
+    drop((peer.recv(1, ours), peer.recv(1, slice)));
+    gpu.stream.synchronize().unwrap();
+    eventually("they were freed", || !pointers.into_iter().any(is_allocated));
+}
+
+fn a_panic_in_a_buffers_drop_stops_no_later_free() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+    let context = Context::open(0).unwrap();
+    let (peer, stream) = (looped(&context), context.cuda().unwrap().default_stream());
+    let buffers = [(); 2].map(|()| context.alloc::<u8>(LEN).unwrap());
+    let pointers = buffers.each_ref().map(|buffer| buffer.device_ptr(&stream).0);
+    let [first, second] = buffers;
+    // SAFETY: the owner holds the memory.
+    drop(peer.recv(1, unsafe { RawBuffer::with_owner(pointers[0], LEN, (first, Bomb)) }.unwrap()));
+    drop(peer.recv(1, second));
+    eventually("both were freed", || !pointers.into_iter().any(is_allocated));
 }
 
 fn too_large(side: &Side) {

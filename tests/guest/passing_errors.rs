@@ -2,18 +2,20 @@
 
 use std::time::Duration;
 
+use gpulane::cudarc::driver::{DriverError, sys::CUresult};
 use gpulane::topology::Protocol;
-use gpulane::{Context, Rights, StreamGroup};
+use gpulane::{Context, Error, Rights, StreamGroup};
 use gpulane_testkit::{Test, sim_control};
 
-use crate::support::{Kind, Memory, Side, Way, assert_same, pattern};
+use crate::support::{Kernels, Kind, Memory, Side, Way, assert_same, kernel_pattern, pattern};
 use crate::{LEN, looped};
 
 const OUT_OF_MEMORY: u32 = 2;
 const CAPTURE_UNSUPPORTED: u32 = 900;
 
 pub fn tests() -> Vec<Test> {
-    let mut tests = tests!(simulated "h100-1": a_refused_query_gives_up_no_copy);
+    let mut tests =
+        tests!(simulated "h100-1": a_refused_query_gives_up_no_copy, a_failed_wait_sends_no_stale_data);
     tests.push(Way::PCIE.test("passing_errors::zero_copy_comes_back", zero_copy_comes_back));
     tests
 }
@@ -36,6 +38,24 @@ fn a_refused_query_gives_up_no_copy() {
     sim_control::fail_every_call("cuStreamQuery", CAPTURE_UNSUPPORTED);
     let (sink, _) = (receiving.wait().unwrap().0, sending.wait().unwrap());
     [sink, grouped].iter().for_each(|buffer| assert_same(&buffer.bytes(), &data, "a message"));
+}
+
+fn a_failed_wait_sends_no_stale_data() {
+    let context = Context::open(0).unwrap();
+    let (peer, gpu, cuda) = (looped(&context), Kernels::load(&context), context.cuda().unwrap());
+    let mut source = cuda.default_stream().alloc_zeros::<u8>(LEN).unwrap();
+    gpu.fill(&mut source.as_view_mut(), 1, Duration::from_millis(300));
+    sim_control::fail_every_call("cuStreamWaitEvent", OUT_OF_MEMORY);
+    let failure = peer.send(1, source).wait_timeout(Duration::from_secs(5)).unwrap_err();
+    sim_control::stop_failing("cuStreamWaitEvent");
+    assert_error!(failure.error(), Error::Cuda(_));
+
+    // cudarc skips the wait while an error of the program's is on record.
+    cuda.record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
+    let sending = peer.send(1, failure.into_buffer().unwrap());
+    assert_same(&peer.recv(1, vec![0u8; LEN]).wait().unwrap().0, &kernel_pattern(LEN, 1), "the message");
+    assert!(cuda.check_err().is_err());
+    sending.wait().unwrap();
 }
 
 /// Each call fails for a while, from the first use of a pair of buffers.

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 
 use gpulane::cudarc::driver::CudaContext;
-use gpulane::{Context, Error, Layout, StreamGroup};
+use gpulane::{Context, Error, Layout, RawBuffer, StreamGroup};
 use gpulane_testkit::Test;
 
 use crate::support::raw::{self, A_WHILE, Gate};
@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         the_first_transfer_waits_for_no_other_stream,
         nor_does_it_when_the_context_came_after_the_worker,
         a_post_does_not_wait_for_a_deferred_free,
+        nor_for_the_free_of_a_dropped_requests_pinned_or_foreign_buffer,
     );
     let mps = Test::simulated("posting::an_mps_client_holds_one_stream", "h100-1", one_stream_waits);
     tests.push(mps.env("GPULANE_SIM_MPS", "1"));
@@ -81,6 +82,39 @@ fn a_post_does_not_wait_for_a_deferred_free() {
     gate.open();
     assert_same(&receiving.wait().unwrap().0.bytes(), &pattern(LEN, 1), "the message");
     sending.wait().unwrap();
+}
+
+/// The worker is new, and has yet to get its stream and its staging memory.
+fn nor_for_the_free_of_a_dropped_requests_pinned_or_foreign_buffer() {
+    struct Foreign(u64);
+    impl Drop for Foreign {
+        fn drop(&mut self) {
+            ok!(cuMemFree_v2(self.0));
+        }
+    }
+    let context = Context::open(0).unwrap();
+    let peers = [(); 2].map(|()| looped(&context));
+    raw::enter(0);
+    for (peer, is_pinned) in peers.iter().zip([true, false]) {
+        let [source, sink] = [1, 2].map(|seed| Kind::CUDA.holding(&context, &pattern(LEN, seed)));
+        let (ptr, pinned) = (raw::allocate(LEN), is_pinned.then(|| context.alloc_pinned::<u8>(LEN).unwrap()));
+        sink.bytes();
+        let gate = busy_stream();
+        // SAFETY: the owner frees the memory.
+        let foreign = || unsafe { RawBuffer::with_owner(ptr, LEN, Foreign(ptr)) }.unwrap();
+        match pinned {
+            Some(pinned) => drop(peer.recv(2, pinned)),
+            None => drop(peer.recv(2, foreign())),
+        }
+        sleep(4 * A_WHILE);
+        let (sending, receiving) = (peer.send(1, source), peer.recv(1, sink));
+        drop(peer.send(3, vec![7u8]));
+        assert_eq!(peer.recv(3, vec![0u8]).wait().unwrap().0, [7]);
+        assert!(!gate.is_open());
+        gate.open();
+        assert_same(&receiving.wait().unwrap().0.bytes(), &pattern(LEN, 1), "the message");
+        sending.wait().unwrap();
+    }
 }
 
 fn one_stream_waits() {

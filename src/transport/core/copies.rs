@@ -112,12 +112,11 @@ impl Plan {
 
 impl State {
     #[inline]
-    fn engine(&mut self, device: &'static Device) -> Result<usize> {
-        if let Some(index) = self.engines.iter().position(|engine| engine.device == device) {
-            return Ok(index);
-        }
-        self.engines.push(Engine::new(device, !self.home.config.copy_engines_only)?);
-        Ok(self.engines.len() - 1)
+    fn engine(&mut self, device: &'static Device) -> usize {
+        self.engines.iter().position(|engine| engine.device == device).unwrap_or_else(|| {
+            self.engines.push(Engine::new(device, !self.home.config.copy_engines_only));
+            self.engines.len() - 1
+        })
     }
 
     #[inline(always)]
@@ -126,13 +125,12 @@ impl State {
         op.copies += 1;
         let engine = match plan {
             Plan::Done => return self.job_done(job, Ok(0)),
-            _ if op.ticket().is_some_and(|ticket| ticket.latch.has_expired()) => Err(Error::Timeout),
+            _ if op.ticket().is_some_and(|ticket| ticket.latch.has_expired()) => {
+                return self.job_done(job, Err(Error::Timeout));
+            }
             Plan::One(device, ..) | Plan::Many(device, ..) | Plan::Atomic(device, _) => self.engine(device),
         };
-        let engine = match engine {
-            Ok(index) => &mut self.engines[index],
-            Err(error) => return self.job_done(job, Err(error)),
-        };
+        let engine = &mut self.engines[engine];
         // SAFETY: whoever made the plan vouches for the memory until the job is done.
         unsafe {
             match plan {

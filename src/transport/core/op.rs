@@ -248,6 +248,12 @@ impl Op {
         self.span.marker.is_none() && !self.follows_others()
     }
 
+    /// Whether mapping or allocating memory for it would block now, and its worker with it.
+    #[inline]
+    pub(super) fn would_block(&self) -> bool {
+        self.span.device.is_some_and(|device| device.is_draining())
+    }
+
     #[inline]
     pub(super) fn is_notification(&self) -> bool {
         self.rare.as_ref().is_some_and(|rare| !rare.announces.is_null())

@@ -12,7 +12,7 @@ use crate::cuda::is_mps_client;
 use crate::cuda_ipc::Place;
 use crate::memory::Span;
 use crate::topology::Protocol;
-use crate::transport::protocol::frame::{Fetch, Finish, Mode, Status};
+use crate::transport::protocol::frame::{Channel, Fetch, Finish, Mode, Status};
 use crate::transport::protocol::{Case, Reach, Route, Violation, Why};
 
 impl State {
@@ -49,6 +49,7 @@ impl State {
                 self.check_arrival(id);
             }
             _ if !op.is_ready() => self.marked.push_back(id),
+            _ if op.would_block() => self.retries.push_back(Retry::Receive(id)),
             Body::Bytes(bytes) => {
                 let data = Span::from(&bytes[message.taken..][..op.segment]);
                 (op.phase, op.outcome.protocol) = (Phase::Receiving, Protocol::Eager);
@@ -89,7 +90,8 @@ impl State {
             let direct = matches!(&offered.far, Far::Local(lent) if match (lent.span.device, op.span.device) {
                 (Some(gpu), None) => op.span.is_pinned_for(gpu),
                 (None, Some(gpu)) => lent.span.is_pinned_for(gpu),
-                _ => true,
+                // Only a region's owner can keep its puts and atomics from racing with the CPU's copy.
+                _ => self.messages[op.message].channel != Channel::Reply,
             });
             if !direct || self.pull(id).is_err() {
                 self.fetch(id, Mode::Stage, Why::Natural, Place::default());

@@ -107,6 +107,10 @@ impl State {
                 return Some(false);
             }
         };
+        if ours.is_draining() {
+            conn.stalled = true;
+            return Some(false);
+        }
         conn.reach(ours, theirs).ok().filter(|reach| !reach.prefers_host(op.span.len, true))?;
         let whole = match conn.open(&far, Some(theirs), len, Some(ours)) {
             Err(Why::MapFailed) => return conn.attachments.get_mut(&target.region)?.failed(),

@@ -8,8 +8,10 @@ use slotmap::Key;
 use super::op::Phase;
 use super::{ConnId, Op, OpId, Retry, Role, State, clock, wire};
 use crate::Error;
-use crate::cuda::{Stream, is_mps_client, janitor};
+use crate::cuda::is_mps_client;
+use crate::cuda::pointer::Class;
 use crate::memory::Description;
+use crate::memory::{Span, drop_later};
 use crate::transport::lanes::Guard;
 use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status};
 
@@ -220,7 +222,10 @@ impl State {
             return;
         }
         op.phase = Phase::Done;
-        (op.span.allocation, op.span.marker) = (None, None);
+        op.span.allocation = None;
+        if !op.orphan && op.error.is_none() {
+            op.span.marker = None;
+        }
         let (conn, orphan) = (op.conn, op.orphan);
         if op.fenced {
             self.conns[conn].fenced -= 1;
@@ -270,23 +275,16 @@ impl State {
     #[inline(never)]
     pub(super) fn bury(&mut self, id: OpId) {
         let Some(op) = self.ops.get_mut(id) else { return };
-        let (device, buffer) = (op.span.device, op.rare.as_mut().and_then(|rare| rare.keep.take()));
-        let freed_on = op.rare.as_mut().and_then(|rare| rare.freed_on.take());
+        let (span, rare) = (std::mem::replace(&mut op.span, Span::EMPTY), op.rare.as_mut());
+        let kept = rare.and_then(|rare| Some((rare.keep.take()?, rare.freed_on.take())));
         self.ops.remove(id);
-        let Some(buffer) = buffer else { return };
-        if let Some(Ok(stream)) = freed_on.map(|stream| Stream::of(&stream)) {
-            // The buffer keeps its stream alive.
-            stream.defer(move || drop(buffer));
-        } else if let Some(device) = device {
-            // Freeing GPU memory can wait for a stream that waits for this thread.
-            janitor::defer(move || {
-                // cudarc frees in whatever context is current, and makes a later call report a failure.
-                let _current = device.enter();
-                drop(buffer);
-            });
-        } else {
-            self.errands.trash.push(buffer);
-            self.dirty = true;
+        match kept {
+            Some((buffer, None)) if span.class == Class::Pageable && span.marker.is_none() => {
+                self.errands.trash.push(buffer);
+                self.dirty = true;
+            }
+            Some((buffer, freed_on)) => drop_later(buffer, span, freed_on),
+            None => {}
         }
     }
 

@@ -167,6 +167,9 @@ impl State {
     #[inline]
     pub(super) fn push(&mut self, id: OpId, fetch: Fetch) {
         let Some(op) = self.ops.get(id).filter(|op| !op.has_ended()) else { return };
+        if op.would_block() {
+            return self.retries.push_back(Retry::Push(id, Box::new(fetch)));
+        }
         let (conn, len) = (&mut self.conns[op.conn], fetch.len as usize);
         let far = Far::placed(fetch.export, fetch.offset);
         let sink = match conn.open(&far, frame::peer_device(fetch.device), len, op.span.device) {
@@ -204,7 +207,11 @@ impl State {
 
     pub(super) fn advance_pipeline(&mut self, conn: ConnId) {
         while let Some(part) = self.conns.get_mut(conn).and_then(|conn| conn.pipeline.parts.pop_front()) {
-            if self.is_running(part.op) && !self.fill_next(conn, part) {
+            if self.ops.get(part.op).is_some_and(|op| op.would_block()) {
+                self.conns[conn].pipeline.parts.push_front(part);
+                self.conns[conn].stalled = true;
+                break;
+            } else if self.is_running(part.op) && !self.fill_next(conn, part) {
                 break;
             }
         }
