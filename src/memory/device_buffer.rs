@@ -273,7 +273,8 @@ impl<T> Drop for DeviceBuffer<T> {
         }
         let let_go: Box<dyn FnOnce() + Send + '_> = Box::new(let_go);
         // SAFETY: a slice holds no `T`, so it may outlive whatever `T` borrows.
-        stream.defer(unsafe { std::mem::transmute::<_, Box<dyn FnOnce() + Send>>(let_go) });
+        let let_go: Box<dyn FnOnce() + Send> = unsafe { std::mem::transmute(let_go) };
+        stream.defer(let_go);
     }
 }
 

@@ -213,7 +213,8 @@ impl Endpoint {
     /// Ends the connection once every earlier send, put, get and atomic is complete and has reached the peer.
     ///
     /// Receives and reads on this endpoint that still wait fail with [`Error::Closed`], as do later operations. So do the
-    /// peer's sends that still wait for a receive here, which lets both sides close at once. If that befalls a send
+    /// peer's sends that still wait for a receive here, which lets both sides close at once. In a pair those can still go
+    /// to [`Worker::recv`], until a second after the peer has closed too. If that befalls a send
     /// of ours whose request was dropped, the close fails with [`Error::Closed`].
     ///
     /// Cancel-safe: a dropped request goes on closing. [`Request::cancel`] and a timeout abort the connection instead.

@@ -149,7 +149,8 @@ impl Endpoint {
 
     /// A [`put`](Self::put), and once its bytes are in the region, a message with this `tag` and these bytes.
     ///
-    /// The peer takes it with [`recv`](Worker::recv). If the put fails, no message is sent.
+    /// The peer takes it with [`recv`](Worker::recv). If the put fails, no message is sent. The request ends once
+    /// the message has left, which a full receive window delays.
     ///
     /// Not cancel-safe: a dropped request still writes and notifies.
     pub fn put_notify<B: SendBuffer>(

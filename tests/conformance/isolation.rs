@@ -37,7 +37,8 @@ fn an_endpoint_receives_only_from_its_pair(side: &Side) {
             assert_eq!(endpoint.recv_am(1).wait().unwrap().header(), [byte]);
         }
         for (send, active) in [on_first, on_second] {
-            (send.wait().unwrap(), active.wait().unwrap());
+            send.wait().unwrap();
+            active.wait().unwrap();
         }
     }
     second.barrier();

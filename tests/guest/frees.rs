@@ -182,8 +182,8 @@ fn too_large(side: &Side) {
         raw::enter(0);
         let ptr = get!(cuMemAllocFromPoolAsync(6 << 30, raw::exportable_pool(0), std::ptr::null_mut()));
         raw::upload(ptr, &pattern(MIB, 1));
-        // SAFETY: the memory is never freed.
         let part = || {
+            // SAFETY: the memory is never freed.
             Layout::range(0..MIB).unwrap().over(unsafe { RawBuffer::with_owner(ptr, 6 << 30, ()) }.unwrap())
         };
         side.peer.send(1, part()).wait().unwrap();

@@ -14,9 +14,10 @@ const WINDOW: usize = 1 << 20;
 
 /// Connects two workers, and gives the endpoint of each.
 type Join = fn(&[Worker; 2]) -> [Endpoint; 2];
+type Body = fn(Join);
 
 pub fn tests() -> Vec<Test> {
-    let bodies: [(&str, fn(Join)); 9] = [
+    let bodies: [(&str, Body); 9] = [
         ("the_peer_sees_a_close", |join| the_peer_sees_the_end(join, |end| ended(end.close()).unwrap())),
         ("the_peer_sees_a_drop", |join| the_peer_sees_the_end(join, drop)),
         ("both_close_with_sends_that_nobody_takes", both_close),
@@ -228,7 +229,8 @@ fn unaccepted() {
         ended(visit.close()).unwrap();
     }
     eventually("the first caller's messages were dropped", || server.probe(0).is_none());
-    let last = (0..40).map(|_| ended(listener.accept()).unwrap()).last().unwrap();
+    (0..39).for_each(|_| drop(ended(listener.accept()).unwrap()));
+    let last = ended(listener.accept()).unwrap();
     (0..40).for_each(|_| drop(ended(last.recv(39, vec![0u8; 4000])).unwrap()));
 }
 

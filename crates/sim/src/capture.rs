@@ -66,7 +66,7 @@ fn spoil(conflicts: impl Fn(&Open) -> bool, error: Error) -> Result {
     }
     let open = OPEN.lock();
     let spoiled = open.iter().filter(|open| conflicts(open));
-    ensure(spoiled.map(|open| open.stream.swap_capture(Capture::Invalidated)).count() == 0, error)
+    ensure(spoiled.inspect(|open| _ = open.stream.swap_capture(Capture::Invalidated)).count() == 0, error)
 }
 
 /// A thread that is not in relaxed mode may make no unsafe call during a capture of its own that is not relaxed. In

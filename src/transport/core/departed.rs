@@ -11,7 +11,7 @@ use crate::transport::protocol::Source;
 /// The bound, in receive windows.
 const WINDOWS: usize = 2;
 /// How many streams are remembered as having lost bytes, so that a late reader gets an error and not their end. As many
-/// connections are remembered as having ended unused.
+/// connections are remembered as having been closed before their twin was opened.
 const REMEMBERED: usize = 1024;
 
 struct Left {
@@ -30,7 +30,8 @@ pub(super) struct Departed {
     total: usize,
     departures: u64,
     lost_streams: VecDeque<StreamKey>,
-    unused: VecDeque<Source>,
+    /// With whether each was unused.
+    closed: VecDeque<(Source, bool)>,
 }
 
 impl Departed {
@@ -46,15 +47,17 @@ impl Departed {
         }
     }
 
-    /// Notes a connection that ended unused, and whose twin may yet be opened to wait for it.
-    pub fn await_endpoint(&mut self, source: Source) {
-        self.unused.truncate(REMEMBERED - 1);
-        self.unused.push_front(source);
+    /// Notes a connection that its peer has closed, and whose twin may yet be opened.
+    pub fn note_closed(&mut self, source: Source, is_unused: bool) {
+        self.closed.truncate(REMEMBERED - 1);
+        self.closed.push_front((source, is_unused));
     }
 
-    /// Whether a connection has ended with something unread, or unused.
-    pub fn is_awaited(&self, source: Source) -> bool {
-        self.left.contains_key(&source) || self.unused.contains(&source)
+    /// Whether a connection was closed with something that is still unread, or unused.
+    pub fn awaits_twin(&self, source: Source) -> bool {
+        self.closed
+            .iter()
+            .any(|&(closed, is_unused)| closed == source && (is_unused || self.left.contains_key(&source)))
     }
 
     /// Takes these messages out of the bound, as an endpoint can receive them again.

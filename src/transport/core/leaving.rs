@@ -92,8 +92,8 @@ impl State {
         let twin = self.conns.iter().find(|&(other, twin)| other != id && twin.is_twin(conn));
         let pair = twin.map_or_else(Pair::default, |(_, twin)| twin.departure.pair);
         // One that has gone and whose messages were all taken had nothing to do with this one.
-        let was_awaited = self.departed.is_awaited(conn.source) && twin.is_none();
-        let is_late = was_awaited && conn.origin == Origin::Dialled;
+        let is_late =
+            conn.origin == Origin::Dialled && twin.is_none() && self.departed.awaits_twin(conn.source);
         self.conns[id].departure.pair = pair;
         self.departed.claim(self.conns[id].source);
         if is_late {
@@ -227,10 +227,13 @@ impl State {
         let ends_pair =
             conn.origin == Origin::Incoming && !conn.departure.pair.is_apart && farewell != Farewell::Apart;
         let (source, ours) = (conn.source, self.live_pair(id).into_iter().find(|&other| other != id));
+        let was_closed = conn.departure.peer_closes;
         self.end(id, Error::Closed);
         match ours.filter(|&ours| self.conns.contains_key(ours)) {
             Some(ours) if ends_pair => self.note_peer_done(ours),
-            None if ends_pair && farewell == Farewell::Unused => self.departed.await_endpoint(source),
+            None if ends_pair && was_closed => {
+                self.departed.note_closed(source, farewell == Farewell::Unused)
+            }
             _ => {}
         }
     }
