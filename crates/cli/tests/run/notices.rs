@@ -41,7 +41,7 @@ fn told(flags: &[&str], task: &str) -> String {
 fn cu_mem_create_is_not_managed() {
     for flags in [LIMITED, &LIMITED[..1]] {
         let notice = told(flags, "create");
-        let remedies = ["--xla_gpu_experimental_vmm_disabled", "expandable_segments:False"];
+        let remedies = ["XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async", "expandable_segments:False"];
         assert!(notice.contains("cannot be managed") && !notice.contains("the card has"), "{notice}");
         assert!(remedies.iter().all(|remedy| notice.contains(remedy)), "{notice}");
     }

@@ -29,7 +29,7 @@ pub(super) fn physical_memory(device: c_int) {
     };
     report(format_args!(
         "this program allocates with cuMemCreate, which cannot be managed: that memory stays on the card.{too_large} \
-         To have it managed, set XLA_FLAGS=--xla_gpu_experimental_vmm_disabled for JAX, or \
+         To have it managed, set XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async for JAX, or \
          PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False for PyTorch"
     ));
 }
