@@ -1,6 +1,7 @@
 //! What only the simulated driver offers: described machines, exact accounting, strictness and faults.
 
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::ptr::null_mut;
@@ -21,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         closing_the_last_descriptor_frees_a_chunk,
         huge_allocations_are_sparse_and_the_heap_is_reused,
         a_pool_waits_for_its_queued_frees_before_it_runs_out,
+        destroying_a_pool_before_its_queued_free_aborts,
         a_copy_that_runs_after_the_free_reads_poison,
         one_byte_past_an_allocation_is_caught,
         a_free_holds_up_other_threads_launches,
@@ -169,6 +171,17 @@ fn a_pool_waits_for_its_queued_frees_before_it_runs_out() {
     gate.open_after(A_WHILE);
     get!(cuMemAllocAsync(most, stream));
     assert_eq!(code!(cuMemAllocAsync(&mut 0, most, stream)), 2);
+}
+
+fn destroying_a_pool_before_its_queued_free_aborts() {
+    let peer = Peer::spawn(|_| {
+        enter(0);
+        let (stream, gate, pool) = (stream(), Gate::new(), exportable_pool(0));
+        gate.hold(stream);
+        ok!(cuMemFreeAsync(get!(cuMemAllocFromPoolAsync(MIB, pool, stream)), stream));
+        ok!(cuMemPoolDestroy(pool));
+    });
+    assert_eq!(peer.wait().signal(), Some(libc::SIGABRT));
 }
 
 fn a_copy_that_runs_after_the_free_reads_poison() {

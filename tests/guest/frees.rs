@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         a_group_keeps_our_buffer_until_it_has_ended,
         our_buffer_outlives_a_peers_mapping_however_it_was_sent,
         unmapping_waits_for_the_peer,
+        a_pool_outlives_its_queued_free,
         a_free_follows_the_kernels_of_another_context,
         a_dropped_requests_buffer_follows_the_per_thread_stream,
         a_panic_in_a_buffers_drop_stops_no_later_free,
@@ -116,6 +117,25 @@ fn pool_memory_goes_back_to_the_gpu() {
         stream.synchronize().unwrap();
         eventually("the GPU got it back", || raw::free_memory() + 128 * MIB >= before);
     }
+}
+
+fn a_pool_outlives_its_queued_free() {
+    let context = Context::open(0).unwrap();
+    let stream = context.cuda().unwrap().new_stream().unwrap();
+    // It is large enough for a pool of its own.
+    let buffer = context.alloc_on::<u8>(&stream, MemoryKind::CudaAsync, 300 * MIB).unwrap();
+    raw::enter(0);
+    let (ptr, gate) = (buffer.device_ptr(&stream).0, raw::Gate::new());
+    gate.hold(stream.cu_stream());
+    drop(buffer);
+    std::thread::sleep(4 * raw::A_WHILE);
+    assert!(!gpulane_testkit::is_simulated() || sim_control::call_count("cuMemPoolDestroy") == 0);
+    gate.open();
+    stream.synchronize().unwrap();
+    assert!(!is_allocated(ptr));
+    eventually("the pool was destroyed", || {
+        !gpulane_testkit::is_simulated() || sim_control::call_count("cuMemPoolDestroy") == 1
+    });
 }
 
 fn small_survivors_keep_few_pools() {

@@ -149,6 +149,11 @@ api! {
             driver.devices.iter().all(|device| device.default_pool.handle != handle),
             Error::INVALID_VALUE,
         )?;
+        let pool = pool_of(driver, handle)?;
+        if !pool.imported && pool.pending_frees.load(SeqCst) > 0 {
+            eprintln!("simulated CUDA driver: destroying a pool whose free is still queued can crash the real one");
+            std::process::abort();
+        }
         driver.pools.remove(handle).map_err(|_| Error::INVALID_VALUE)?;
         for device in &driver.devices {
             let mut current = device.current_pool.lock();
