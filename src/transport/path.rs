@@ -188,15 +188,7 @@ impl Path {
         for (memory, mappable) in [("exportable GPU", true), ("other GPU", local)] {
             for len in (0..usize::BITS).map(|log| 1usize << log) {
                 let (reach, obstacle) = (reach.as_ref().map_err(|&why| why), Why::NotExportable);
-                let case = Case {
-                    len,
-                    reach,
-                    can_pull: mappable,
-                    can_push: false,
-                    takes_turns: !crate::cuda::is_mps_client(),
-                    leads: true,
-                    obstacle,
-                };
+                let case = Case { len, reach, can_pull: mappable, can_push: false, leads: true, obstacle };
                 let (protocol, reason) = match case.route() {
                     Route::Pull | Route::Push => {
                         (Protocol::ZeroCopy, "one side maps the other's buffer".into())

@@ -9,6 +9,7 @@ mod contexts;
 mod descriptors;
 mod frees;
 mod gpu_pairs;
+mod mps;
 mod passing_errors;
 mod posting;
 
@@ -27,6 +28,7 @@ fn main() {
         frees::tests,
         gpu_pairs::tests,
         passing_errors::tests,
+        mps::tests,
         posting::tests,
     ];
     gpulane_testkit::run(families.into_iter().flat_map(|family| family()))

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 
 use gpulane::cudarc::driver::CudaContext;
-use gpulane::{Context, Error, Layout, RawBuffer, StreamGroup};
+use gpulane::{Context, Layout, RawBuffer};
 use gpulane_testkit::Test;
 
 use crate::support::raw::{self, A_WHILE, Gate};
@@ -11,15 +11,12 @@ use crate::support::{Kind, assert_same, pattern};
 use crate::{LEN, looped};
 
 pub fn tests() -> Vec<Test> {
-    let mut tests = tests!(any_gpu:
+    tests!(any_gpu:
         the_first_transfer_waits_for_no_other_stream,
         nor_does_it_when_the_context_came_after_the_worker,
         a_post_does_not_wait_for_a_deferred_free,
         nor_for_the_free_of_a_dropped_requests_pinned_or_foreign_buffer,
-    );
-    let mps = Test::simulated("posting::an_mps_client_holds_one_stream", "h100-1", one_stream_waits);
-    tests.push(mps.env("GPULANE_SIM_MPS", "1"));
-    tests
+    )
 }
 
 /// Stands for a long kernel of the program's.
@@ -115,18 +112,4 @@ fn nor_for_the_free_of_a_dropped_requests_pinned_or_foreign_buffer() {
         assert_same(&receiving.wait().unwrap().0.bytes(), &pattern(LEN, 1), "the message");
         sending.wait().unwrap();
     }
-}
-
-fn one_stream_waits() {
-    let context = Context::open(0).unwrap();
-    let (peer, streams) = (looped(&context), [(); 2].map(|()| context.cuda().unwrap().new_stream().unwrap()));
-    let [mut first, mut second] = [(); 2].map(|()| context.alloc::<u8>(LEN).unwrap());
-    let waiting = StreamGroup::new(&streams[0]).recv(&peer, 1, &mut first).commit().unwrap();
-    assert_error!(
-        StreamGroup::new(&streams[1]).recv(&peer, 2, &mut second).commit().unwrap_err(),
-        Error::Limit { limit: 1, .. }
-    );
-    peer.send(1, pattern(LEN, 1)).wait().unwrap();
-    waiting.wait().unwrap();
-    assert!(streams[0].clone_dtoh(&first).unwrap() == pattern(LEN, 1));
 }

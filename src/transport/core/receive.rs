@@ -106,14 +106,13 @@ impl State {
             can_push: op.owned
                 && op.span.layout.is_none()
                 && conn.guard.as_ref().is_some_and(|guard| guard.sees_exit()),
-            takes_turns: !is_mps_client(),
-            leads: conn.lead.is_ours(),
+            leads: conn.lead.is_ours() || is_mps_client(),
             obstacle: if offered.scattered { Why::Scattered } else { Why::NotExportable },
         };
         let conn = op.conn;
         loop {
             let reach = self.conns[conn].reach(ours, theirs);
-            let shared = case.takes_turns && matches!(reach, Ok(Reach::Same));
+            let shared = matches!(reach, Ok(Reach::Same));
             match (Case { reach, ..case }).route() {
                 Route::Pull => match self.pull(id) {
                     Ok(()) => return,

@@ -4,7 +4,8 @@ use super::Violation;
 use super::frame::codes;
 use crate::topology::{Pair, Protocol};
 
-/// On a shared GPU, copies to and from the host switch no process, which costs 140 µs. Up to here they are quicker.
+/// On a shared GPU, copies to and from the host switch no process, which costs 140 µs. Up to here they are quicker,
+/// under MPS too.
 const SHARED_STAGING_BYTES: usize = 256 << 10;
 
 codes! {
@@ -66,9 +67,8 @@ pub(crate) struct Case<'a> {
     pub reach: Result<&'a Reach, Why>,
     pub can_pull: bool,
     pub can_push: bool,
-    /// Whether processes take turns on a GPU that they share. Under MPS they run at once, as on two GPUs.
-    pub takes_turns: bool,
     /// Whether this side does the copies when both use one GPU, so that the GPU need not switch between them.
+    /// Under MPS nothing switches, and each receiver leads.
     pub leads: bool,
     /// What to blame if neither side can map the other's buffer.
     pub obstacle: Why,
@@ -89,7 +89,7 @@ impl Case<'_> {
             Ok(reach) => reach,
             Err(why) => return Route::Stage(why),
         };
-        let shared = self.takes_turns && matches!(reach, Reach::Same);
+        let shared = matches!(reach, Reach::Same);
         if reach.prefers_host(self.len, self.can_pull || self.can_push) {
             Route::Stage(Why::Quicker)
         } else if self.can_push && (!self.can_pull || (shared && !self.leads)) {
@@ -109,26 +109,7 @@ mod tests {
     use super::*;
 
     fn shared(len: usize, can_pull: bool, can_push: bool, leads: bool) -> Route {
-        case(len, can_pull, can_push, leads).route()
-    }
-
-    fn case(len: usize, can_pull: bool, can_push: bool, leads: bool) -> Case<'static> {
-        Case {
-            len,
-            reach: Ok(&Reach::Same),
-            can_pull,
-            can_push,
-            takes_turns: true,
-            leads,
-            obstacle: Why::NotExportable,
-        }
-    }
-
-    #[test]
-    fn under_mps_no_switch_has_to_be_avoided() {
-        assert_eq!(Case { takes_turns: false, ..case(8, true, true, false) }.route(), Route::Pull);
-        let unmappable = Case { takes_turns: false, ..case(8, false, false, true) };
-        assert_eq!(unmappable.route(), Route::Bounce(Why::NotExportable));
+        Case { len, reach: Ok(&Reach::Same), can_pull, can_push, leads, obstacle: Why::NotExportable }.route()
     }
 
     #[test]
