@@ -12,6 +12,8 @@ use super::queue::{DEPTH, Queue, TABLE_BYTES};
 /// While the GPU is busy, work waits until there is this much. A launch takes 4 µs of CPU time, whatever it holds.
 const GATHER_COPIES: usize = 64;
 const GATHER_BYTES: u64 = 4 << 20;
+/// The same while one launch waits behind another. The GPU is then the limit, and it loses time between launches.
+const BACKED_UP_BYTES: u64 = 32 << 20;
 /// About how many times longer a byte takes over PCIe than within a GPU.
 const HOST_SLOWNESS: u64 = 64;
 /// Empty polls between two checks for a GPU fault, which leaves the flag unwritten.
@@ -68,14 +70,16 @@ impl<T> Engine<T> {
     /// Both ranges are as `via` says, and stay valid until `token` comes back.
     #[inline(always)]
     pub unsafe fn copy(&mut self, piece: Piece, via: Via, token: T) {
-        self.gathered += piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
+        let weight = piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
+        // One that is worth a launch by itself never waits.
+        self.gathered += if weight < GATHER_BYTES { weight } else { BACKED_UP_BYTES };
         self.pending.push_back((Work::One(piece, via), token));
     }
 
     /// # Safety
     /// As [`copy`](Self::copy), for every piece.
     pub unsafe fn scatter(&mut self, pieces: Box<dyn Pieces>, via: Via, token: T) {
-        self.gathered = GATHER_BYTES;
+        self.gathered = BACKED_UP_BYTES;
         self.pending.push_back((Work::Many(pieces, via), token));
     }
 
@@ -107,8 +111,14 @@ impl<T> Engine<T> {
     /// Launches one batch of the pending work, if the GPU is idle or it is worth a launch, and says whether it did.
     #[inline]
     pub fn flush(&mut self) -> bool {
-        let worth = self.pending.len() >= GATHER_COPIES || self.gathered >= GATHER_BYTES;
-        !self.pending.is_empty() && (self.flights.is_empty() || worth) && self.launch()
+        !self.pending.is_empty() && self.is_worth_a_launch() && self.launch()
+    }
+
+    #[inline]
+    fn is_worth_a_launch(&self) -> bool {
+        let Some((first, last)) = self.flights.front().zip(self.flights.back()) else { return true };
+        let enough = if first.ticket == last.ticket { GATHER_BYTES } else { BACKED_UP_BYTES };
+        self.pending.len() >= GATHER_COPIES || self.gathered >= enough
     }
 
     fn launch(&mut self) -> bool {
