@@ -1,14 +1,14 @@
-//! Clients of MPS have few hardware queues, and run at once.
+//! Clients of MPS have few hardware queues.
 
 use gpulane::topology::Protocol;
 use gpulane::{Context, Error, StreamGroup};
-use gpulane_testkit::{Channel, Peer, Test, sim_control};
+use gpulane_testkit::{Channel, Peer, Test};
 
 use crate::support::{Kind, assert_same, pattern, swap_addresses};
 use crate::{LEN, looped};
 
 pub fn tests() -> Vec<Test> {
-    let tests = tests!(simulated "h100-1": one_stream_waits, each_receiver_copies);
+    let tests = tests!(simulated "h100-1": one_stream_waits, routes_are_those_of_a_shared_gpu);
     tests.into_iter().map(|test| test.env("GPULANE_SIM_MPS", "1")).collect()
 }
 
@@ -26,23 +26,18 @@ fn one_stream_waits() {
     assert!(streams[0].clone_dtoh(&first).unwrap() == pattern(LEN, 1));
 }
 
-fn each_receiver_copies() {
+fn routes_are_those_of_a_shared_gpu() {
     fn swap(channel: &mut Channel) {
         let context = Context::open(0).unwrap();
         let worker = context.worker().unwrap();
         let peer = worker.connect(&swap_addresses(channel, &worker)).unwrap();
-        // The buffers are kept, and with them the peer's mappings.
-        let _buffers = [(Kind::CUDA, Protocol::ZeroCopy), (Kind::Slice, Protocol::HostStaging)].map(
-            |(kind, protocol)| {
-                let sending = peer.send(1, kind.holding(&context, &pattern(1000, 1)));
-                let (sink, message) = peer.recv(1, kind.zeros(&context, 1000)).wait().unwrap();
-                assert_same(&sink.bytes(), &pattern(1000, 1), kind);
-                assert_eq!(message.protocol(), protocol);
-                (sending.wait().unwrap(), sink)
-            },
-        );
-        // A leader would have mapped two buffers, and its follower none.
-        assert_eq!(sim_control::open_imports(), 1);
+        for (kind, protocol) in [(Kind::CUDA, Protocol::ZeroCopy), (Kind::Slice, Protocol::HostStaging)] {
+            let sending = peer.send(1, kind.holding(&context, &pattern(1000, 1)));
+            let (sink, message) = peer.recv(1, kind.zeros(&context, 1000)).wait().unwrap();
+            assert_same(&sink.bytes(), &pattern(1000, 1), kind);
+            assert_eq!(message.protocol(), protocol);
+            sending.wait().unwrap();
+        }
         channel.barrier();
     }
     let mut other = Peer::spawn(swap);

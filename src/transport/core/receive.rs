@@ -8,7 +8,6 @@ use super::mapping::Far;
 use super::op::Phase;
 use super::outgoing::device_of;
 use super::{ConnId, MessageId, OpId, Retry, Role, State, wire};
-use crate::cuda::is_mps_client;
 use crate::cuda_ipc::Place;
 use crate::memory::Span;
 use crate::topology::Protocol;
@@ -80,7 +79,7 @@ impl State {
         self.run(plan, job);
     }
 
-    #[inline]
+    #[inline(always)]
     fn route(&mut self, id: OpId) {
         let op = &self.ops[id];
         let Body::Offered(offered) = &self.messages[op.message].body else { return };
@@ -106,7 +105,7 @@ impl State {
             can_push: op.owned
                 && op.span.layout.is_none()
                 && conn.guard.as_ref().is_some_and(|guard| guard.sees_exit()),
-            leads: conn.lead.is_ours() || is_mps_client(),
+            leads: conn.lead.is_ours(),
             obstacle: if offered.scattered { Why::Scattered } else { Why::NotExportable },
         };
         let conn = op.conn;

@@ -68,7 +68,7 @@ pub(crate) struct Case<'a> {
     pub can_pull: bool,
     pub can_push: bool,
     /// Whether this side does the copies when both use one GPU, so that the GPU need not switch between them.
-    /// Under MPS nothing switches, and each receiver leads.
+    /// Under MPS nothing switches, but it still saves 1 µs of 11.
     pub leads: bool,
     /// What to blame if neither side can map the other's buffer.
     pub obstacle: Why,
