@@ -236,7 +236,7 @@ impl State {
     }
 
     /// Gives a tagged or active message to the earliest receive that takes it, or queues it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn match_message(&mut self, id: MessageId) {
         let &Message { conn, source, order, channel, tag, op, .. } = &self.messages[id];
         while let Some(reader) = self.matcher(channel).receive_for(tag, source) {

@@ -117,8 +117,6 @@ pub(crate) struct Rare {
     pub(super) lender: Option<Arc<Lender>>,
     /// The buffer, once no request owns it.
     pub(super) keep: Option<Box<dyn Send>>,
-    /// The stream on which dropping that buffer queues work.
-    pub(super) freed_on: Option<Arc<CudaStream>>,
     /// The region that it serves.
     pub(super) parent: OpId,
     /// What must end before it touches its memory: puts and gets of its stream group, or a copy by its region's owner.
@@ -172,15 +170,16 @@ pub(crate) struct Op {
     /// Its request need not wait for the holds any longer.
     pub(super) overdue: bool,
     pub(super) waker: Option<Waker>,
+    /// The stream on which dropping the buffer queues work.
+    pub(super) freed_on: Option<Arc<CudaStream>>,
     pub(super) rare: Option<Box<Rare>>,
 }
 
 impl Op {
     #[inline]
     pub fn new(role: Role, Description { span, owned, lender, freed_on }: Description) -> Self {
-        let rare = (lender.is_some() || freed_on.is_some())
-            .then(|| Box::new(Rare { lender, freed_on, ..Rare::default() }));
-        Self { rare, ..Self::of(role, span, owned) }
+        let rare = lender.is_some().then(|| Box::new(Rare { lender, ..Rare::default() }));
+        Self { freed_on, rare, ..Self::of(role, span, owned) }
     }
 
     #[inline(always)]
@@ -205,6 +204,7 @@ impl Op {
             orphan: false,
             overdue: false,
             waker: None,
+            freed_on: None,
             rare: None,
         }
     }
@@ -233,6 +233,7 @@ impl Op {
             & marker.is_none()
             & self.error.is_none()
             & self.waker.is_none()
+            & self.freed_on.is_none()
             & self.rare.is_none()
     }
 

@@ -199,7 +199,7 @@ impl State {
     }
 
     /// The same for one that no fence holds back, and that has credit if it needs any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn issue_in_turn(&mut self, conn: ConnId, id: OpId) -> bool {
         let (op, state) = (&self.ops[id], &self.conns[conn]);
         match op.role {

@@ -65,9 +65,11 @@ impl State {
             #[inline(always)]
             || Op::of(role, span, owned),
         );
-        if lender.is_some() || freed_on.is_some() {
-            let rare = self.ops[id].rare();
-            (rare.lender, rare.freed_on) = (lender, freed_on);
+        if lender.is_some() {
+            self.ops[id].rare().lender = lender;
+        }
+        if freed_on.is_some() {
+            self.ops[id].freed_on = freed_on;
         }
         id
     }
@@ -276,7 +278,7 @@ impl State {
     pub(super) fn bury(&mut self, id: OpId) {
         let Some(op) = self.ops.get_mut(id) else { return };
         let (span, rare) = (std::mem::replace(&mut op.span, Span::EMPTY), op.rare.as_mut());
-        let kept = rare.and_then(|rare| Some((rare.keep.take()?, rare.freed_on.take())));
+        let kept = rare.and_then(|rare| Some((rare.keep.take()?, op.freed_on.take())));
         self.ops.remove(id);
         match kept {
             Some((buffer, None)) if span.class == Class::Pageable && span.marker.is_none() => {
