@@ -83,7 +83,8 @@ impl Worker {
         let mut registered = None;
         let request = self.post(buffer, describe, give_back, |state, sink| {
             let span = Span { allocation: None, ..sink.span.clone() };
-            let (region, op) = state.register(sink, rights);
+            let region = process::random();
+            let op = state.register(region, sink, rights);
             registered = Some((
                 RemoteKey { worker: self.id(), region, len: span.len, rights, on_gpu: !span.is_host() },
                 span,

@@ -235,7 +235,9 @@ impl State {
                 _ => self.fail(op, error.clone()),
             }
         }
-        for (_, message) in std::mem::take(&mut self.conns[id].offers) {
+        let mut offers = Vec::from_iter(std::mem::take(&mut self.conns[id].offers).into_values());
+        offers.sort_unstable();
+        for message in offers {
             self.withdraw(message, error.clone());
         }
         let conn = &self.conns[id];

@@ -15,7 +15,7 @@ use crate::transport::protocol::frame::{
     Atomic, Attached, Channel, Finish, Get, Revoked, Runs, Status, flag,
 };
 use crate::transport::protocol::{Violation, message_cost};
-use crate::{Error, Refusal, process};
+use crate::{Error, Refusal};
 
 /// What peers may do with a region. Atomics need both rights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -68,11 +68,11 @@ impl Conn {
 }
 
 impl State {
-    /// Returns the region's id, which nobody can guess, and the op that keeps its buffer.
-    pub fn register(&mut self, buffer: Description, rights: Rights) -> (u64, OpId) {
-        let (region, op) = (process::random(), self.add(Op::new(Role::Region, buffer)));
+    /// Returns the op that keeps the buffer. `region` is what peers name it by, so it must be hard to guess.
+    pub fn register(&mut self, region: u64, buffer: Description, rights: Rights) -> OpId {
+        let op = self.add(Op::new(Role::Region, buffer));
         self.regions.insert(region, RegionEntry { op, rights, attached: Vec::new(), paused: None });
-        (region, op)
+        op
     }
 
     /// Revokes the key. The region's op is done once no access is in flight.
@@ -95,6 +95,7 @@ impl State {
             let gone = entry.attached.extract_if(.., |&mut (peer, _)| peer == conn);
             mapped.extend(gone.filter(|&(_, shown)| shown).map(|_| entry.op));
         }
+        mapped.sort_unstable();
         if let Some(guard) = self.conns[conn].guard.clone() {
             mapped.into_iter().for_each(|op| self.hold_until_safe(op, guard.clone(), guard.close()));
         }

@@ -20,6 +20,9 @@ struct Inbox {
     descriptors: VecDeque<Vec<OwnedFd>>,
     lent: VecDeque<Lent>,
     armed: bool,
+    /// The start of each frame that was sent, once the test has asked for that.
+    #[cfg(test)]
+    record: Option<Vec<Vec<u8>>>,
     /// No more will be sent, and whether this side has been told.
     ending: bool,
     broken: bool,
@@ -62,6 +65,12 @@ impl Wire {
         before != (inbox.arrived, inbox.broken)
     }
 
+    /// The start of each frame that was sent to `side` since the last call. The first call starts the recording.
+    #[cfg(test)]
+    pub fn take_record(&self, side: usize) -> Vec<Vec<u8>> {
+        self.inboxes[side].lock().record.replace(Vec::new()).unwrap_or_default()
+    }
+
     /// Loses the frames that have not arrived, and all later ones.
     #[cfg(test)]
     pub fn cut(&self) {
@@ -93,6 +102,8 @@ impl Link for End {
         let mut inbox = self.theirs();
         let has_room = inbox.frames.len() < self.wire.room;
         if has_room && !inbox.ending {
+            #[cfg(test)]
+            inbox.record.iter_mut().for_each(|record| record.push(parts[0].to_vec()));
             inbox.frames.push_back(parts.concat());
             inbox.arrived += usize::from(self.wire.guards.is_some());
         }

@@ -140,6 +140,7 @@ impl World {
             ([1, 4, 32, usize::MAX][self.rng.usize(..4)], self.carrier, self.wires.len());
         let (made, [ours, theirs]) = Node::wire([&self.nodes[node], &self.nodes[peer]], carrier, room);
         self.wires.push((made, [node, peer]));
+        self.trace_frames();
         let [from, to] = [node, peer].map(|end| self.nodes[end].address.clone());
         let channel = self.nodes[node].state.next_channel(to.worker());
         let conn = self.nodes[peer].join(theirs, from, carrier, channel, Origin::Incoming);
@@ -219,12 +220,10 @@ impl World {
 
     fn register(&mut self, node: usize) {
         let content = [&[0; COUNTER][..], pattern(self.regions.len(), COUNTER, REGION - COUNTER)].concat();
-        let (mut id, mut on_gpu) = (0, false);
+        let (id, mut on_gpu) = (self.regions.len() as u64 + 1, false);
         self.start(node, Intent::Region, &content, |state, sink| {
             on_gpu = !sink.span.is_host();
-            let op;
-            (id, op) = state.register(sink, Rights::READ_WRITE);
-            Some(op)
+            Some(state.register(id, sink, Rights::READ_WRITE))
         });
         let memory = self.memories.last().unwrap().1.clone();
         self.regions.push(Region { node, id, memory, on_gpu, next_put: REGION / 2, registered: true });

@@ -15,6 +15,8 @@ mod stranger;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
+mod trace;
+#[cfg(test)]
 mod world;
 
 #[cfg(fuzzing)]

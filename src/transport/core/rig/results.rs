@@ -22,6 +22,7 @@ impl World {
                 continue;
             };
             let request = self.requests.swap_remove(index);
+            self.trace.note(format_args!("request {}: {}", request.number, describe(&collected)));
             match collected {
                 Collected::Done(outcome) => self.succeeded(request, outcome),
                 Collected::Failed(error) => {
@@ -75,5 +76,15 @@ impl World {
             Intent::Atomic { region } => self.ledger.counted(region, outcome.tag),
             Intent::Region | Intent::Flush | Intent::Close => {}
         }
+    }
+}
+
+/// A result without the names of peers, which differ from run to run.
+fn describe(collected: &Collected) -> String {
+    let kind = |error: &Error| format!("{error:?}").split(' ').next().unwrap().to_owned();
+    match collected {
+        Collected::Done(Outcome { len, tag, protocol, .. }) => format!("{len} bytes, {tag:#x}, {protocol:?}"),
+        Collected::Failed(error) => kind(error),
+        Collected::Held(error) => format!("{} and held", kind(error)),
     }
 }

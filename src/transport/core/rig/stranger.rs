@@ -119,10 +119,7 @@ pub fn feed_frames(script: &[u8]) -> Option<Error> {
     let mut victim = Victim { node, conn, requests: Vec::new(), buffers: Vec::new() };
     [16, 17, 2, 18, 3, 19, 4, 22, 8, 25].into_iter().for_each(|choice| victim.act(choice));
     let (buffer, state) = (victim.buffer(LARGE), &mut victim.node.state);
-    let (region, op) =
-        state.register(buffer, if setting & 4 == 0 { Rights::READ_WRITE } else { Rights::READ });
-    let entry = state.regions.remove(&region)?;
-    state.regions.insert(REGION, entry);
+    let op = state.register(REGION, buffer, if setting & 4 == 0 { Rights::READ_WRITE } else { Rights::READ });
     victim.requests.push(op);
 
     let mut padding = 0;

@@ -13,6 +13,7 @@ use super::actions::Intent;
 use super::ledger::Ledger;
 use super::memory::{Lease, Memory};
 use super::node::Node;
+use super::trace::Trace;
 use crate::transport::lanes::mock::Wire;
 use crate::transport::path::Carrier;
 use crate::{Context, TagFilter, process};
@@ -81,6 +82,7 @@ pub(super) struct World {
     /// By writer, reader and channel.
     pub flows: HashMap<(usize, usize, u64), usize>,
     pub ledger: Ledger,
+    pub trace: Trace,
 }
 
 impl World {
@@ -122,6 +124,7 @@ impl World {
             memories,
             flows,
             ledger,
+            trace: Trace::new(seed),
         }
     }
 
@@ -141,6 +144,7 @@ impl World {
             for (wire, _) in &self.wires {
                 wire.carry(self.rng.usize(..2), self.rng.usize(..4));
             }
+            self.trace_frames();
             pass(Duration::from_millis(self.rng.u64(..5)));
             // A result that is not looked at can still be dropped.
             if self.rng.bool() {
@@ -159,6 +163,10 @@ impl World {
         !self.dead.contains(&node) && !self.dropped.contains(&node)
     }
 
+    pub fn trace_frames(&mut self) {
+        self.wires.iter().enumerate().for_each(|(number, (wire, _))| self.trace.frames(number, wire));
+    }
+
     fn ops(&self) -> String {
         let ops =
             |node: &Node| Vec::from_iter(node.state.ops.values().map(|op| (op.role, op.phase, op.conn)));
@@ -173,6 +181,7 @@ impl World {
             for node in (0..self.nodes.len()).filter(|node| !self.dead.contains(node)) {
                 busy |= self.nodes[node].visit();
             }
+            self.trace_frames();
             if !(busy | self.collect()) {
                 return;
             }
