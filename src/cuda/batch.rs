@@ -189,7 +189,7 @@ impl Batch {
         if self.pieces.is_empty() {
             // SAFETY: the stream and the flag are ours.
             return unsafe {
-                device.driver.cuStreamWriteValue32_v2(signal.stream, signal.flag, signal.ticket, 0)
+                device.driver.cuStreamWriteValue32_v2(signal.stream, signal.flag, signal.sequence, 0)
             };
         }
         let kernels = Kernels::of(device)?;

@@ -7,11 +7,11 @@ use parking_lot::Mutex;
 use super::current::Current;
 use super::draining::Draining;
 use super::driver::{CudaError, Driver, RawContext, RawEvent, code, driver, out};
-use super::janitor;
 use super::kernels::Kernels;
 use super::pool::Pool;
 use super::queue::Queue;
-use super::stream_copy::Beacons;
+use super::reclaim;
+use super::stream_copy::CompletionFlags;
 use crate::backoff::Backoff;
 
 static DEVICES: OnceLock<Box<[OnceLock<Device>]>> = OnceLock::new();
@@ -32,7 +32,7 @@ pub(crate) struct Device {
     pub(super) pools: Mutex<Vec<Pool>>,
     pub(super) spare_events: Mutex<Vec<RawEvent>>,
     pub(super) spare_queues: Mutex<Vec<Queue>>,
-    pub(super) beacons: Mutex<Option<Beacons>>,
+    pub(super) flag_pool: Mutex<Option<CompletionFlags>>,
     prepared: Once,
     /// The GPUs to which peer access was enabled. If the program disables it again, it stays off.
     peers: Mutex<Vec<usize>>,
@@ -68,7 +68,7 @@ impl Device {
             pools: Mutex::default(),
             spare_events: Mutex::default(),
             spare_queues: Mutex::default(),
-            beacons: Mutex::default(),
+            flag_pool: Mutex::default(),
             prepared: Once::new(),
             peers: Mutex::default(),
         }))
@@ -130,12 +130,12 @@ impl Device {
 
     /// For a call that sets things up. Loading waits for every kernel on the GPU, of which there are few this early.
     pub fn warm_up(&'static self) {
-        self.warm_up_with(janitor::run_or_defer);
+        self.warm_up_with(reclaim::run_or_defer);
     }
 
     /// For a post that finds the kernels missing.
     pub(super) fn warm_up_later(&'static self) {
-        self.warm_up_with(janitor::defer);
+        self.warm_up_with(reclaim::defer);
     }
 
     /// Does now what would wait for the whole GPU at first use, and so for a stream that is about to be held.
@@ -146,7 +146,7 @@ impl Device {
         self.load_kernels()?;
         let _current = self.enter()?;
         // Without them, copies only take longer to queue. A try that fails keeps what it had allocated.
-        self.prepared.call_once(|| *self.beacons.lock() = Beacons::new(self).ok());
+        self.prepared.call_once(|| *self.flag_pool.lock() = CompletionFlags::new(self).ok());
         Ok(())
     }
 }

@@ -26,7 +26,7 @@ enum Work {
 }
 
 struct Flight<T> {
-    ticket: u32,
+    sequence: u32,
     token: T,
     /// Where an atomic leaves its result, or 0.
     result_at: u64,
@@ -117,7 +117,7 @@ impl<T> Engine<T> {
     #[inline]
     fn is_worth_a_launch(&self) -> bool {
         let Some((first, last)) = self.flights.front().zip(self.flights.back()) else { return true };
-        let enough = if first.ticket == last.ticket { GATHER_BYTES } else { BACKED_UP_BYTES };
+        let enough = if first.sequence == last.sequence { GATHER_BYTES } else { BACKED_UP_BYTES };
         self.pending.len() >= GATHER_COPIES || self.gathered >= enough
     }
 
@@ -125,7 +125,7 @@ impl<T> Engine<T> {
         let Some(_no_drains) = self.device.hold_off_drains() else { return false };
         let Some(mut queue) = self.queue.take().or_else(|| self.first_queue()) else { return true };
         // A table is free once its launch has ended and its results are read.
-        let reported = self.flights.front().map_or(queue.issued, |flight| flight.ticket.wrapping_sub(1));
+        let reported = self.flights.front().map_or(queue.issued, |flight| flight.sequence.wrapping_sub(1));
         let room = [reported, queue.finished()].iter().all(|&done| queue.issued.wrapping_sub(done) < DEPTH);
         // If the context cannot be entered, earlier launches may still run, so only a fault fails them.
         let current = room.then(|| self.device.enter());
@@ -181,9 +181,9 @@ impl<T> Engine<T> {
         queue.ok()
     }
 
-    fn land_front(&mut self, ticket: u32, result_at: u64) {
+    fn land_front(&mut self, sequence: u32, result_at: u64) {
         if let Some((_, token)) = self.pending.pop_front() {
-            self.flights.push_back(Flight { ticket, token, result_at, error: None });
+            self.flights.push_back(Flight { sequence, token, result_at, error: None });
         }
     }
 
@@ -202,7 +202,7 @@ impl<T> Engine<T> {
             let place = (list as *mut AtomicEntry).wrapping_add(count);
             // SAFETY: the place is inside a table that no launch uses.
             unsafe { place.write(entry) };
-            self.land_front(signal.ticket, place as u64 + std::mem::offset_of!(AtomicEntry, value) as u64);
+            self.land_front(signal.sequence, place as u64 + std::mem::offset_of!(AtomicEntry, value) as u64);
             count += 1;
         }
         // SAFETY: the callers of `atomic` vouch for the words.
@@ -227,7 +227,7 @@ impl<T> Engine<T> {
                 Work::Many(pieces, via) => batch.add_list(device, queue, &mut **pieces, *via, use_kernel)?,
             };
             if whole {
-                self.land_front(signal.ticket, 0);
+                self.land_front(signal.sequence, 0);
             }
         }
         let result = batch.launch(device, queue);
@@ -242,7 +242,10 @@ impl<T> Engine<T> {
     #[inline]
     pub fn poll(&mut self) -> Option<(T, Result<u64, CudaError>)> {
         let flight = self.flights.front()?;
-        if self.queue.as_ref().is_some_and(|queue| (queue.finished().wrapping_sub(flight.ticket) as i32) < 0)
+        if self
+            .queue
+            .as_ref()
+            .is_some_and(|queue| (queue.finished().wrapping_sub(flight.sequence) as i32) < 0)
         {
             self.empty_polls += 1;
             if self.empty_polls >= POLLS_PER_CHECK {
@@ -278,7 +281,7 @@ impl<T> Engine<T> {
         if let Err(error) = self.health.judge(self.device.enter().and_then(query)) {
             let finished = queue.finished();
             let ended =
-                self.flights.iter().take_while(|flight| finished.wrapping_sub(flight.ticket) as i32 >= 0);
+                self.flights.iter().take_while(|flight| finished.wrapping_sub(flight.sequence) as i32 >= 0);
             self.fail_from(ended.count(), &error);
             if matches!(self.pending.front(), Some((Work::Many(..), _))) {
                 self.partial_error = Some(error);

@@ -12,11 +12,11 @@ struct Copy {
   const Piece *table;  // null when the pieces are in `first`, which spares a read over PCIe
   u32 *finished;       // blocks that have finished; the last one resets it
   volatile u32 *flag;  // mapped host memory
-  u32 ticket;
+  u32 sequence;
   u32 count;
   u32 team_log2;  // threads of a block that share a piece, at least 4
-  u32 gate_value;
-  volatile u32 *gate;  // null, or mapped host memory on which another stream waits
+  u32 release_value;
+  volatile u32 *release;  // null, or mapped host memory on which another stream waits
   Piece first[4];
 };
 
@@ -77,12 +77,12 @@ extern "C" __global__ void __launch_bounds__(256) gpulane_copy(const Copy copy) 
     if (atomicInc(copy.finished, last) != last) return;
   }
   __threadfence_system();
-  if (copy.gate) {
-    *copy.gate = copy.gate_value;
+  if (copy.release) {
+    *copy.release = copy.release_value;
     // The host may use that word again once it sees the flag.
     __threadfence_system();
   }
-  *copy.flag = copy.ticket;
+  *copy.flag = copy.sequence;
 }
 
 struct Atomic {
@@ -106,11 +106,11 @@ template <class Word> __device__ Word apply(const Atomic &atomic) {
 }
 
 // One thread applies the list in order.
-extern "C" __global__ void gpulane_atomics(Atomic *list, u32 count, volatile u32 *flag, u32 ticket) {
+extern "C" __global__ void gpulane_atomics(Atomic *list, u32 count, volatile u32 *flag, u32 sequence) {
   for (u32 i = 0; i < count; i++) {
     Atomic atomic = list[i];
     list[i].value = atomic.bytes == 4 ? apply<u32>(atomic) : apply<u64>(atomic);
   }
   __threadfence_system();
-  *flag = ticket;
+  *flag = sequence;
 }

@@ -50,23 +50,23 @@ struct CopyParameters {
     table: u64,
     finished: u64,
     flag: u64,
-    ticket: u32,
+    sequence: u32,
     count: u32,
     team_log2: u32,
-    gate_value: u32,
-    gate: u64,
+    release_value: u32,
+    release: u64,
     first: [Piece; INLINE_PIECES],
 }
 
 /// Where a launch runs, and how it reports its end.
 #[derive(Clone, Copy)]
-pub(super) struct Signal {
+pub(super) struct LaunchSignal {
     pub stream: RawStream,
     pub counter: u64,
     pub flag: u64,
-    pub ticket: u32,
+    pub sequence: u32,
     /// Another word that a copy writes first, and its value.
-    pub gate: Option<(u64, u32)>,
+    pub release: Option<(u64, u32)>,
 }
 
 #[derive(Clone, Copy)]
@@ -99,19 +99,19 @@ impl Kernels {
         device: &Device,
         pieces: &[Piece],
         longest: u64,
-        signal: Signal,
+        signal: LaunchSignal,
     ) -> Result<(), CudaError> {
         let (team, grid) = shape(pieces.len() as u64, longest);
-        let (gate, gate_value) = signal.gate.unwrap_or_default();
+        let (release, release_value) = signal.release.unwrap_or_default();
         let mut parameters = CopyParameters {
             table: 0,
             finished: signal.counter,
             flag: signal.flag,
-            ticket: signal.ticket,
+            sequence: signal.sequence,
             count: pieces.len() as u32,
             team_log2: team.ilog2(),
-            gate_value,
-            gate,
+            release_value,
+            release,
             first: Default::default(),
         };
         match parameters.first.get_mut(..pieces.len()) {
@@ -132,13 +132,13 @@ impl Kernels {
         device: &Device,
         mut list: u64,
         mut count: u32,
-        mut signal: Signal,
+        mut signal: LaunchSignal,
     ) -> Result<(), CudaError> {
         let parameters = &mut [
             (&raw mut list).cast(),
             (&raw mut count).cast(),
             (&raw mut signal.flag).cast(),
-            (&raw mut signal.ticket).cast(),
+            (&raw mut signal.sequence).cast(),
         ];
         // SAFETY: the parameters are those of the kernel; the caller vouches for the memory.
         unsafe { launch(device, self.atomics, (1, 1), 1, signal.stream, parameters) }

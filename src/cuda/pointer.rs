@@ -35,7 +35,7 @@ pub(crate) enum Class {
         pool: Opaque,
         exportable: bool,
         /// Its free may be queued at any moment. The driver's copies then no longer know it, but kernels reach it.
-        fleeting: bool,
+        async_freeable: bool,
     },
     Vmm {
         exportable: bool,
@@ -86,7 +86,7 @@ pub(crate) fn inspect(ptr: u64) -> Result<PointerInfo, CudaError> {
         0 => Class::Pageable,
         _ if managed != 0 => Class::Managed,
         HOST => Class::Pinned,
-        _ if pool != 0 => Class::Pool { pool: pool as Opaque, exportable, fleeting: false },
+        _ if pool != 0 => Class::Pool { pool: pool as Opaque, exportable, async_freeable: false },
         _ if legacy != 0 => Class::Legacy,
         _ => Class::Vmm { exportable },
     };

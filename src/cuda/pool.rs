@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::device::Device;
 use super::driver::{CudaError, Opaque, Properties, out};
-use super::janitor;
-use super::marker::Marker;
 use super::memory::{Release, log_failure};
+use super::pooled_event::PooledEvent;
+use super::reclaim;
 use super::stream::Stream;
 use crate::process;
 
@@ -26,7 +26,7 @@ pub(super) struct Pool {
     used: usize,
     peak: usize,
     /// The last free on each stream that was busy. Driver 580 can crash if a pool is destroyed before they have run.
-    frees: Vec<Arc<Marker>>,
+    frees: Vec<Arc<PooledEvent>>,
 }
 
 impl Pool {
@@ -78,19 +78,20 @@ fn sweep(device: &Device, all: bool) -> bool {
 }
 
 /// Notes that `size` bytes of a pool are no longer used, once the stream has passed `free`, or were never allocated.
-fn give_back(device: &'static Device, name: u64, size: usize, free: Result<Option<Arc<Marker>>, ()>) {
+fn give_back(device: &'static Device, name: u64, size: usize, free: Result<Option<Arc<PooledEvent>>, ()>) {
     let mut pools = device.pools.lock();
     let Some(pool) = pools.iter_mut().find(|pool| pool.name == name) else { return };
     // An allocation that failed took nothing.
     pool.peak = pool.peak.max(pool.used - if free.is_err() { size } else { 0 });
     pool.used -= size;
     if let Ok(Some(free)) = free {
-        let is_implied = |earlier: &Marker| earlier.stream == free.stream && !free.stream.is_per_thread();
+        let is_implied =
+            |earlier: &PooledEvent| earlier.stream == free.stream && !free.stream.is_per_thread();
         pool.frees.retain(|earlier| !is_implied(earlier) && !earlier.is_over());
         pool.frees.push(free);
     }
     if pool.used == 0 && surplus(&pools, false).next().is_some() {
-        janitor::defer_until(move || sweep(device, false), || {});
+        reclaim::defer_until(move || sweep(device, false), || {});
     }
 }
 
@@ -124,7 +125,9 @@ pub(crate) fn allocate(
         let freed =
             stream.enter().and_then(|_current| unsafe { device.driver.cuMemFreeAsync(ptr, stream.raw) });
         log_failure(
-            freed.and_then(|()| Marker::if_busy(stream)).map(|free| give_back(device, name, size, Ok(free))),
+            freed
+                .and_then(|()| PooledEvent::if_busy(stream))
+                .map(|free| give_back(device, name, size, Ok(free))),
         );
         super::keeping_context(|| drop(owner));
     };

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::device::Device;
 use super::driver::{CudaError, Opaque, code, out};
 use super::timeline::OwnedStream;
-use super::{janitor, memory};
+use super::{memory, reclaim};
 use crate::{Error, Result};
 
 /// `CU_JIT_ERROR_LOG_BUFFER` and `CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES`.
@@ -60,7 +60,7 @@ impl Drop for Module {
         let (driver, raw) = (self.device.driver, self.raw);
         // SAFETY: the module is unloaded once. The driver first waits for the kernels that are queued.
         let unload = move || unsafe { driver.cuModuleUnload(raw) };
-        janitor::run_or_defer(memory::release(self.device, unload));
+        reclaim::run_or_defer(memory::release(self.device, unload));
     }
 }
 

@@ -8,7 +8,7 @@ use super::batch::Via;
 use super::device::Device;
 use super::driver::{CudaError, RawStream, out};
 use super::health::Health;
-use super::kernels::{Kernels, Piece, Signal};
+use super::kernels::{Kernels, LaunchSignal, Piece};
 use super::memory::alloc_pinned;
 
 const NON_BLOCKING: u32 = 1;
@@ -35,7 +35,7 @@ pub(super) struct Queue {
     flag: u64,
     tables: Option<u64>,
     relay: Option<u64>,
-    /// The ticket of the latest launch.
+    /// The sequence number of the latest launch.
     pub issued: u32,
 }
 
@@ -63,7 +63,7 @@ impl Queue {
         unsafe { AtomicU32::from_ptr(self.flag as *mut u32) }
     }
 
-    /// The ticket of the latest launch that has ended.
+    /// The sequence number of the latest launch that has ended.
     #[inline]
     pub fn finished(&self) -> u32 {
         self.flag().load(Ordering::Acquire)
@@ -85,13 +85,13 @@ impl Queue {
     }
 
     /// How the next launch reports its end.
-    pub fn signal(&self) -> Signal {
-        Signal {
+    pub fn signal(&self) -> LaunchSignal {
+        LaunchSignal {
             stream: self.stream,
             counter: self.counter,
             flag: self.flag,
-            ticket: self.issued.wrapping_add(1),
-            gate: None,
+            sequence: self.issued.wrapping_add(1),
+            release: None,
         }
     }
 
@@ -101,7 +101,7 @@ impl Queue {
             Some(tables) => tables,
             None => *self.tables.insert(alloc_pinned(device, DEPTH as usize * TABLE_BYTES)?),
         };
-        Ok(tables + u64::from(self.signal().ticket % DEPTH) * TABLE_BYTES as u64)
+        Ok(tables + u64::from(self.signal().sequence % DEPTH) * TABLE_BYTES as u64)
     }
 
     /// Copies from or to pageable memory with the kernel, through a pinned buffer. Like the driver's copy, it blocks.
@@ -114,8 +114,8 @@ impl Queue {
             Some(buffer) => buffer,
             None => *self.relay.insert(alloc_pinned(device, RELAY_BYTES as usize + size_of::<u32>())?),
         };
-        // These launches must not end the ticket of the batch that they are part of.
-        let signal = Signal { flag: buffer + RELAY_BYTES, ..self.signal() };
+        // These launches must not end the sequence number of the batch that they are part of.
+        let signal = LaunchSignal { flag: buffer + RELAY_BYTES, ..self.signal() };
         for done in (0..piece.len).step_by(RELAY_BYTES as usize) {
             let (src, dst, len) = (piece.src + done, piece.dst + done, RELAY_BYTES.min(piece.len - done));
             // SAFETY: the caller vouches for the ranges, and each step ends before the next uses the buffer.

@@ -81,7 +81,7 @@ impl Drop for ImportedPool {
     fn drop(&mut self) {
         let (device, pool) = (self.device, self.pool);
         // SAFETY: the pool is destroyed once.
-        super::janitor::defer(quick_release(device, move || unsafe { device.driver.cuMemPoolDestroy(pool) }));
+        super::reclaim::defer(quick_release(device, move || unsafe { device.driver.cuMemPoolDestroy(pool) }));
     }
 }
 

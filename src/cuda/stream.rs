@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::current::Current;
 use super::device::Device;
 use super::driver::{CudaError, RawContext, RawStream, code, out};
-use super::janitor;
+use super::reclaim;
 use crate::{Error, Result};
 
 /// The contexts other than primary ones whose streams gpulane has been given.
@@ -81,9 +81,9 @@ impl Stream {
         matches!(self.enter_outside_capture(), Err(Error::InvalidArgument { .. }))
     }
 
-    /// Has the janitor run `work`, which uses the stream and keeps it alive, once the stream is not capturing.
+    /// Has the reclaim thread run `work`, which uses the stream and keeps it alive, once the stream is not capturing.
     pub fn defer(self, work: impl FnOnce() + Send + 'static) {
-        janitor::defer_until(
+        reclaim::defer_until(
             move || !self.is_capturing(),
             move || {
                 let _current = self.enter();

@@ -62,7 +62,7 @@ impl Drop for OwnedStream {
     }
 }
 
-/// A recorded point in a stream. Unlike a [`Marker`](super::Marker), it knows its time and outlives its stream.
+/// A recorded point in a stream. Unlike a [`PooledEvent`](super::PooledEvent), it knows its time and outlives its stream.
 pub(crate) struct Event {
     device: &'static Device,
     raw: RawEvent,

@@ -19,7 +19,7 @@ use crate::topology::GpuUuid;
 pub(crate) const SCRATCH_BYTES: usize = 64 << 10;
 const CELL: usize = size_of::<[u64; 2]>();
 
-/// Memory of `device`, of the kind that is shown by `method`, that any peer may overwrite in its check.
+/// Memory of `device`, of the kind that is exported by `method`, that any peer may overwrite in its check.
 pub(crate) fn scratch(device: &'static Device, method: u8) -> Result<Span, CudaError> {
     static SCRATCH: LazyLock<Mutex<HashMap<(usize, u8), Span>>> = LazyLock::new(Mutex::default);
     let mut all = SCRATCH.lock();

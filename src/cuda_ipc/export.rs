@@ -1,4 +1,4 @@
-//! The allocations that one connection's peer has been shown.
+//! The allocations that have been exported to one connection's peer.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::OwnedFd;
@@ -138,7 +138,7 @@ impl Export {
 
 #[derive(Default)]
 pub(crate) struct Exports {
-    shown: HashMap<u64, Export>,
+    exported: HashMap<u64, Export>,
     /// Withdrawn, and kept alive until the peer says that it has closed them.
     leaving: HashMap<u64, Export>,
 }
@@ -148,7 +148,7 @@ impl Exports {
     #[inline(always)]
     pub fn known(&self, span: &Span) -> Option<Place> {
         let own = span.allocation.as_ref()?;
-        self.shown.contains_key(&own.id).then(|| Place { export: own.id, offset: span.ptr - own.ptr })
+        self.exported.contains_key(&own.id).then(|| Place { export: own.id, offset: span.ptr - own.ptr })
     }
 
     /// Where `span` is, or `None` if it cannot be shared.
@@ -162,10 +162,10 @@ impl Exports {
     ) -> Option<Place> {
         let export = Export::of(span)?;
         let place = Place { export: export.id, offset: span.ptr - export.base() };
-        if self.shown.contains_key(&export.id) {
+        if self.exported.contains_key(&export.id) {
             return Some(place);
         }
-        if self.shown.len() + self.leaving.len() >= MAX_EXPORTS || self.leaving.contains_key(&export.id) {
+        if self.exported.len() + self.leaving.len() >= MAX_EXPORTS || self.leaving.contains_key(&export.id) {
             return None;
         }
         let announcement =
@@ -173,14 +173,14 @@ impl Exports {
         let replaced =
             self.withdraw(|old| old.base() < export.end() && export.base() < old.end() && old.is_stale());
         announce(replaced, announcement).then(|| {
-            self.shown.insert(export.id, export);
+            self.exported.insert(export.id, export);
             place
         })
     }
 
     /// Keeps an export while `user` lives, though a free may be queued behind that.
     pub fn keep_for(&mut self, place: Place, user: Weak<dyn Send + Sync>) {
-        if let Some(export) = self.shown.get_mut(&place.export) {
+        if let Some(export) = self.exported.get_mut(&place.export) {
             export.user = Some(user);
         }
     }
@@ -196,7 +196,7 @@ impl Exports {
             self.leaving.insert(id, export);
             id
         };
-        self.shown.extract_if(|_, export| doomed(export)).map(withdraw).collect()
+        self.exported.extract_if(|_, export| doomed(export)).map(withdraw).collect()
     }
 
     /// Withdraws the allocations under `span`, freed or not.
@@ -205,7 +205,7 @@ impl Exports {
     }
 
     fn all(&self) -> impl Iterator<Item = &Export> {
-        self.shown.values().chain(self.leaving.values())
+        self.exported.values().chain(self.leaving.values())
     }
 
     /// Whether the peer may have mapped some of `span`.
@@ -220,10 +220,10 @@ impl Exports {
     /// The peer has closed this export: on request, or because it could not use it and wants it announced again.
     pub fn released(&mut self, id: u64) {
         self.leaving.remove(&id);
-        self.shown.remove(&id);
+        self.exported.remove(&id);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.shown.is_empty()
+        self.exported.is_empty()
     }
 }

@@ -1,4 +1,4 @@
-//! Mapping the allocations that a peer has shown.
+//! Mapping the allocations that a peer has exported.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
@@ -15,11 +15,11 @@ use crate::cuda::driver::IpcHandle;
 use crate::cuda::memory::{Physical, Release, map_chunks};
 use crate::cuda::pointer::{Chunk, Class};
 use crate::cuda::sharing::{self, ImportedPool};
-use crate::cuda::{Device, janitor};
+use crate::cuda::{Device, reclaim};
 use crate::memory::{Allocation, SharedMemory, Span};
 use crate::{Error, Result, descriptors};
 
-/// More host staging than a peer has reason to show in one piece.
+/// More host staging than a peer has reason to export in one piece.
 const MAX_HOST_SEGMENT: usize = 64 << 20;
 /// More than any GPU holds, and small enough that sums of sizes cannot overflow.
 const MAX_ALLOCATION: u64 = 1 << 44;
@@ -56,7 +56,7 @@ struct Remote {
     failure: Option<(Option<usize>, Error, Backoff)>,
 }
 
-/// The allocations that one connection's peer has shown. They are mapped on first use.
+/// The allocations that one connection's peer has exported. They are mapped on first use.
 pub(crate) struct Imports {
     process: u64,
     capacity: usize,
@@ -133,7 +133,7 @@ impl Imports {
         Ok(pool)
     }
 
-    /// How the memory at `place` was shown, unless it has been withdrawn.
+    /// How the memory at `place` was exported, unless it has been withdrawn.
     pub fn method(&self, place: Place) -> Option<u8> {
         self.remotes.get(&place.export).map(|remote| remote.method)
     }
@@ -232,7 +232,7 @@ impl Remote {
             None => {
                 // The driver refuses an address at which a mapping of freed memory is still waiting to be closed.
                 let open = || opener.open(self.size as usize, device, presence.clone());
-                let mapping = open().or_else(|error| if janitor::catch_up() { open() } else { Err(error) });
+                let mapping = open().or_else(|error| if reclaim::catch_up() { open() } else { Err(error) });
                 let mapping = mapping.inspect_err(|error| {
                     backoff.failed();
                     self.failure = Some((key.2, error.clone(), backoff));

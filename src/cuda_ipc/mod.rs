@@ -1,4 +1,4 @@
-//! Showing memory to another process of this host, and mapping what it shows.
+//! Exporting memory to another process of this host, and mapping what it exports.
 
 pub(crate) mod check;
 mod export;
@@ -10,7 +10,7 @@ pub(crate) use import::Imports;
 
 /// Descriptors in one announcement, hence VMM chunks in one buffer. Linux passes at most 253.
 pub(crate) const MAX_DESCRIPTORS: usize = 240;
-/// Allocations that one connection may have been shown. Further ones are staged.
+/// Allocations that one connection may have exported. Further ones are staged.
 const MAX_EXPORTS: usize = 1 << 14;
 
 /// How an allocation is opened. The numbers are on the wire.
@@ -20,7 +20,7 @@ pub(crate) mod method {
     pub const VMM: u8 = 2;
     pub const HOST: u8 = 3;
 
-    /// How GPU memory of this class is shown to a peer, if it can be.
+    /// How GPU memory of this class is exported to a peer, if it can be.
     pub fn of(class: crate::cuda::pointer::Class) -> u8 {
         use crate::cuda::pointer::Class;
         match class {

@@ -14,7 +14,7 @@ use crate::backoff::Backoff;
 use crate::cuda::driver::code;
 use crate::cuda::memory::{self, Release};
 use crate::cuda::pointer::{self, Class};
-use crate::cuda::{CudaError, Device, Stream, janitor, pool};
+use crate::cuda::{CudaError, Device, Stream, pool, reclaim};
 use crate::{Error, Result, process};
 
 /// Marks the ids of shared host memory, which no buffer id of the driver's reaches.
@@ -27,7 +27,7 @@ static AWAITING_PEERS: AtomicUsize = AtomicUsize::new(0);
 /// The allocations of users' buffers, by address. A view of one, in a loan or a stream group, is only a pointer.
 static BY_ADDRESS: RwLock<BTreeMap<u64, Weak<Allocation>>> = RwLock::new(BTreeMap::new());
 
-/// Changes whenever an owner drops an allocation that may have been shown to a peer.
+/// Changes whenever an owner drops an allocation that may have been exported to a peer.
 #[inline]
 pub(crate) fn retirements() -> u64 {
     RETIREMENTS.load(Ordering::Acquire)
@@ -161,7 +161,7 @@ impl Allocation {
             let result = allocate();
             let short =
                 matches!(&result, Err(Error::Cuda(error)) if error.code() == Some(code::OUT_OF_MEMORY));
-            if !short || Instant::now() > deadline || !(pool::trim(device) | janitor::catch_up() || awaiting)
+            if !short || Instant::now() > deadline || !(pool::trim(device) | reclaim::catch_up() || awaiting)
             {
                 return result;
             }
@@ -191,7 +191,7 @@ impl Allocation {
     /// The owner is done with it: frees it now if nothing else holds it, or else once peers have let go.
     pub fn retire(this: Arc<Self>) {
         match Arc::try_unwrap(this) {
-            Ok(mut allocation) => allocation.release(janitor::run_or_defer),
+            Ok(mut allocation) => allocation.release(reclaim::run_or_defer),
             Err(shared) => {
                 AWAITING_PEERS.fetch_add(1, Ordering::Relaxed);
                 shared.retired.store(true, Ordering::Release);
@@ -221,7 +221,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.release(janitor::defer);
+        self.release(reclaim::defer);
         if self.is_retired() {
             AWAITING_PEERS.fetch_sub(1, Ordering::Relaxed);
         }

@@ -11,7 +11,7 @@ use super::allocation::Allocation;
 use super::layout::Layout;
 use super::loan::Lender;
 use super::span::Span;
-use crate::cuda::{Marker, Stream, tracked};
+use crate::cuda::{PooledEvent, Stream, tracked};
 use crate::{Error, Result};
 
 /// A buffer as the transport sees it. It is public only in name: no user can make one, which seals the traits.
@@ -181,32 +181,35 @@ impl<B: RecvBuffer + ?Sized> RecvBuffer for Box<B> {
 }
 
 /// Makes a slice's own stream follow its writers on other streams, and marks what is then queued there.
-pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option<Arc<Marker>>)> {
+pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
     let stream = Stream::of(slice.stream())?;
     let _current = stream.enter_outside_capture()?;
     let ((ptr, record), ordered) = tracked(slice.stream().context(), || slice.device_ptr(slice.stream()));
     // The transfer ends before the slice comes back, so there is nothing for later users to wait for.
     std::mem::forget(record);
     ordered?;
-    Ok((ptr, Marker::if_busy(stream)?))
+    Ok((ptr, PooledEvent::if_busy(stream)?))
 }
 
 /// As [`ready_to_read`], following its readers too.
-pub(super) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64, Option<Arc<Marker>>)> {
+pub(super) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
     let own = slice.stream().clone();
     let stream = Stream::of(&own)?;
     let _current = stream.enter_outside_capture()?;
     let ((ptr, record), ordered) = tracked(own.context(), || slice.device_ptr_mut(&own));
     std::mem::forget(record);
     ordered?;
-    Ok((ptr, Marker::if_busy(stream)?))
+    Ok((ptr, PooledEvent::if_busy(stream)?))
 }
 
-pub(super) fn gpu_span((ptr, marker): (u64, Option<Arc<Marker>>), len: usize) -> Result<Span> {
-    Ok(Span { marker, ..Span::detect_gpu(ptr, len)? })
+pub(super) fn gpu_span((ptr, event): (u64, Option<Arc<PooledEvent>>), len: usize) -> Result<Span> {
+    Ok(Span { event, ..Span::detect_gpu(ptr, len)? })
 }
 
-fn describe_slice<T>(ready: (u64, Option<Arc<Marker>>), slice: &impl DeviceSlice<T>) -> Result<Description> {
+fn describe_slice<T>(
+    ready: (u64, Option<Arc<PooledEvent>>),
+    slice: &impl DeviceSlice<T>,
+) -> Result<Description> {
     let span = gpu_span(ready, slice.num_bytes())?;
     Ok(Description { freed_on: Some(slice.stream().clone()), ..Description::owned(span) })
 }
@@ -273,10 +276,10 @@ impl Description {
     fn after(mut self, stream: &CudaStream) -> Result<Self> {
         let stream = Stream::of(stream)?;
         let _current = stream.enter_outside_capture()?;
-        if let Some(earlier) = &self.span.marker {
+        if let Some(earlier) = &self.span.event {
             earlier.precede(stream)?;
         }
-        self.span.marker = Marker::if_busy(stream)?;
+        self.span.event = PooledEvent::if_busy(stream)?;
         Ok(self)
     }
 }

@@ -16,7 +16,7 @@ use super::allocation::Allocation;
 use super::buffer::{Description, GpuBuffer, Plain, RecvBuffer, SendBuffer, ready_to_read, ready_to_write};
 use super::kind::MemoryKind;
 use super::span::Span;
-use crate::cuda::{Marker, Stream, janitor, keeping_context, tracked};
+use crate::cuda::{PooledEvent, Stream, keeping_context, reclaim, tracked};
 use crate::{Error, Result, process};
 
 pub(super) fn bytes_for<T>(len: usize) -> Result<usize> {
@@ -140,10 +140,10 @@ impl<T> DeviceBuffer<T> {
 
     /// Marks the work that is queued on it, if there is any.
     #[inline(never)]
-    fn mark(&mut self) -> Result<Option<Arc<Marker>>> {
-        let marker = ready_to_write(&mut **self.slice)?.1;
-        *self.touched.get_mut() = marker.is_some();
-        Ok(marker)
+    fn mark(&mut self) -> Result<Option<Arc<PooledEvent>>> {
+        let event = ready_to_write(&mut **self.slice)?.1;
+        *self.touched.get_mut() = event.is_some();
+        Ok(event)
     }
 
     #[inline(always)]
@@ -167,16 +167,16 @@ impl<T: 'static> SendBuffer for DeviceBuffer<T> {
         let mut span = self.span();
         // The mark stays: whoever shares the buffer may still hold a reference to the slice.
         if self.touched.load(Ordering::Relaxed) {
-            span.marker = ready_to_read(&**self.slice)?.1;
+            span.event = ready_to_read(&**self.slice)?.1;
         }
         Ok(Description::owned(span))
     }
 
     #[inline(always)]
     fn source_exclusive(&mut self) -> Result<Description> {
-        let marker = if *self.touched.get_mut() { self.mark()? } else { None };
+        let event = if *self.touched.get_mut() { self.mark()? } else { None };
         let mut span = self.span();
-        span.marker = marker;
+        span.event = event;
         Ok(Description::owned(span))
     }
 }
@@ -263,9 +263,9 @@ impl<T> Drop for DeviceBuffer<T> {
             let _ = tracked(on.context(), || slice.leak());
             // A free waits for the primary context alone, and one in stream order may be made on another thread.
             if (!stream.is_primary() || stream.is_per_thread())
-                && let Ok(Some(marker)) = Marker::if_busy(stream)
+                && let Ok(Some(event)) = PooledEvent::if_busy(stream)
             {
-                janitor::defer_until(move || marker.is_over(), move || drop((owner, on)));
+                reclaim::defer_until(move || event.is_over(), move || drop((owner, on)));
             }
         };
         if !stream.is_capturing() {

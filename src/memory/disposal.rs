@@ -5,18 +5,18 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::span::Span;
-use crate::cuda::{Device, Stream, janitor};
+use crate::cuda::{Device, Stream, reclaim};
 
-/// Has the janitor drop `buffer`, which holds `span`, and whose drop may queue work on `freed_on`.
+/// Has the reclaim thread drop `buffer`, which holds `span`, and whose drop may queue work on `freed_on`.
 ///
 /// A free can wait for a stream that waits for the calling thread. And on another thread than the user's, the per-thread
 /// stream is another stream, so the work that was queued on the buffer has to end first.
 pub(crate) fn drop_later(buffer: Box<dyn Send>, span: Span, freed_on: Option<Arc<CudaStream>>) {
-    let (stream, Span { device, marker, .. }) = (freed_on.and_then(|stream| Stream::of(&stream).ok()), span);
+    let (stream, Span { device, event, .. }) = (freed_on.and_then(|stream| Stream::of(&stream).ok()), span);
     let is_ready = move || {
-        marker.as_ref().is_none_or(|marker| marker.is_over()) && !stream.is_some_and(Stream::is_capturing)
+        event.as_ref().is_none_or(|event| event.is_over()) && !stream.is_some_and(Stream::is_capturing)
     };
-    janitor::defer_until(is_ready, move || {
+    reclaim::defer_until(is_ready, move || {
         // cudarc frees in whatever context is current, and makes a later call report a failure.
         let _current = stream.map(Stream::enter).or_else(|| device.map(Device::enter));
         // Freeing pinned memory waits for every GPU.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::allocation::Allocation;
 use super::layout::{Cursor, Layout, pair_up};
 use crate::cuda::pointer::{self, Class};
-use crate::cuda::{Device, Marker, Via};
+use crate::cuda::{Device, PooledEvent, Via};
 use crate::{Error, Result};
 
 /// `len` bytes at `ptr`, or laid out from there. It does not keep a user's memory alive: the request does.
@@ -20,13 +20,13 @@ pub(crate) struct Span {
     pub layout: Option<Layout>,
     pub allocation: Option<Arc<Allocation>>,
     /// Work on a stream that must end before the memory is touched.
-    pub marker: Option<Arc<Marker>>,
+    pub event: Option<Arc<PooledEvent>>,
 }
 
 impl Span {
     #[inline]
     pub const fn host(ptr: u64, len: usize) -> Self {
-        Self { ptr, len, class: Class::Pageable, device: None, layout: None, allocation: None, marker: None }
+        Self { ptr, len, class: Class::Pageable, device: None, layout: None, allocation: None, event: None }
     }
 
     pub const EMPTY: Self = Self::host(0, 0);
@@ -35,7 +35,7 @@ impl Span {
     #[inline(always)]
     pub fn within(allocation: Arc<Allocation>, offset: u64, len: usize) -> Self {
         let (ptr, class, device) = (allocation.ptr + offset, allocation.class, allocation.device);
-        Self { ptr, len, class, device, layout: None, allocation: Some(allocation), marker: None }
+        Self { ptr, len, class, device, layout: None, allocation: Some(allocation), event: None }
     }
 
     /// Asks the driver what kind of memory this is.
@@ -106,7 +106,7 @@ impl Span {
     /// Whether it is contiguous host memory that is ready.
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
-        self.is_host() && self.layout.is_none() && self.marker.is_none()
+        self.is_host() && self.layout.is_none() && self.event.is_none()
     }
 
     /// Its bytes, if it is plain or empty.
@@ -123,17 +123,17 @@ impl Span {
     }
 
     /// The same memory, which its owner may free in stream order while it is in use.
-    pub fn fleeting(mut self) -> Self {
-        if let Class::Pool { fleeting, .. } = &mut self.class {
-            *fleeting = true;
+    pub fn async_freeable(mut self) -> Self {
+        if let Class::Pool { async_freeable, .. } = &mut self.class {
+            *async_freeable = true;
         }
         self
     }
 
     /// Whether only a kernel can be relied on to copy it.
     #[inline]
-    pub fn is_fleeting(&self) -> bool {
-        matches!(self.class, Class::Pool { fleeting: true, .. })
+    pub fn is_async_freeable(&self) -> bool {
+        matches!(self.class, Class::Pool { async_freeable: true, .. })
     }
 
     /// Whether the kernels of `device` reach this GPU memory.
@@ -168,8 +168,9 @@ impl Span {
     pub fn copies_with(&self, other: &Self) -> bool {
         let (Some(ours), Some(theirs)) = (self.device, other.device) else { return true };
         // Without peer access, the driver would take `cuMemAlloc` memory through the host.
-        let needs_mapping =
-            self.is_fleeting() || other.is_fleeting() || (ours != theirs && other.class == Class::Legacy);
+        let needs_mapping = self.is_async_freeable()
+            || other.is_async_freeable()
+            || (ours != theirs && other.class == Class::Legacy);
         !needs_mapping || (self.is_mapped_on(ours) && other.is_mapped_on(ours))
     }
 

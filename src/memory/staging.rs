@@ -62,7 +62,7 @@ impl Staging {
             let suits = segment.for_peer_gpu || !for_peer_gpu;
             let range = suits.then(|| segment.free.lock().allocate_range(size).ok())??;
             let span = Span::within(segment.allocation.clone(), range.start as u64, len);
-            Some(Slot { span, home: Home::Pool(segment.clone(), range) })
+            Some(Slot { span, backing: Backing::Pool(segment.clone(), range) })
         };
         let mut pools = self.pools.lock();
         let pool = pools.entry(device.map(|device| device.ordinal)).or_default();
@@ -97,7 +97,7 @@ fn allocate(device: Option<&'static Device>, for_peer_gpu: bool, size: usize) ->
     }
 }
 
-enum Home {
+enum Backing {
     Pool(Arc<Segment>, Range<usize>),
     Heap(#[expect(dead_code, reason = "it owns the memory")] Vec<u8>),
 }
@@ -105,13 +105,13 @@ enum Home {
 /// A bounce buffer. Dropping it gives it back.
 pub(crate) struct Slot {
     pub span: Span,
-    home: Home,
+    backing: Backing,
 }
 
 impl Slot {
     pub fn heap(len: usize) -> Self {
         let mut bytes = vec![0; len];
-        Self { span: Span::host(bytes.as_mut_ptr() as u64, len), home: Home::Heap(bytes) }
+        Self { span: Span::host(bytes.as_mut_ptr() as u64, len), backing: Backing::Heap(bytes) }
     }
 
     /// The contents of a host slot that no GPU is writing.
@@ -124,7 +124,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        if let Home::Pool(segment, range) = &self.home {
+        if let Backing::Pool(segment, range) = &self.backing {
             segment.free.lock().free_range(range.clone());
         }
     }

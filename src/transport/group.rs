@@ -19,12 +19,12 @@ use super::protocol::TagFilter;
 use super::protocol::frame::Channel;
 use super::request::Request;
 use super::rma::At;
-use crate::cuda::{Gate, Marker, Stream, keeping_context, tracked};
+use crate::cuda::{PooledEvent, Stream, StreamWait, keeping_context, tracked};
 use crate::memory::{Description, Layout, Span};
 use crate::{Error, Result, process};
 
 /// Groups that one stream may wait for. More would fill the driver's queue, and block the calls that release them.
-const MAX_GATES: usize = 64;
+const MAX_WAITS: usize = 64;
 
 enum Action {
     Send(u64),
@@ -68,7 +68,7 @@ pub struct StreamGroup<'a> {
     stream: &'a CudaStream,
     items: Vec<Item<'a>>,
     timeout: Option<Duration>,
-    /// Dropped after the gate is queued, which tells cudarc when the buffers are free again.
+    /// Dropped after the wait is queued, which tells cudarc when the buffers are free again.
     records: Records<'a>,
 }
 
@@ -102,7 +102,7 @@ impl<'a> StreamGroup<'a> {
             let ((ptr, record), ordered) = tracked(self.stream.context(), || borrow(self.stream));
             self.records.0.push(record);
             ordered?;
-            Ok(Description::borrowed(Span::detect_gpu(ptr, len)?.fleeting()))
+            Ok(Description::borrowed(Span::detect_gpu(ptr, len)?.async_freeable()))
         });
         self.items.push(Item { endpoint, action, memory });
         self
@@ -179,16 +179,17 @@ impl<'a> StreamGroup<'a> {
             memory.span.device.map_or(Ok(()), |device| device.prepare())?;
             ops.push((endpoint, action, memory));
         }
-        while Gate::count(stream)? >= MAX_GATES {
+        while StreamWait::count(stream)? >= MAX_WAITS {
             std::thread::yield_now();
         }
         // A receive in this process finds the group's own sends.
         ops.sort_by_key(|(_, action, _)| matches!(action, Action::Recv(_)));
         let endpoints: Vec<&Endpoint> = ops.iter().map(|&(endpoint, ..)| endpoint).collect();
-        // If each receive finds one of the sends, the stream orders the copies by itself and needs no marker.
+        // If each receive finds one of the sends, the stream orders the copies by itself and needs no event.
         let may_pair_up = endpoints.iter().all(|endpoint| endpoint.path().carrier == Carrier::Process)
             && matches!(ops[..], [(_, Action::Send(_), _), .., (_, Action::Recv(_), _)]);
-        let marker = if may_pair_up { Some(Marker::deferred(stream)?) } else { Marker::if_busy(stream)? };
+        let event =
+            if may_pair_up { Some(PooledEvent::deferred(stream)?) } else { PooledEvent::if_busy(stream)? };
         let latch = Latch::new(stream, deadline_after(timeout));
         let (mut committed, mut guards) = (Committed::default(), Vec::new());
         let mut accesses = Vec::new();
@@ -197,7 +198,7 @@ impl<'a> StreamGroup<'a> {
                 (matches!(action, Action::Recv(_)), matches!(action, Action::Access(..)));
             let (worker, to) = (endpoint.worker(), (endpoint.worker().id(), endpoint.conn()));
             let earlier = accesses.iter().filter(|&&(place, _)| place == to).map(|&(_, op)| op);
-            memory.span.marker = marker.clone();
+            memory.span.event = event.clone();
             let mut state = worker.shared().lock_to_poll();
             memory.span.device.into_iter().for_each(|device| state.make_contact(endpoint.conn(), device));
             guards.extend(state.guard(endpoint.conn()));
@@ -208,8 +209,8 @@ impl<'a> StreamGroup<'a> {
                 .push((Request::running(worker, op, (), |(), outcome, _| Received(outcome)), is_recv));
             Ok(())
         });
-        let posted = posted.and_then(|()| match marker {
-            Some(marker) if latch.is_held() => Ok(marker.place()?),
+        let posted = posted.and_then(|()| match event {
+            Some(event) if latch.is_held() => Ok(event.place()?),
             _ => Ok(()),
         });
         // If the watchdog has to release the stream, peers must no longer trust what they read of its buffers.

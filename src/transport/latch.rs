@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::Result;
-use crate::cuda::{Gate, Opener, Stream};
+use crate::cuda::{Stream, StreamRelease, StreamWait};
 
 /// Progress fails late transfers at their deadline. The watchdog steps in this much later, if progress is stuck.
 const WATCHDOG_DELAY: Duration = Duration::from_secs(1);
@@ -16,14 +16,14 @@ pub(crate) struct Latch {
     pub stream: Stream,
     pub deadline: Instant,
     tickets: AtomicUsize,
-    gate: Mutex<Option<Gate>>,
+    wait: Mutex<Option<StreamWait>>,
     expired: AtomicBool,
 }
 
 impl Latch {
     pub fn new(stream: Stream, deadline: Instant) -> Arc<Self> {
-        let (tickets, gate, expired) = Default::default();
-        Arc::new(Self { stream, deadline, tickets, gate, expired })
+        let (tickets, wait, expired) = Default::default();
+        Arc::new(Self { stream, deadline, tickets, wait, expired })
     }
 
     pub fn ticket(self: &Arc<Self>) -> Arc<Ticket> {
@@ -46,9 +46,9 @@ impl Latch {
             latch.expired.store(true, Ordering::SeqCst);
             on_expiry();
         };
-        *self.gate.lock() = Some(Gate::close(self.stream, self.deadline + WATCHDOG_DELAY, expire)?);
+        *self.wait.lock() = Some(StreamWait::queue(self.stream, self.deadline + WATCHDOG_DELAY, expire)?);
         if !self.is_held() {
-            self.gate.lock().take();
+            self.wait.lock().take();
         }
         Ok(true)
     }
@@ -66,19 +66,19 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    /// What opens the gate, if the stream waits for this transfer alone.
-    pub fn opener(&self) -> Option<Arc<Opener>> {
-        let gate = self.latch.gate.lock();
+    /// What releases the stream, if the stream waits for this transfer alone.
+    pub fn release_write(&self) -> Option<Arc<StreamRelease>> {
+        let wait = self.latch.wait.lock();
         // In this order, the one that was counted is this one.
         let alone = self.latch.tickets.load(Ordering::SeqCst) == 1 && !self.released.load(Ordering::SeqCst);
-        gate.as_ref().filter(|_| alone).map(Gate::opener)
+        wait.as_ref().filter(|_| alone).map(StreamWait::release_write)
     }
 
     pub fn release(&self) {
         if !self.released.swap(true, Ordering::SeqCst)
             && self.latch.tickets.fetch_sub(1, Ordering::SeqCst) == 1
         {
-            self.latch.gate.lock().take();
+            self.latch.wait.lock().take();
         }
     }
 }

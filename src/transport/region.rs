@@ -70,10 +70,10 @@ impl Worker {
             if sink.span.layout.is_some() || sink.lender.is_some() {
                 return Err(Error::invalid("a region must be contiguous, and cannot be a loan"));
             }
-            while !sink.span.marker.as_ref().map_or(Ok(true), |marker| marker.has_passed())? {
+            while !sink.span.event.as_ref().map_or(Ok(true), |event| event.has_passed())? {
                 std::thread::sleep(Duration::from_micros(20));
             }
-            sink.span.marker = None;
+            sink.span.event = None;
             if let Some(device) = sink.span.device.filter(|_| rights == Rights::READ_WRITE) {
                 // A peer's first atomic would otherwise load the kernels with the worker locked.
                 device.warm_up();

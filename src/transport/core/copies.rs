@@ -96,8 +96,11 @@ impl Plan {
             (Some(from), None) if dst.is_pinned_for(from) && src.is_mapped_on(from) => (from, Via::Download),
             (None, Some(device)) | (Some(device), None) => (device, Via::Pageable),
         };
-        let via =
-            if src.is_fleeting() || dst.is_fleeting() { via.without_driver(src.is_host()) } else { via };
+        let via = if src.is_async_freeable() || dst.is_async_freeable() {
+            via.without_driver(src.is_host())
+        } else {
+            via
+        };
         if src.layout.is_none() && dst.layout.is_none() {
             Self::One(
                 device,

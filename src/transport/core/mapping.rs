@@ -5,7 +5,7 @@ use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 use super::{Conn, ConnId, Op, OpId, Retry, Role, State};
-use crate::cuda::{Device, janitor};
+use crate::cuda::{Device, reclaim};
 use crate::cuda_ipc::{Announcement, Exports, Imports, Place, method};
 use crate::memory::{Description, Span};
 use crate::topology::PeerSysDevice;
@@ -191,7 +191,7 @@ impl State {
         if let Some(guard) = guard.clone().filter(|guard| exports.has_gpu_memory() && guard.is_mapped()) {
             self.lingering.retain(|exports| exports.strong_count() > 0);
             self.lingering.push(Arc::downgrade(&exports));
-            janitor::defer_until(move || !guard.is_mapped(), move || drop(exports));
+            reclaim::defer_until(move || !guard.is_mapped(), move || drop(exports));
         }
     }
 

@@ -1,4 +1,4 @@
-//! Within a process, a stream group's receive can queue its copy on the group's own stream, and then needs no gate.
+//! Within a process, a stream group's receive can queue its copy on the group's own stream, and then needs no stream wait.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::op::Phase;
 use super::{OpId, State};
 use crate::Error;
 use crate::cuda::pointer::Class;
-use crate::cuda::{Beacon, CudaError, Piece, StreamCopy, Via};
+use crate::cuda::{CompletionFlag, CudaError, Piece, StreamCopy, Via};
 use crate::memory::Span;
 use crate::topology::Protocol;
 
@@ -28,8 +28,8 @@ impl State {
         };
         let (stream, conn, source) = (ticket.latch.stream, &mut self.conns[op.conn], &lent.span);
         let same_group = lent.ticket.as_ref().filter(|sender| Arc::ptr_eq(&sender.latch, &ticket.latch));
-        let earlier = source.marker.as_ref().filter(|_| same_group.is_none());
-        // Another group's gate on this stream is ahead of the copy, and waits for it.
+        let earlier = source.event.as_ref().filter(|_| same_group.is_none());
+        // Another group's stream wait on this stream is ahead of the copy, and waits for it.
         let blocked =
             same_group.is_none() && lent.ticket.as_ref().is_some_and(|sender| sender.latch.stream == stream);
         let simple = op.span.layout.is_none()
@@ -38,7 +38,7 @@ impl State {
             && stream.is_primary();
         if blocked
             || !simple
-            || earlier.is_some_and(|marker| marker.is_deferred())
+            || earlier.is_some_and(|event| event.is_deferred())
             || !conn.reach(stream.device, *theirs).is_ok_and(|reach| !reach.prefers_host(op.segment, true))
             || conn.open(far, Some(*theirs), message.len, op.span.device).is_err()
         {
@@ -50,25 +50,25 @@ impl State {
             return false;
         }
         // The group's own buffers are still borrowed, so the driver knows them.
-        let needs_kernel = same_group.is_none() && source.is_fleeting();
-        let suits_kernel = !self.home.config.copy_engines_only && Beacon::suits(op.segment);
+        let needs_kernel = same_group.is_none() && source.is_async_freeable();
+        let suits_kernel = !self.home.config.copy_engines_only && CompletionFlag::suits(op.segment);
         let by_kernel = via == Via::Device && (needs_kernel || suits_kernel);
-        let beacon = by_kernel.then(|| Beacon::take(stream.device)).flatten();
-        if needs_kernel && beacon.is_none() {
+        let completion = by_kernel.then(|| CompletionFlag::take(stream.device)).flatten();
+        if needs_kernel && completion.is_none() {
             return false;
         }
         let Some(pin) = conn.pin() else { return false };
         // The sender's stream then goes on without the host.
-        let opener = lent.ticket.as_ref().and_then(|sender| sender.opener());
+        let release = lent.ticket.as_ref().and_then(|sender| sender.release_write());
         let queue = || -> Result<_, CudaError> {
             if let Some(earlier) = earlier {
                 // The group's other transfers must not come to wait for the sender's stream.
-                op.span.marker.as_ref().map_or(Ok(()), |own| own.place())?;
+                op.span.event.as_ref().map_or(Ok(()), |own| own.place())?;
                 earlier.precede(stream)?;
             }
             let piece = Piece { src: source.ptr, dst: op.span.ptr, len: op.segment as u64 };
             // SAFETY: the pin keeps the send buffer, and the stream's own order keeps the receive buffer.
-            unsafe { StreamCopy::queue(stream, piece, via, beacon, opener) }
+            unsafe { StreamCopy::queue(stream, piece, via, completion, release) }
         };
         let (queued, job) =
             (queue(), Job { pin: Some(pin), ..Job::new(id, op.conn, Step::Landed { chunk: 0 }) });

@@ -227,10 +227,10 @@ impl Op {
     /// Whether dropping it would do nothing.
     #[inline(always)]
     pub(super) fn owns_nothing(&self) -> bool {
-        let Span { layout, allocation, marker, ptr: _, len: _, class: _, device: _ } = &self.span;
+        let Span { layout, allocation, event, ptr: _, len: _, class: _, device: _ } = &self.span;
         layout.is_none()
             & allocation.is_none()
-            & marker.is_none()
+            & event.is_none()
             & self.error.is_none()
             & self.waker.is_none()
             & self.freed_on.is_none()
@@ -246,7 +246,7 @@ impl Op {
     /// Whether its memory may be touched now.
     #[inline]
     pub(super) fn is_ready(&self) -> bool {
-        self.span.marker.is_none() && !self.follows_others()
+        self.span.event.is_none() && !self.follows_others()
     }
 
     /// Whether mapping or allocating memory for it would block now, and its worker with it.

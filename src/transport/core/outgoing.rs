@@ -41,7 +41,7 @@ fn gather(span: &Span) -> Vec<u8> {
 impl State {
     #[inline]
     pub(super) fn fits_frame(&self, op @ Op { span, .. }: &Op) -> bool {
-        let is_small = span.is_host() && span.marker.is_none() && span.len <= self.home.config.eager_limit;
+        let is_small = span.is_host() && span.event.is_none() && span.len <= self.home.config.eager_limit;
         (span.len == 0 || is_small || op.is_notification()) && !op.follows_others()
     }
 

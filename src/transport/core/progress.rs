@@ -12,7 +12,7 @@ use crate::transport::protocol::frame::{AccessCredit, Fetch};
 /// Frames from one peer in one round. A waiter gets to post its next receives before the rest are read.
 const FRAMES_PER_ROUND: usize = 32;
 /// Streams that are asked in one round. Each question costs 0.2 µs.
-const MARKERS_PER_ROUND: usize = 16;
+const EVENTS_PER_ROUND: usize = 16;
 /// How often exported memory is checked for frees that nobody told us of.
 pub(crate) const TICK: Duration = Duration::from_millis(200);
 
@@ -132,7 +132,7 @@ impl State {
 
     #[inline(never)]
     fn do_rare_work(&mut self) -> bool {
-        let mut busy = self.check_markers() | self.reap_stream_copies();
+        let mut busy = self.check_events() | self.reap_stream_copies();
         // An op that ends here may be what a fence, a close or a grant of credit waits for.
         let waiting = |state: &Self| (state.retries.len(), state.quarantine.len(), state.next_deadline);
         let before = waiting(self);
@@ -182,15 +182,15 @@ impl State {
     }
 
     /// Moves on the ops whose streams have caught up with them.
-    fn check_markers(&mut self) -> bool {
+    fn check_events(&mut self) -> bool {
         let (mut any, mut misses) = (false, 0);
         for _ in 0..self.marked.len() {
             let Some(id) = self.marked.pop_front() else { break };
             let Some(op) = self.ops.get_mut(id).filter(|op| !op.has_ended()) else { continue };
-            let has_passed = op.span.marker.as_ref().map_or(Ok(true), |marker| marker.has_passed());
+            let has_passed = op.span.event.as_ref().map_or(Ok(true), |event| event.has_passed());
             match has_passed.map(|passed| passed && !op.follows_others()) {
                 Ok(true) => {
-                    (op.span.marker, any) = (None, true);
+                    (op.span.event, any) = (None, true);
                     match (op.phase, op.role, op.conn) {
                         (Phase::Offered, ..) => self.announce_ready(id),
                         (Phase::Queued, Role::Put(_) | Role::Get(_), conn) => {
@@ -202,7 +202,7 @@ impl State {
                 Ok(false) => {
                     self.marked.push_back(id);
                     misses += 1;
-                    if misses == MARKERS_PER_ROUND {
+                    if misses == EVENTS_PER_ROUND {
                         break;
                     }
                 }

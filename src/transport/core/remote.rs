@@ -51,7 +51,7 @@ impl State {
     #[inline]
     pub(super) fn issue_remote(&mut self, conn: ConnId, id: OpId, target: Target) -> bool {
         let op = &mut self.ops[id];
-        if op.span.marker.is_some() {
+        if op.span.event.is_some() {
             // It steps out of the line: the work that it follows may wait for a message behind it.
             self.marked.push_back(id);
             self.count_for_fences(conn, id);

@@ -226,7 +226,7 @@ impl State {
         op.phase = Phase::Done;
         op.span.allocation = None;
         if !op.orphan && op.error.is_none() {
-            op.span.marker = None;
+            op.span.event = None;
         }
         let (conn, orphan) = (op.conn, op.orphan);
         if op.fenced {
@@ -281,7 +281,7 @@ impl State {
         let kept = rare.and_then(|rare| Some((rare.keep.take()?, op.freed_on.take())));
         self.ops.remove(id);
         match kept {
-            Some((buffer, None)) if span.class == Class::Pageable && span.marker.is_none() => {
+            Some((buffer, None)) if span.class == Class::Pageable && span.event.is_none() => {
                 self.errands.trash.push(buffer);
                 self.dirty = true;
             }

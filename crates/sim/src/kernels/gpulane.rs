@@ -26,8 +26,8 @@ fn element<T>(base: u64, index: u32) -> Result<u64> {
 fn copy(launch: &Launch) -> Result {
     let bytes = launch.param_bytes(0);
     let [table, finished, flag]: [u64; 3] = bytemuck::pod_read_unaligned(&bytes[..24]);
-    let [ticket, count, team_log2, gate_value]: [u32; 4] = bytemuck::pod_read_unaligned(&bytes[24..40]);
-    let gate: u64 = bytemuck::pod_read_unaligned(&bytes[40..48]);
+    let [sequence, count, team_log2, release_value]: [u32; 4] = bytemuck::pod_read_unaligned(&bytes[24..40]);
+    let release: u64 = bytemuck::pod_read_unaligned(&bytes[40..48]);
     let first: [Piece; 4] = bytemuck::pod_read_unaligned(&bytes[48..]);
 
     ensure(covers(launch, count, team_log2), Error::LAUNCH_FAILED)?;
@@ -41,10 +41,10 @@ fn copy(launch: &Launch) -> Result {
         // Blocks count themselves here. From any other start, the flag would come early.
         ensure(launch.atomic_u32(finished)?.load(Acquire) == 0, Error::LAUNCH_FAILED)?;
     }
-    if gate != 0 {
-        signal(launch, gate, gate_value)?;
+    if release != 0 {
+        signal(launch, release, release_value)?;
     }
-    signal(launch, flag, ticket)
+    signal(launch, flag, sequence)
 }
 
 /// Whether each piece gets a whole team of threads, in the dimensions that the kernel reads.
@@ -93,8 +93,8 @@ fn atomics(launch: &Launch) -> Result {
     signal(launch, launch.param(2), launch.param(3))
 }
 
-/// Comes last: whoever sees the ticket sees all that the kernel wrote.
-fn signal(launch: &Launch, flag: u64, ticket: u32) -> Result {
-    launch.atomic_u32(flag)?.store(ticket, Release);
+/// Comes last: whoever sees the sequence number sees all that the kernel wrote.
+fn signal(launch: &Launch, flag: u64, sequence: u32) -> Result {
+    launch.atomic_u32(flag)?.store(sequence, Release);
     Ok(())
 }

@@ -259,7 +259,7 @@ impl World {
         }
         let in_time = Instant::now() + Duration::from_secs(30);
         for (_, memory) in self.memories.iter().filter(|(node, _)| !self.dead.contains(node)) {
-            // The janitor's thread drops GPU buffers.
+            // The reclaim thread drops GPU buffers.
             while !memory.is_handed_back() {
                 assert!(self.context.gpu().is_some() && Instant::now() < in_time, "a buffer was never freed");
                 std::thread::yield_now();

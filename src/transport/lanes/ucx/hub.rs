@@ -13,8 +13,8 @@ use super::board::{Board, LineId};
 use super::failure;
 use super::lifeline::{Call, Contact, Lifeline, record};
 use super::worker::UcpWorker;
-use crate::cuda::janitor;
 use crate::cuda::pointer::Class;
+use crate::cuda::reclaim;
 use crate::memory::Span;
 use crate::transport::address::Address;
 use crate::transport::config::deadline_after;
@@ -247,7 +247,7 @@ impl BulkLink for UcxLink {
             // Each time that UCX is given GPU memory it sets SYNC_MEMOPS, which can wait for a stream that in turn waits
             // for a transfer.
             board.lines[self.line].far.as_ref().is_some_and(|far| far.takes_gpu_memory)
-                && !janitor::holds_a_stream()
+                && !reclaim::holds_a_stream()
                 && board.ucp.registers(span)
         };
         // A NIC cannot register managed memory, nor most memory of pools and VMM.

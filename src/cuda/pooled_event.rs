@@ -8,21 +8,21 @@ use cudarc::driver::CudaEvent;
 use super::driver::{CudaError, RawEvent, has_ended, out};
 use super::health::is_sticky;
 use super::stream::Stream;
-use super::{janitor, keeping_context};
+use super::{keeping_context, reclaim};
 
 const DISABLE_TIMING: u32 = 2;
 
 /// The work that was queued on a stream at some moment.
-pub(crate) struct Marker {
+pub(crate) struct PooledEvent {
     pub stream: Stream,
-    event: RawEvent,
+    raw: RawEvent,
     /// An event must be of its stream's context. Outside the primary one, this owns it and keeps that context alive.
     owner: Option<CudaEvent>,
     passed: AtomicBool,
     deferred: AtomicBool,
 }
 
-impl Marker {
+impl PooledEvent {
     /// Marks the work now on `stream`, unless there is none.
     #[inline]
     pub fn if_busy(stream: Stream) -> Result<Option<Arc<Self>>, CudaError> {
@@ -35,8 +35,8 @@ impl Marker {
     }
 
     pub fn record(stream: Stream) -> Result<Arc<Self>, CudaError> {
-        let marker = Self::deferred(stream)?;
-        marker.place().map(|()| marker)
+        let event = Self::deferred(stream)?;
+        event.place().map(|()| event)
     }
 
     /// One that may not be needed. It does not pass until it has been [placed](Self::place).
@@ -49,8 +49,8 @@ impl Marker {
             .or_else(|| device.spare_events.lock().pop());
         // SAFETY: `out` supplies the place for the result.
         let create = || out(|event| unsafe { device.driver.cuEventCreate(event, DISABLE_TIMING) });
-        let event = spare.map_or_else(create, Ok)?;
-        Ok(Arc::new(Self { stream, event, owner, passed: false.into(), deferred: true.into() }))
+        let raw = spare.map_or_else(create, Ok)?;
+        Ok(Arc::new(Self { stream, raw, owner, passed: false.into(), deferred: true.into() }))
     }
 
     pub fn is_deferred(&self) -> bool {
@@ -62,7 +62,7 @@ impl Marker {
         if self.is_deferred() {
             let _current = self.stream.enter()?;
             // SAFETY: the event is ours, and the stream is alive during this call.
-            unsafe { self.stream.device.driver.cuEventRecord(self.event, self.stream.raw) }?;
+            unsafe { self.stream.device.driver.cuEventRecord(self.raw, self.stream.raw) }?;
             self.deferred.store(false, Ordering::Release);
         }
         Ok(())
@@ -77,7 +77,7 @@ impl Marker {
         }
         let _current = self.stream.enter()?;
         // SAFETY: the event is ours.
-        let passed = has_ended(unsafe { self.stream.device.driver.cuEventQuery(self.event) })?;
+        let passed = has_ended(unsafe { self.stream.device.driver.cuEventQuery(self.raw) })?;
         self.passed.fetch_or(passed, Ordering::Release);
         Ok(passed)
     }
@@ -94,17 +94,17 @@ impl Marker {
         }
         let _current = stream.enter()?;
         // SAFETY: the event is ours, and the stream is alive during this call.
-        unsafe { stream.device.driver.cuStreamWaitEvent(stream.raw, self.event, 0) }
+        unsafe { stream.device.driver.cuStreamWaitEvent(stream.raw, self.raw, 0) }
     }
 }
 
-impl Drop for Marker {
+impl Drop for PooledEvent {
     fn drop(&mut self) {
         match self.owner.take() {
             // It may be the last to hold its context, and destroying that waits for the GPU.
-            Some(owner) => janitor::defer(move || keeping_context(|| drop(owner))),
+            Some(owner) => reclaim::defer(move || keeping_context(|| drop(owner))),
             None if crate::process::is_fork() => {}
-            None => self.stream.device.spare_events.lock().push(self.event),
+            None => self.stream.device.spare_events.lock().push(self.raw),
         }
     }
 }
