@@ -17,14 +17,14 @@ use crate::{Error, Result};
 
 const MAGIC: [u8; 4] = *b"GPLA";
 const FORMAT: u16 = 1;
-pub(super) const MAX_GATES: usize = 32;
+pub(super) const MAX_TCP_ADDRESSES: usize = 32;
 
 /// Kinds of section.
 mod section {
     pub const HOST_ID: u8 = 1;
     pub const HOST_NAME: u8 = 2;
     /// Where peers with the key call for the ucx lane: each an IPv6 or mapped IPv4 address, and a port.
-    pub const GATES: u8 = 3;
+    pub const TCP_ADDRESSES: u8 = 3;
 }
 
 #[repr(C, packed)]
@@ -91,7 +91,7 @@ pub(super) struct Fields {
     pub device: Option<PeerSysDevice>,
     /// In ascending order of sys_device.
     pub gpus: Vec<PeerGpu>,
-    pub gates: Vec<SocketAddr>,
+    pub tcp_addresses: Vec<SocketAddr>,
 }
 
 /// All that a peer needs to connect to a worker: its host, its process, and the GPUs that it sees.
@@ -107,12 +107,12 @@ impl Address {
     /// The address in a form that every later release reads.
     pub fn to_bytes(&self) -> Vec<u8> {
         let fields = &*self.0;
-        let gates: Vec<u8> = fields.gates.iter().flat_map(encode_gate).collect();
+        let tcp_addresses: Vec<u8> = fields.tcp_addresses.iter().flat_map(encode_tcp_address).collect();
         let mut sections = vec![
             (section::HOST_ID, fields.host.as_bytes()),
             (section::HOST_NAME, fields.host_name.as_bytes()),
         ];
-        sections.extend((!gates.is_empty()).then_some((section::GATES, &gates[..])));
+        sections.extend((!tcp_addresses.is_empty()).then_some((section::TCP_ADDRESSES, &tcp_addresses[..])));
         let len = size_of::<Head>()
             + fields.gpus.len() * size_of::<Entry>()
             + sections.iter().map(|(_, content)| 3 + content.len()).sum::<usize>();
@@ -179,7 +179,7 @@ impl Address {
             worker: WorkerId(head.worker),
             device: peer_device(head.device),
             gpus: entries.iter().map(gpu).collect(),
-            gates: Vec::new(),
+            tcp_addresses: Vec::new(),
         };
         while !rest.is_empty() {
             let split = rest.split_first_chunk().and_then(|(&[kind, low, high], rest)| {
@@ -190,9 +190,9 @@ impl Address {
             match kind {
                 section::HOST_ID => fields.host = text()?,
                 section::HOST_NAME => fields.host_name = text()?,
-                section::GATES => match content.as_chunks() {
-                    (gates, []) if gates.len() <= MAX_GATES => {
-                        fields.gates = gates.iter().map(decode_gate).collect()
+                section::TCP_ADDRESSES => match content.as_chunks() {
+                    (tcp_addresses, []) if tcp_addresses.len() <= MAX_TCP_ADDRESSES => {
+                        fields.tcp_addresses = tcp_addresses.iter().map(decode_tcp_address).collect()
                     }
                     _ => return Err(bad("its list of ports is cut short or too long")),
                 },
@@ -236,8 +236,8 @@ impl Address {
         self.0.gpus.binary_search_by_key(&device.index(), |gpu| gpu.sys_device.index()).ok()
     }
 
-    pub(super) fn with_gates(&self, gates: Vec<SocketAddr>) -> Self {
-        Self(Arc::new(Fields { gates, ..Fields::clone(&self.0) }))
+    pub(super) fn with_tcp_addresses(&self, tcp_addresses: Vec<SocketAddr>) -> Self {
+        Self(Arc::new(Fields { tcp_addresses, ..Fields::clone(&self.0) }))
     }
 
     pub(crate) fn unreachable(&self, reason: impl Into<String>) -> Error {
@@ -245,15 +245,15 @@ impl Address {
     }
 }
 
-fn encode_gate(gate: &SocketAddr) -> impl Iterator<Item = u8> + use<> {
-    let ip = match gate {
-        SocketAddr::V4(gate) => gate.ip().to_ipv6_mapped(),
-        SocketAddr::V6(gate) => *gate.ip(),
+fn encode_tcp_address(address: &SocketAddr) -> impl Iterator<Item = u8> + use<> {
+    let ip = match address {
+        SocketAddr::V4(address) => address.ip().to_ipv6_mapped(),
+        SocketAddr::V6(address) => *address.ip(),
     };
-    ip.octets().into_iter().chain(gate.port().to_le_bytes())
+    ip.octets().into_iter().chain(address.port().to_le_bytes())
 }
 
-fn decode_gate(&[ip @ .., low, high]: &[u8; 18]) -> SocketAddr {
+fn decode_tcp_address(&[ip @ .., low, high]: &[u8; 18]) -> SocketAddr {
     SocketAddr::new(Ipv6Addr::from(ip).to_canonical(), u16::from_le_bytes([low, high]))
 }
 
@@ -299,12 +299,15 @@ mod tests {
 
     #[test]
     fn the_ports_of_version_1_are_unchanged() {
-        let gates = b"\x03\x24\x00\0\0\0\0\0\0\0\0\0\0\xff\xff\x0a\0\0\x07\x19\x34\
+        let tcp_addresses = b"\x03\x24\x00\0\0\0\0\0\0\0\0\0\0\xff\xff\x0a\0\0\x07\x19\x34\
             \xfd\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x07\x50\x00";
-        let mut bytes = [V1, gates].concat();
-        bytes[6] += gates.len() as u8;
+        let mut bytes = [V1, tcp_addresses].concat();
+        bytes[6] += tcp_addresses.len() as u8;
         let address = Address::from_bytes(&bytes).unwrap();
-        assert_eq!(address.0.gates, ["10.0.0.7:13337".parse().unwrap(), "[fd00::7]:80".parse().unwrap()]);
+        assert_eq!(
+            address.0.tcp_addresses,
+            ["10.0.0.7:13337".parse().unwrap(), "[fd00::7]:80".parse().unwrap()]
+        );
         assert_eq!(address.to_bytes(), bytes);
     }
 

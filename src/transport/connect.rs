@@ -8,10 +8,10 @@ use super::config::deadline_after;
 use super::core::{ConnId, Origin};
 use super::endpoint::Endpoint;
 use super::handshake::{Caller, NO_KEY};
-use super::lanes::ucx::{self, Lifeline};
+use super::lanes::ucx::{self, ControlSocket};
 use super::lanes::{self, Hello, Link};
-use super::monitor;
 use super::path::{Carrier, Path};
+use super::progress_thread;
 use super::worker::Worker;
 use crate::{Error, Result, descriptors, process};
 
@@ -30,24 +30,30 @@ impl Worker {
 
     pub(super) fn publish(&self) -> Result<Address> {
         let mut state = self.shared().lock();
-        state.open_doorways()?;
-        state.open_gate(self.shared())
+        state.listen_on_unix()?;
+        state.listen_on_tcp(self.shared())
     }
 
-    /// `token` names one of the peer's listeners, or is 0. That listener may have admitted us on a `lifeline`.
-    pub(super) fn dial(&self, peer: &Address, token: u64, lifeline: Option<Lifeline>) -> Result<Endpoint> {
-        /// Keeps the channels of listeners' connections apart from the counted ones.
+    /// `token` names one of the peer's listeners, or is 0. That listener may have admitted us on a `control`.
+    pub(super) fn dial(
+        &self,
+        peer: &Address,
+        token: u64,
+        control: Option<ControlSocket>,
+    ) -> Result<Endpoint> {
+        /// Keeps the pair indices of listeners' connections apart from the counted ones.
         const UNPAIRED: u64 = 1 << 63;
         process::refuse_fork()?;
         let shared = self.shared();
-        let carrier = Carrier::best(&shared.home, peer)?;
+        let carrier = Carrier::best(&shared.info, peer)?;
         let mut state = shared.lock();
-        let channel =
-            if token == 0 { state.next_channel(peer.worker()) } else { UNPAIRED | process::random() };
-        let hello = Hello { address: state.published().unwrap_or(&shared.address).clone(), channel, token };
+        let pair_index =
+            if token == 0 { state.next_pair_index(peer.worker()) } else { UNPAIRED | process::random() };
+        let hello =
+            Hello { address: state.published().unwrap_or(&shared.address).clone(), pair_index, token };
         drop(state);
-        let conn = self.open(peer, carrier, hello, lifeline);
-        let conn = conn.inspect_err(|_| shared.lock().return_channel(peer.worker(), channel))?;
+        let conn = self.open(peer, carrier, hello, control);
+        let conn = conn.inspect_err(|_| shared.lock().return_pair_index(peer.worker(), pair_index))?;
         Endpoint::on(self, conn, true).ok_or(Error::Closed)
     }
 
@@ -56,18 +62,18 @@ impl Worker {
         peer: &Address,
         carrier: Carrier,
         hello: Hello,
-        lifeline: Option<Lifeline>,
+        control: Option<ControlSocket>,
     ) -> Result<ConnId> {
-        let (shared, channel) = (self.shared(), hello.channel);
+        let (shared, pair_index) = (self.shared(), hello.pair_index);
         let has_way_round =
-            lifeline.is_some() || (shared.home.config.key.is_some() && !peer.0.gates.is_empty());
+            control.is_some() || (shared.info.config.key.is_some() && !peer.0.tcp_addresses.is_empty());
         let link = match carrier {
             Carrier::Process => self.join_sibling(peer, hello)?,
-            Carrier::Socket => match lanes::knock(peer, &hello, &shared.home.config, &shared.signal) {
+            Carrier::Socket => match lanes::connect_unix(peer, &hello, &shared.info.config, &shared.signal) {
                 Err(Error::Unreachable { reason, .. })
-                    if has_way_round && Carrier::allows_network(&shared.home, peer) =>
+                    if has_way_round && Carrier::allows_network(&shared.info, peer) =>
                 {
-                    return self.call(peer, &hello, lifeline).map_err(|error| match error {
+                    return self.call(peer, &hello, control).map_err(|error| match error {
                         Error::Unreachable { reason: second, .. } => {
                             peer.unreachable(format!("{reason}; over TCP: {second}"))
                         }
@@ -76,40 +82,40 @@ impl Worker {
                 }
                 link => link?,
             },
-            Carrier::Network => return self.call(peer, &hello, lifeline),
+            Carrier::Network => return self.call(peer, &hello, control),
         };
-        let path = Arc::new(Path::new(&shared.home, peer.clone(), carrier));
-        Ok(shared.lock().add_conn(link, path, channel, Origin::Dialled))
+        let path = Arc::new(Path::new(&shared.info, peer.clone(), carrier));
+        Ok(shared.lock().add_conn(link, path, pair_index, Origin::Dialled))
     }
 
-    fn call(&self, peer: &Address, hello: &Hello, lifeline: Option<Lifeline>) -> Result<ConnId> {
+    fn call(&self, peer: &Address, hello: &Hello, control: Option<ControlSocket>) -> Result<ConnId> {
         ucx::check_installed()?;
         let shared = self.shared();
-        // A gate answers on a thread of its own, whatever its worker is doing.
-        let at_gate = |lifeline| (lifeline, shared.home.config.connect_timeout);
-        let (lifeline, patience) = match lifeline {
-            Some(lifeline) => at_gate(lifeline),
-            None if shared.home.config.key.is_some() && !peer.0.gates.is_empty() => {
-                at_gate(self.enter_gate(peer)?)
+        // An acceptor answers on a thread of its own, whatever its worker is doing.
+        let over_tcp = |control| (control, shared.info.config.connect_timeout);
+        let (control, patience) = match control {
+            Some(control) => over_tcp(control),
+            None if shared.info.config.key.is_some() && !peer.0.tcp_addresses.is_empty() => {
+                over_tcp(self.connect_tcp(peer)?)
             }
-            None => self.knock_for_ucx(peer)?,
+            None => self.connect_unix_for_ucx(peer)?,
         };
-        let hub = shared.lock().hub()?;
-        let link = hub.call(lifeline, peer, hello, patience);
-        let path = Arc::new(Path::new(&shared.home, peer.clone(), Carrier::Network));
+        let ucx = shared.lock().ucx()?;
+        let link = ucx.call(control, peer, hello, patience);
+        let path = Arc::new(Path::new(&shared.info, peer.clone(), Carrier::Network));
         let mut state = shared.lock();
         // The call may have given UCX work, even if it failed, after progress had stopped polling it.
-        state.hub()?;
-        Ok(state.add_conn(link?, path, hello.channel, Origin::Dialled))
+        state.ucx()?;
+        Ok(state.add_conn(link?, path, hello.pair_index, Origin::Dialled))
     }
 
     /// As the same user of the same machine, for when one side has no key.
-    fn knock_for_ucx(&self, peer: &Address) -> Result<(Lifeline, Duration)> {
-        let (home, no_gate) = (&self.shared().home, peer.0.gates.is_empty());
-        lanes::knock_for_ucx(peer, &home.config).map_err(|error| match error {
-            Error::Unreachable { .. } if peer.0.host != home.machine.host || !no_gate => Error::Key {
+    fn connect_unix_for_ucx(&self, peer: &Address) -> Result<(ControlSocket, Duration)> {
+        let (info, no_port) = (&self.shared().info, peer.0.tcp_addresses.is_empty());
+        lanes::connect_unix_for_ucx(peer, &info.config).map_err(|error| match error {
+            Error::Unreachable { .. } if peer.0.host != info.machine.host || !no_port => Error::Key {
                 peer: peer.to_string(),
-                reason: if no_gate {
+                reason: if no_port {
                     "it has none, and connections between hosts need one on both sides"
                 } else {
                     NO_KEY
@@ -119,19 +125,19 @@ impl Worker {
         })
     }
 
-    fn enter_gate(&self, peer: &Address) -> Result<Lifeline> {
+    fn connect_tcp(&self, peer: &Address) -> Result<ControlSocket> {
         descriptors::check(lanes::CONNECTION_DESCRIPTORS, "connect")?;
-        let config = &self.shared().home.config;
+        let config = &self.shared().info.config;
         let (worker, deadline) = (Some(peer.worker()), deadline_after(config.connect_timeout));
         let caller = Caller { peer: peer.to_string(), worker, config: config.clone(), deadline };
-        caller.enter_any(&peer.0.gates)?.lifeline.ok_or_else(|| peer.unreachable("it has no key"))
+        caller.enter_any(&peer.0.tcp_addresses)?.control.ok_or_else(|| peer.unreachable("it has no key"))
     }
 
     fn join_sibling(&self, peer: &Address, hello: Hello) -> Result<Box<dyn Link>> {
         let (shared, gone) = (self.shared(), || peer.unreachable("its worker has been dropped"));
-        let sibling = monitor::find(peer.worker()).ok_or_else(gone)?;
+        let sibling = progress_thread::find(peer.worker()).ok_or_else(gone)?;
         let [ours, theirs] =
-            lanes::local_pair(shared.home.config.ring_size(), [&shared.signal, &sibling.signal]);
+            lanes::local_pair(shared.info.config.ring_size(), [&shared.signal, &sibling.signal]);
         if !sibling.lock().admit(hello, theirs, Carrier::Process) {
             return Err(gone());
         }

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::address::Address;
 use super::config::ContextBuilder;
-use super::home::{Home, Machine};
+use super::context_info::{ContextInfo, Machine};
 use super::path::{Carrier, Path};
 use super::worker::Worker;
 use crate::cuda::driver::{code, driver};
@@ -24,7 +24,7 @@ use crate::{Error, Result, process};
 /// changes it. A worker takes buffers of any GPU, and its context says which one its estimates and address are about.
 #[derive(Clone)]
 pub struct Context {
-    pub(super) home: Arc<Home>,
+    pub(super) info: Arc<ContextInfo>,
     cuda: Arc<Cudarc>,
 }
 
@@ -51,8 +51,8 @@ fn visible_gpus() -> Result<&'static [Gpu]> {
 
 impl ContextBuilder {
     fn build(&self, gpu: Option<&'static Gpu>) -> Result<Context> {
-        let home = Home { config: self.config()?, machine: Machine::get()?, gpu };
-        Ok(Context { home: Arc::new(home), cuda: Arc::default() })
+        let info = ContextInfo { config: self.config()?, machine: Machine::get()?, gpu };
+        Ok(Context { info: Arc::new(info), cuda: Arc::default() })
     }
 
     /// As [`Context::open`].
@@ -106,12 +106,12 @@ impl Context {
 
     /// Its GPU, unless it is host-only.
     pub fn gpu(&self) -> Option<&Gpu> {
-        self.home.gpu
+        self.info.gpu
     }
 
     /// This machine's devices.
     pub fn topology(&self) -> &Topology {
-        &self.home.machine.topology
+        &self.info.machine.topology
     }
 
     /// A new worker.
@@ -121,17 +121,17 @@ impl Context {
 
     /// What an endpoint to this address would find. It connects to nothing and changes nothing.
     pub fn path_to(&self, peer: &Address) -> Result<Path> {
-        Ok(Path::new(&self.home, peer.clone(), Carrier::best(&self.home, peer)?))
+        Ok(Path::new(&self.info, peer.clone(), Carrier::best(&self.info, peer)?))
     }
 
     /// The first call loads gpulane's kernels, so that no post has to.
     fn device(&self) -> Result<&'static Device> {
         process::refuse_fork()?;
-        let ordinal = self.home.gpu.and_then(Gpu::cuda_ordinal);
+        let ordinal = self.info.gpu.and_then(Gpu::cuda_ordinal);
         let device = Device::get(
             ordinal.ok_or_else(|| Error::invalid("a host-only context has no GPU; use Context::open"))?,
         )?;
-        if !self.home.config.copy_engines_only {
+        if !self.info.config.copy_engines_only {
             device.warm_up();
         }
         Ok(device)

@@ -13,6 +13,6 @@ impl Key {
 
 impl Context {
     pub(crate) fn key(&self) -> Option<&Key> {
-        self.home.config.key.as_ref()
+        self.info.config.key.as_ref()
     }
 }

@@ -10,7 +10,7 @@ use super::config::deadline_after;
 pub use super::core::feed_frames;
 use super::handshake::{Caller, admit};
 pub use super::lanes::fuzzing::{feed_packets, feed_ring};
-use super::lanes::ucx::{Call, Lifeline};
+use super::lanes::ucx::{Call, ControlSocket};
 use super::protocol::WorkerId;
 use crate::{Context, Key};
 
@@ -21,7 +21,7 @@ pub fn feed_greeting(script: &[u8]) {
     static MOCK: LazyLock<TcpListener> = LazyLock::new(|| TcpListener::bind("127.0.0.1:0").unwrap());
     static CONTEXT: LazyLock<Context> = LazyLock::new(|| Context::host().unwrap());
     let Some((&setting, script)) = script.split_first() else { return };
-    let (mut config, deadline) = (CONTEXT.home.config.clone(), deadline_after(Duration::from_secs(60)));
+    let (mut config, deadline) = (CONTEXT.info.config.clone(), deadline_after(Duration::from_secs(60)));
     config.key = (setting & 1 != 0).then(|| Key::from_bytes(&[7; 16]).unwrap());
     if setting & 2 == 0 {
         let caller = Caller { peer: "the mock".into(), worker: None, config, deadline };
@@ -38,9 +38,9 @@ pub fn feed_greeting(script: &[u8]) {
     }
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     theirs.write_all(script).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
-    let mut lifeline = Lifeline::new(super::close_on_fork::CloseOnFork::adopt(ours));
-    if admit(&mut lifeline, config.key.as_ref(), 1, &CONTEXT.home.address(WorkerId(1)), deadline).is_ok() {
-        while let Ok((_, body)) = lifeline.read_record(deadline) {
+    let mut control = ControlSocket::new(super::close_on_fork::CloseOnFork::adopt(ours));
+    if admit(&mut control, config.key.as_ref(), 1, &CONTEXT.info.address(WorkerId(1)), deadline).is_ok() {
+        while let Ok((_, body)) = control.read_record(deadline) {
             Call::decode(&body);
         }
     }

@@ -11,8 +11,8 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 use super::config::deadline_after;
 use super::core::{Op, OpId, Rights, Role, State};
 use super::endpoint::Endpoint;
+use super::group_latch::GroupLatch;
 use super::key::RemoteKey;
-use super::latch::Latch;
 use super::message::Received;
 use super::path::Carrier;
 use super::protocol::TagFilter;
@@ -170,7 +170,7 @@ impl<'a> StreamGroup<'a> {
         process::refuse_fork()?;
         let (stream, mut ops) = (Stream::of(self.stream)?, Vec::with_capacity(self.items.len()));
         let Some(first) = self.items.first() else { return Ok(Committed::default()) };
-        let timeout = self.timeout.unwrap_or(first.endpoint.worker().shared().home.config.stream_timeout);
+        let timeout = self.timeout.unwrap_or(first.endpoint.worker().shared().info.config.stream_timeout);
         let _current = stream.enter_outside_capture()?;
         // Loading a kernel waits for every stream, the held one included.
         stream.device.prepare()?;
@@ -190,8 +190,8 @@ impl<'a> StreamGroup<'a> {
             && matches!(ops[..], [(_, Action::Send(_), _), .., (_, Action::Recv(_), _)]);
         let event =
             if may_pair_up { Some(PooledEvent::deferred(stream)?) } else { PooledEvent::if_busy(stream)? };
-        let latch = Latch::new(stream, deadline_after(timeout));
-        let (mut committed, mut guards) = (Committed::default(), Vec::new());
+        let latch = GroupLatch::new(stream, deadline_after(timeout));
+        let (mut committed, mut epochs) = (Committed::default(), Vec::new());
         let mut accesses = Vec::new();
         let posted = ops.into_iter().try_for_each(|(endpoint, action, mut memory)| {
             let (is_recv, is_access) =
@@ -201,7 +201,7 @@ impl<'a> StreamGroup<'a> {
             memory.span.event = event.clone();
             let mut state = worker.shared().lock_to_poll();
             memory.span.device.into_iter().for_each(|device| state.make_contact(endpoint.conn(), device));
-            guards.extend(state.guard(endpoint.conn()));
+            epochs.extend(state.epoch(endpoint.conn()));
             let op = state.committing(|state| post(state, endpoint, action, memory, &latch, earlier))?;
             accesses.extend(is_access.then_some((to, op)));
             committed
@@ -214,9 +214,11 @@ impl<'a> StreamGroup<'a> {
             _ => Ok(()),
         });
         // If the watchdog has to release the stream, peers must no longer trust what they read of its buffers.
-        match posted.and_then(|()| latch.close(move || guards.iter().for_each(|guard| _ = guard.close()))) {
+        match posted.and_then(|()| latch.close(move || epochs.iter().for_each(|epoch| _ = epoch.close()))) {
             Ok(false) => {}
-            Ok(true) => endpoints.iter().for_each(|endpoint| endpoint.worker().shared().lock().set_gated()),
+            Ok(true) => {
+                endpoints.iter().for_each(|endpoint| endpoint.worker().shared().lock().note_waiting_stream())
+            }
             Err(error) => {
                 endpoints.iter().for_each(|endpoint| endpoint.worker().shared().recall(&latch));
                 return Err(error);
@@ -232,7 +234,7 @@ fn post(
     endpoint: &Endpoint,
     action: Action,
     memory: Description,
-    latch: &Arc<Latch>,
+    latch: &Arc<GroupLatch>,
     accesses: impl Iterator<Item = OpId>,
 ) -> Result<OpId> {
     let is_send = matches!(action, Action::Send(_));
@@ -241,7 +243,7 @@ fn post(
         Action::Recv(filter) => (Op::new(Role::Recv, memory), Some(filter)),
         Action::Access(key, at, rights) => (endpoint.access(memory, &key, at, rights)?, None),
     };
-    op.rare().ticket = Some(latch.ticket());
+    op.rare().latch_hold = Some(latch.latch_hold());
     match filter {
         Some(filter) => Ok(state.post_recv(op, filter, Some(endpoint.conn()))),
         None if is_send => state.post_after(endpoint.conn(), op, accesses),

@@ -1,6 +1,6 @@
-//! What is said at a gate before a peer is trusted with anything.
+//! What is said at an acceptor before a peer is trusted with anything.
 //!
-//! The gate sends a [`Greeting`], which may be a refusal. If it has a key, the caller sends a [`Response`]. The gate then sends a record: that
+//! The acceptor sends a [`Greeting`], which may be a refusal. If it has a key, the caller sends a [`Response`]. The acceptor then sends a record: that
 //! the key is wrong, or its own proof, its token and its worker's address. Each proof covers both sides' nonces and its
 //! maker's role, so it is of no use in another handshake or in the other direction.
 
@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::address::{Address, TRUNCATED, check_preamble};
 use super::config::Config;
-use super::lanes::ucx::{Lifeline, record, unguessable};
+use super::lanes::ucx::{ControlSocket, record, unguessable};
 use super::protocol::{VERSION, WorkerId};
 use super::secret::{Key, Proof};
 use crate::{Error, Result};
@@ -20,9 +20,9 @@ use crate::{Error, Result};
 const MAGIC: [u8; 4] = *b"GPLG";
 const GREETING: &str = "listener's greeting";
 const CALLER: &[u8] = b"caller";
-const GATE: &[u8] = b"gate";
+const ACCEPTOR: &[u8] = b"gate";
 
-/// On which a gate admits callers.
+/// On which an acceptor admits callers.
 mod terms {
     pub const NO_KEY: u8 = 0;
     pub const KEY: u8 = 1;
@@ -47,24 +47,24 @@ struct Response {
     proof: Proof,
 }
 
-/// What a caller has once a gate has admitted it.
+/// What a caller has once an acceptor has admitted it.
 pub(super) struct Admission {
     pub address: Address,
     pub token: u64,
     /// Set if both sides have proved the key, so that a connection can begin on it.
-    pub lifeline: Option<Lifeline>,
+    pub control: Option<ControlSocket>,
 }
 
-/// The gate's side, when it has no descriptors for a connection.
-pub(super) fn refuse(lifeline: &Lifeline, worker: WorkerId) {
+/// The acceptor's side, when it has no descriptors for a connection.
+pub(super) fn refuse(control: &ControlSocket, worker: WorkerId) {
     let greeting =
         Greeting { magic: MAGIC, version: VERSION, terms: terms::FULL, worker: worker.0, nonce: [0; 32] };
-    let _ = lifeline.write(greeting.as_bytes(), Instant::now());
+    let _ = control.write(greeting.as_bytes(), Instant::now());
 }
 
-/// The gate's side. Says whether the caller has proved the key, which it need not if there is none.
+/// The acceptor's side. Says whether the caller has proved the key, which it need not if there is none.
 pub(super) fn admit(
-    lifeline: &mut Lifeline,
+    control: &mut ControlSocket,
     key: Option<&Key>,
     token: u64,
     address: &Address,
@@ -76,17 +76,17 @@ pub(super) fn admit(
         unguessable().map_err(io::Error::other)?,
     );
     let greeting = Greeting { magic: MAGIC, version: VERSION, terms, worker, nonce };
-    lifeline.write(greeting.as_bytes(), deadline)?;
+    control.write(greeting.as_bytes(), deadline)?;
     let (welcome, mut proof) = ([&token.to_le_bytes()[..], &address.to_bytes()].concat(), Proof::default());
     if let Some(key) = key {
-        let response: Response = lifeline.read(deadline)?;
+        let response: Response = control.read(deadline)?;
         if !key.accepts(&[CALLER, greeting.as_bytes(), &response.nonce], &response.proof) {
-            let _ = lifeline.write_record(record::WRONG_KEY, &[], deadline);
+            let _ = control.write_record(record::WRONG_KEY, &[], deadline);
             return Err(io::Error::new(ErrorKind::PermissionDenied, "it has the wrong key"));
         }
-        proof = key.prove(&[GATE, greeting.as_bytes(), &response.nonce, &welcome]);
+        proof = key.prove(&[ACCEPTOR, greeting.as_bytes(), &response.nonce, &welcome]);
     }
-    lifeline.write_record(record::ADMISSION, &[&proof[..], &welcome].concat(), deadline)?;
+    control.write_record(record::ADMISSION, &[&proof[..], &welcome].concat(), deadline)?;
     Ok(key.is_some())
 }
 
@@ -117,7 +117,7 @@ impl Caller {
         }
     }
 
-    /// Tries each of a gate's addresses. One that stays silent holds up the next only briefly.
+    /// Tries each of an acceptor's addresses. One that stays silent holds up the next only briefly.
     pub fn enter_any(self, candidates: &[SocketAddr]) -> Result<Admission> {
         /// RFC 8305's delay between attempts.
         const HEAD_START: Duration = Duration::from_millis(250);
@@ -152,16 +152,16 @@ impl Caller {
 
     fn enter(&self, at: &SocketAddr) -> Result<Admission> {
         let (failed, deadline) = (|cause| self.failed(cause), self.deadline);
-        let mut lifeline = Lifeline::connect(at, deadline).map_err(failed)?;
-        lifeline.keep_alive(self.config.keep_alive).map_err(failed)?;
+        let mut control = ControlSocket::connect(at, deadline).map_err(failed)?;
+        control.keep_alive(self.config.keep_alive).map_err(failed)?;
         // Another kind of server may say little and keep the socket open.
-        let preamble = lifeline.expect(1, deadline).and_then(|()| match lifeline.unread()[0] == MAGIC[0] {
-            true => lifeline.expect(MAGIC.len() + 2, deadline),
+        let preamble = control.expect(1, deadline).and_then(|()| match control.unread()[0] == MAGIC[0] {
+            true => control.expect(MAGIC.len() + 2, deadline),
             false => Ok(()),
         });
-        preamble.or_else(|cause| if lifeline.unread().is_empty() { Err(failed(cause)) } else { Ok(()) })?;
-        check_preamble(GREETING, lifeline.unread(), MAGIC, VERSION)?;
-        let greeting: Greeting = lifeline.read(deadline).map_err(failed)?;
+        preamble.or_else(|cause| if control.unread().is_empty() { Err(failed(cause)) } else { Ok(()) })?;
+        check_preamble(GREETING, control.unread(), MAGIC, VERSION)?;
+        let greeting: Greeting = control.read(deadline).map_err(failed)?;
         if self
             .worker
             .is_some_and(|worker| worker != WorkerId(greeting.worker) || greeting.terms == terms::NO_KEY)
@@ -180,21 +180,21 @@ impl Caller {
         let nonce = unguessable()?;
         if let Some(key) = key {
             let response = Response { nonce, proof: key.prove(&[CALLER, greeting.as_bytes(), &nonce]) };
-            lifeline.write(response.as_bytes(), deadline).map_err(failed)?;
+            control.write(response.as_bytes(), deadline).map_err(failed)?;
         }
-        let (kind, body) = lifeline.read_record(deadline).map_err(failed)?;
+        let (kind, body) = control.read_record(deadline).map_err(failed)?;
         if kind == record::WRONG_KEY {
             return Err(refused("it has a different key"));
         }
         let cut = Error::Malformed { what: GREETING, reason: TRUNCATED };
         let (proof, welcome) =
             body.split_first_chunk().filter(|_| kind == record::ADMISSION).ok_or(cut.clone())?;
-        if key.is_some_and(|key| !key.accepts(&[GATE, greeting.as_bytes(), &nonce, welcome], proof)) {
+        if key.is_some_and(|key| !key.accepts(&[ACCEPTOR, greeting.as_bytes(), &nonce, welcome], proof)) {
             return Err(refused("it could not prove that it has the key"));
         }
         let (token, address) = welcome.split_first_chunk().ok_or(cut)?;
         let (address, token) = (Address::from_bytes(address)?, u64::from_le_bytes(*token));
-        Ok(Admission { address, token, lifeline: key.map(|_| lifeline) })
+        Ok(Admission { address, token, control: key.map(|_| control) })
     }
 }
 

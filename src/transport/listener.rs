@@ -9,11 +9,11 @@ use std::time::Duration;
 use super::config::deadline_after;
 use super::core::Outcome;
 use super::endpoint::Endpoint;
-use super::gate::Gate;
 use super::handshake::{Admission, Caller};
 use super::lanes::CONNECTION_DESCRIPTORS;
 use super::lanes::ucx::unguessable;
 use super::request::Request;
+use super::tcp_acceptor::TcpAcceptor;
 use super::worker::Worker;
 use crate::memory::RecvBuffer;
 use crate::{Error, Result, descriptors, process};
@@ -34,7 +34,7 @@ pub struct Listener {
     worker: Worker,
     token: u64,
     local_addr: SocketAddr,
-    gate: Option<Gate>,
+    tcp_acceptor: Option<TcpAcceptor>,
 }
 
 impl Worker {
@@ -46,7 +46,7 @@ impl Worker {
         process::refuse_fork()?;
         let (at, shared, token) = (at.to_string(), self.shared(), u64::from_le_bytes(unguessable()?).max(1));
         let failed = |cause| Error::io(format!("listen on {at}"), cause);
-        let candidates = resolve(&at, shared.home.config.connect_timeout).map_err(failed)?;
+        let candidates = resolve(&at, shared.info.config.connect_timeout).map_err(failed)?;
         if !self.context().has_key() && !candidates.iter().all(|at| at.ip().to_canonical().is_loopback()) {
             return Err(Error::invalid(format!(
                 "listening on {at}, beyond loopback, needs a key: set GPULANE_KEY or GPULANE_KEY_FILE"
@@ -57,18 +57,18 @@ impl Worker {
             worker: self.clone(),
             token,
             local_addr: socket.local_addr().map_err(failed)?,
-            gate: None,
+            tcp_acceptor: None,
         };
-        shared.lock().open_doorways()?;
-        shared.lock().open_door(token);
-        listener.gate = Some(Gate::open(vec![socket], shared, shared.address.clone(), token)?);
+        shared.lock().listen_on_unix()?;
+        shared.lock().open_accept_queue(token);
+        listener.tcp_acceptor = Some(TcpAcceptor::open(vec![socket], shared, shared.address.clone(), token)?);
         Ok(listener)
     }
 
     /// An endpoint to the worker that listens at `host:port`. It blocks for at most the `connect_timeout`.
     pub fn connect_to(&self, at: impl Display) -> Result<Endpoint> {
         process::refuse_fork()?;
-        let config = self.shared().home.config.clone();
+        let config = self.shared().info.config.clone();
         let caller = Caller {
             peer: at.to_string(),
             worker: None,
@@ -79,8 +79,8 @@ impl Worker {
         descriptors::check(CONNECTION_DESCRIPTORS, "connect")?;
         let candidates = resolve(&caller.peer, caller.time_left())
             .map_err(|cause| caller.unreachable(format!("it is no known host and port: {cause}")))?;
-        let Admission { address, token, lifeline } = caller.enter_any(&candidates)?;
-        self.dial(&address, token, lifeline)
+        let Admission { address, token, control } = caller.enter_any(&candidates)?;
+        self.dial(&address, token, control)
     }
 }
 
@@ -119,9 +119,9 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.gate = None;
+        self.tcp_acceptor = None;
         if !process::is_fork() {
-            self.worker.shared().lock().close_door(self.token);
+            self.worker.shared().lock().close_accept_queue(self.token);
         }
     }
 }

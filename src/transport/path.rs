@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use smallvec::SmallVec;
 
 use super::address::Address;
-use super::home::{Home, Machine};
+use super::context_info::{ContextInfo, Machine};
 use super::lanes::{Lane, Lanes};
 use super::protocol::{Case, Reach, Route, VERSION, Why};
 use crate::cuda::is_mps_client;
@@ -26,7 +26,7 @@ pub(crate) enum Carrier {
 
 impl Carrier {
     /// The best one that both sides allow.
-    pub fn best(home: &Home, peer: &Address) -> Result<Self> {
+    pub fn best(info: &ContextInfo, peer: &Address) -> Result<Self> {
         if peer.0.protocol != VERSION {
             return Err(Error::Version {
                 what: "the peer's protocol",
@@ -34,7 +34,7 @@ impl Carrier {
                 theirs: peer.0.protocol,
             });
         }
-        let (lanes, same_host) = (common_lanes(home, peer), peer.0.host == home.machine.host);
+        let (lanes, same_host) = (common_lanes(info, peer), peer.0.host == info.machine.host);
         if same_host && peer.0.process == process::id() && lanes.has(Lane::CudaCopy) {
             Ok(Self::Process)
         } else if same_host && lanes.has_socket() {
@@ -46,13 +46,13 @@ impl Carrier {
         }
     }
 
-    pub fn allows_network(home: &Home, peer: &Address) -> bool {
-        common_lanes(home, peer).has(Lane::Ucx)
+    pub fn allows_network(info: &ContextInfo, peer: &Address) -> bool {
+        common_lanes(info, peer).has(Lane::Ucx)
     }
 }
 
-fn common_lanes(home: &Home, peer: &Address) -> Lanes {
-    Lanes(home.config.lanes.0 & peer.0.lanes.0)
+fn common_lanes(info: &ContextInfo, peer: &Address) -> Lanes {
+    Lanes(info.config.lanes.0 & peer.0.lanes.0)
 }
 
 /// The way from a context to a peer's: the lane, the peer's GPUs in local terms, and what a transfer costs.
@@ -78,33 +78,33 @@ pub struct Path {
 }
 
 impl Path {
-    pub(crate) fn new(home: &Home, peer: Address, carrier: Carrier) -> Self {
-        let (machine, topology) = (home.machine, &home.machine.topology);
+    pub(crate) fn new(info: &ContextInfo, peer: Address, carrier: Carrier) -> Self {
+        let (machine, topology) = (info.machine, &info.machine.topology);
         let same_host = peer.0.host == machine.host;
         let find = |uuid| topology.find_gpu(uuid).filter(|_| same_host).map(Gpu::sys_device);
         let translated = peer.gpus().iter().map(|gpu| find(gpu.uuid())).collect();
-        let (ours, theirs) = (home.gpu.map(Gpu::sys_device), peer.gpu().and_then(|gpu| find(gpu.uuid())));
+        let (ours, theirs) = (info.gpu.map(Gpu::sys_device), peer.gpu().and_then(|gpu| find(gpu.uuid())));
         let pair = ours.zip(theirs).and_then(|(ours, theirs)| topology.pair(ours, theirs));
         let maps = match carrier {
             Carrier::Process => true,
             // A process cannot open its own IPC handles.
             Carrier::Socket => {
-                common_lanes(home, &peer).has(Lane::CudaIpc) && peer.0.process != process::id()
+                common_lanes(info, &peer).has(Lane::CudaIpc) && peer.0.process != process::id()
             }
             Carrier::Network => false,
         };
-        let detour = carrier == Carrier::Network && same_host && common_lanes(home, &peer).has_socket();
+        let detour = carrier == Carrier::Network && same_host && common_lanes(info, &peer).has_socket();
         let denial = ours.and(peer.gpu()).and_then(|_| denial(carrier, detour, maps, pair.as_ref()));
         let estimate = match pair {
             _ if carrier == Carrier::Network => topology.network_estimate(ours),
             Some(pair) if denial.is_none() => pair.estimate(pair.protocol(1 << 30, true)),
             _ => topology.staged_estimate(ours, theirs),
         };
-        let eager_limit = home.config.eager_limit;
+        let eager_limit = info.config.eager_limit;
         Self {
             peer,
             machine,
-            gpu: home.gpu,
+            gpu: info.gpu,
             carrier,
             maps,
             detour,

@@ -95,7 +95,7 @@ impl<B: Send + 'static, T> Request<B, T> {
                 Collected::Done(outcome) => Ok(finish(buffer, outcome, &worker)),
                 Collected::Failed(error) => Err(Failure { error, buffer: Some(buffer) }),
                 Collected::Held(error) => {
-                    worker.shared().lock().disown(op, Box::new(buffer));
+                    worker.shared().lock().detach(op, Box::new(buffer));
                     Err(Failure { error, buffer: None })
                 }
             });
@@ -260,7 +260,7 @@ impl<B: Send + 'static, T> Request<B, T> {
         }
         let mut state = worker.shared().lock();
         match state.collect_unless_taken(op) {
-            None | Some(Collected::Held(_)) => state.disown(op, Box::new(buffer)),
+            None | Some(Collected::Held(_)) => state.detach(op, Box::new(buffer)),
             Some(_) => drop(state),
         }
     }

@@ -100,7 +100,7 @@ impl Key {
 impl super::Context {
     /// Whether it has a [`Key`], from its builder or from `GPULANE_KEY` or `GPULANE_KEY_FILE`.
     pub fn has_key(&self) -> bool {
-        self.home.config.key.is_some()
+        self.info.config.key.is_some()
     }
 }
 

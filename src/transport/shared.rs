@@ -1,4 +1,4 @@
-//! A worker as its handles and the monitor thread share it: the lock, and waiting.
+//! A worker as its handles and the progress thread share it: the lock, and waiting.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::address::Address;
 use super::config::deadline_after;
-use super::core::{Errands, GRACE, State};
-use super::home::Home;
+use super::context_info::ContextInfo;
+use super::core::{AfterUnlock, GRACE, State};
 use super::lock::{Mutex, MutexGuard};
 use super::protocol::WorkerId;
 use super::signal::Signal;
@@ -25,11 +25,11 @@ const LOCKS_PER_LOOK: u32 = 8;
 const YIELD_AFTER: Duration = Duration::from_micros(20);
 
 pub(super) struct Shared {
-    pub home: Arc<Home>,
+    pub info: Arc<ContextInfo>,
     pub address: Address,
     pub signal: Arc<Signal>,
     state: Mutex<State>,
-    /// Since the monitor last looked: whether a user's thread has taken the lock, and has made progress.
+    /// Since the progress thread last looked: whether a user's thread has taken the lock, and has made progress.
     pub touched: AtomicBool,
     pub polled: AtomicBool,
     /// Threads that are polling in a wait.
@@ -41,7 +41,7 @@ pub(super) struct Shared {
     has_siblings: AtomicBool,
 }
 
-/// The lock. Releasing it wakes peers and tasks, and keeps the monitor informed.
+/// The lock. Releasing it wakes peers and tasks, and keeps the progress thread informed.
 pub(super) struct Locked<'a> {
     state: Option<MutexGuard<'a, State>>,
     shared: &'a Shared,
@@ -69,15 +69,15 @@ impl Drop for Locked<'_> {
     fn drop(&mut self) {
         self.commit();
         if self.dirty || self.armed {
-            self.run_errands();
+            self.unlock_and_wake();
         }
     }
 }
 
 impl Locked<'_> {
     #[cold]
-    fn run_errands(&mut self) {
-        let (Errands { wakers, trash }, wanted) = (self.take_errands(), self.is_wanted());
+    fn unlock_and_wake(&mut self) {
+        let (AfterUnlock { wakers, trash }, wanted) = (self.take_after_unlock(), self.is_wanted());
         let was_wanted = self.shared.wanted.swap(wanted, Ordering::SeqCst);
         // The user may have started something that the sleeping monitor has to poll.
         let kick = self.by_user && (std::mem::take(&mut self.armed) || (wanted && !was_wanted));
@@ -94,11 +94,11 @@ impl Locked<'_> {
 }
 
 impl Shared {
-    pub fn new(home: Arc<Home>) -> Result<Self> {
+    pub fn new(info: Arc<ContextInfo>) -> Result<Self> {
         let (id, signal) = (WorkerId(process::random()), Arc::new(Signal::new()?));
         let (touched, polled, spinners, wanted, siblings, has_siblings) = Default::default();
-        let (address, state) = (home.address(id), Mutex::new(State::new(home.clone(), id, signal.clone())));
-        Ok(Self { home, address, signal, state, touched, polled, spinners, wanted, siblings, has_siblings })
+        let (address, state) = (info.address(id), Mutex::new(State::new(info.clone(), id, signal.clone())));
+        Ok(Self { info, address, signal, state, touched, polled, spinners, wanted, siblings, has_siblings })
     }
 
     /// The caller has made sure that this process is no fork.
@@ -146,7 +146,7 @@ impl Shared {
     }
 
     /// Makes progress until `check` has a result or the deadline passes. Before sleeping, it lets `register` arrange
-    /// to be woken when `check` may have changed; the monitor thread then makes the progress.
+    /// to be woken when `check` may have changed; the progress thread then makes the progress.
     #[inline]
     pub fn wait<T>(
         &self,
@@ -221,7 +221,7 @@ impl Shared {
             }
             let now = Instant::now();
             let quiet = now - *quiet_since.insert(quiet_since.filter(|_| !busy).unwrap_or(now));
-            if quiet >= self.home.config.spin || deadline.is_some_and(|deadline| deadline <= now) {
+            if quiet >= self.info.config.spin || deadline.is_some_and(|deadline| deadline <= now) {
                 return check(&mut self.lock());
             }
             if quiet > YIELD_AFTER {

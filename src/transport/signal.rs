@@ -1,6 +1,6 @@
-//! How a worker learns that one of its descriptors is ready, and how the monitor thread is woken.
+//! How a worker learns that one of its descriptors is ready, and how the progress thread is woken.
 //!
-//! A worker that polls makes no system call: the monitor thread waits on every descriptor and sets a flag.
+//! A worker that polls makes no system call: the progress thread waits on every descriptor and sets a flag.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
@@ -65,7 +65,7 @@ impl Poller {
     }
 }
 
-/// One worker's line to the monitor thread.
+/// One worker's line to the progress thread.
 pub(crate) struct Signal {
     pub key: u32,
     poller: &'static Poller,
@@ -98,7 +98,7 @@ impl Signal {
         self.kick();
     }
 
-    /// The same from the monitor itself, for the worker's periodic chores.
+    /// The same from the progress thread itself, for the worker's periodic chores.
     pub fn raise_quietly(&self) {
         self.raised.store(true, Ordering::Release);
     }
@@ -115,7 +115,7 @@ impl Signal {
         std::mem::take(&mut *ready)
     }
 
-    /// Has the monitor look at this worker again.
+    /// Has the progress thread look at this worker again.
     pub fn kick(&self) {
         self.restless.store(true, Ordering::SeqCst);
         if !self.poller.kicked.swap(true, Ordering::SeqCst) && self.poller.sleeping.load(Ordering::SeqCst) {

@@ -10,7 +10,7 @@ use super::context::Context;
 use super::core::{ConnId, Op, OpId, Outcome, Role, State};
 use super::endpoint::Endpoint;
 use super::message::{ActiveMessage, Received};
-use super::monitor;
+use super::progress_thread;
 use super::protocol::{TagFilter, WorkerId};
 use super::request::{Finish, RecvRequest, Request};
 use super::shared::Shared;
@@ -67,8 +67,8 @@ pub(super) fn give_back<B>(buffer: B, _: Outcome, _: &Worker) -> B {
 impl Worker {
     pub(super) fn new(context: &Context) -> Result<Self> {
         process::refuse_fork()?;
-        let shared = Arc::new(Shared::new(context.home.clone())?);
-        monitor::adopt(&shared)?;
+        let shared = Arc::new(Shared::new(context.info.clone())?);
+        progress_thread::adopt(&shared)?;
         Ok(Self(Arc::new(Handle { shared, context: context.clone() })))
     }
 

@@ -92,7 +92,7 @@ fn transfer(parent: &mut Channel) {
     assert!(!Context::host().unwrap().ucx_info().unwrap().gpu_direct);
     assert_eq!(sim_control::call_count("cuDevicePrimaryCtxRetain"), 0, "host memory needs no context");
 
-    // The receiving thread has no context, and neither has the monitor.
+    // The receiving thread has no context, and neither has the progress thread.
     let receive = |tag| {
         let receiver = || worker.recv(tag, vec![0u8; LEN]).wait().unwrap().0;
         assert_same(&std::thread::scope(|scope| scope.spawn(receiver).join().unwrap()), &data, tag);

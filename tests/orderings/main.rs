@@ -1,10 +1,10 @@
-//! The library's own ring and guard, compiled against loom, which tries the orders that their atomics allow.
+//! The library's own ring and revocation epochs, compiled against loom, which tries the orders that their atomics allow.
 
 #![allow(dead_code, reason = "the two files have more than is checked here")]
 
 mod block;
-#[path = "../../src/transport/lanes/guard.rs"]
-mod guard;
+#[path = "../../src/transport/lanes/revocation.rs"]
+mod revocation;
 #[path = "../../src/transport/lanes/ring.rs"]
 mod ring;
 
@@ -27,10 +27,10 @@ mod transport {
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use guard::{Guard, Pins};
 use loom::cell::Cell;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
+use revocation::{AccessEpochs, RevocationEpoch};
 use ring::{Ring, Segment};
 
 /// A ring with two slots, so that the third frame reuses memory.
@@ -41,8 +41,8 @@ fn rings() -> [Ring; 2] {
     [0, 1].map(|side| Ring::new(segment.clone(), side))
 }
 
-fn guards() -> [Guard; 2] {
-    rings().map(|ring| Guard::new(&ring, None))
+fn epochs() -> [RevocationEpoch; 2] {
+    rings().map(|ring| RevocationEpoch::new(&ring, None))
 }
 
 /// Memory that must never be touched by two threads at once.
@@ -100,20 +100,20 @@ fn a_reader_that_goes_to_sleep_is_woken_or_sees_the_frame() {
 
 #[test]
 fn memory_that_is_safe_again_is_not_written_by_the_peer() {
-    for revoke in [Guard::revoke, Guard::close] {
+    for revoke in [RevocationEpoch::revoke, RevocationEpoch::close] {
         loom::model(move || {
-            let ([owner, peer], buffer) = (guards(), Arc::new(Buffer(Cell::new(0))));
+            let ([owner, peer], buffer) = (epochs(), Arc::new(Buffer(Cell::new(0))));
             let mapped = buffer.clone();
             let writing = thread::spawn(move || {
-                let mut pins = Pins::default();
+                let mut accesses = AccessEpochs::default();
                 // The second overlaps the first, and the third follows both.
-                let overlapping = [pins.pin(&peer), pins.pin(&peer)];
-                let write = |pins: &mut Pins, pin| {
+                let overlapping = [accesses.begin_access(&peer), accesses.begin_access(&peer)];
+                let write = |accesses: &mut AccessEpochs, access| {
                     mapped.0.set(1);
-                    pins.unpin(&peer, pin);
+                    accesses.end_access(&peer, access);
                 };
-                overlapping.into_iter().flatten().for_each(|pin| write(&mut pins, pin));
-                pins.pin(&peer).into_iter().for_each(|pin| write(&mut pins, pin));
+                overlapping.into_iter().flatten().for_each(|access| write(&mut accesses, access));
+                accesses.begin_access(&peer).into_iter().for_each(|access| write(&mut accesses, access));
             });
             let revocation = revoke(&owner);
             if owner.is_safe(revocation) {
@@ -127,17 +127,17 @@ fn memory_that_is_safe_again_is_not_written_by_the_peer() {
 
 #[test]
 fn a_reader_that_saw_a_reused_buffer_sees_the_revocation() {
-    for revoke in [Guard::revoke, Guard::close] {
+    for revoke in [RevocationEpoch::revoke, RevocationEpoch::close] {
         loom::model(move || {
             // This race is meant, so the buffer is an atomic with no ordering.
-            let ([owner, peer], buffer) = (guards(), Arc::new(AtomicU64::new(1)));
+            let ([owner, peer], buffer) = (epochs(), Arc::new(AtomicU64::new(1)));
             let reused = buffer.clone();
             let owning = thread::spawn(move || {
                 revoke(&owner);
                 reused.store(2, Relaxed);
             });
             let read = buffer.load(Relaxed);
-            assert!(read == 1 || !Pins::default().is_current(&peer));
+            assert!(read == 1 || !AccessEpochs::default().is_current(&peer));
             owning.join().unwrap();
         });
     }

@@ -2,7 +2,7 @@
 
 use slotmap::Key;
 
-use super::mapping::Far;
+use super::mapping::PeerMemory;
 use super::op::Phase;
 use super::{ConnId, MessageId, OpId, Outcome, Role, State};
 use crate::memory::copy_bytes;
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// Data that is still with its sender.
 pub(super) struct Offered {
     pub device: Option<PeerSysDevice>,
-    pub far: Far,
+    pub memory: PeerMemory,
     pub late: bool,
     pub follows: bool,
     pub scattered: bool,
@@ -163,7 +163,7 @@ impl State {
             true if data.len() == len => Body::Bytes(data.to_vec()),
             false if data.is_empty() && len <= isize::MAX as usize => Body::Offered(Offered {
                 device: frame::peer_device(head.device),
-                far: conn.far(head.export, head.offset),
+                memory: conn.peer_memory(head.export, head.offset),
                 late: head.flags & flag::LATE != 0,
                 follows: head.flags & flag::FOLLOWS != 0,
                 scattered: head.flags & flag::SCATTERED != 0,
@@ -171,7 +171,7 @@ impl State {
             _ => return Err("an offer of the wrong length"),
         };
         if head.device != frame::HOST && !conn.local {
-            conn.lead.on_receive(head.flags & flag::LEADS != 0);
+            conn.copy_leader.on_receive(head.flags & flag::LEADS != 0);
         }
         let runs = conn.take_runs(head.flags);
         let is_wanted = head.flags & flag::WANTED != 0;
@@ -213,7 +213,7 @@ impl State {
             Channel::Stream if self.messages[id].op != 0 && self.conns[conn].declines_offers() => {
                 self.turn_away(id)
             }
-            Channel::Stream => self.extend_stream((peer, self.conns[conn].channel), id),
+            Channel::Stream => self.extend_stream((peer, self.conns[conn].pair_index), id),
             Channel::Reply => match self.named(conn, tag).map(|op| (op, &self.ops[op])) {
                 Some((op, get))
                     if matches!(get.role, Role::Get(_)) && get.phase == Phase::Waiting && get.copies == 0 =>
@@ -272,7 +272,7 @@ impl State {
             op.outcome = Outcome { message: id, ..message.outcome() };
         }
         // A stream group's receive goes on when it is dropped, and an active message's payload has been claimed.
-        if (claim || message.channel == Channel::Tag) && op.ticket().is_none() {
+        if (claim || message.channel == Channel::Tag) && op.latch_hold().is_none() {
             (op.source, op.order) = (Some(message.source), message.order);
         }
         if let Some(at) = message.queued.take() {

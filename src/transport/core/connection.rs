@@ -16,10 +16,10 @@ use super::wanting::Wanting;
 use super::{ConnId, Counters, MessageId, OpId, State};
 use crate::memory::Run;
 use crate::transport::config::Config;
-use crate::transport::lanes::{Guard, Link, Pins};
+use crate::transport::lanes::{AccessEpochs, Link, RevocationEpoch};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::frame::{Channel, Head};
-use crate::transport::protocol::{Credits, Lead, Source, Why, WorkerId};
+use crate::transport::protocol::{CopyLeader, Credits, Source, Why, WorkerId};
 use crate::{Error, Result};
 
 /// How a connection came about.
@@ -37,17 +37,17 @@ pub(crate) struct Conn {
     pub(super) path: Arc<Path>,
     pub(super) peer: WorkerId,
     /// Two workers that connect to each other's address have two connections with one channel: twins.
-    pub(super) channel: u64,
+    pub(super) pair_index: u64,
     pub(super) source: Source,
     pub(super) origin: Origin,
     pub(super) local: bool,
-    pub(super) lead: Arc<Lead>,
+    pub(super) copy_leader: Arc<CopyLeader>,
 
     /// Gone once the connection has ended.
     pub(super) link: Option<Box<dyn Link>>,
     pub(super) ended: Option<Error>,
-    pub(super) guard: Option<Guard>,
-    pub(super) pins: Pins,
+    pub(super) epoch: Option<RevocationEpoch>,
+    pub(super) accesses: AccessEpochs,
     /// For messages, which are held until the user receives them.
     pub(super) credits: Credits,
     /// For puts, gets and atomics, which end without the user's help.
@@ -72,7 +72,7 @@ pub(crate) struct Conn {
     pub(super) draining: bool,
     /// It takes no new ops.
     pub(super) closing: bool,
-    /// One side aborted it, so its twin ends too, and no later connection inherits its receives.
+    /// One side aborted it, so the paired connection ends too, and no later connection inherits its receives.
     pub(super) aborted: bool,
     pub(super) departure: Departure,
     /// It ended before it was accepted, so its messages count among those of departed peers.
@@ -94,26 +94,32 @@ pub(crate) struct Conn {
 }
 
 impl Conn {
-    pub fn new(link: Box<dyn Link>, path: Arc<Path>, channel: u64, origin: Origin, config: &Config) -> Self {
+    pub fn new(
+        link: Box<dyn Link>,
+        path: Arc<Path>,
+        pair_index: u64,
+        origin: Origin,
+        config: &Config,
+    ) -> Self {
         let process = path.peer().0.process;
         if path.carrier == Carrier::Socket {
             crate::cuda::note_neighbour();
         }
-        let (guard, mut pairings) = (link.guard(), Pairings::default());
+        let (epoch, mut pairings) = (link.epoch(), Pairings::default());
         pairings.enable_peer_access = config.enable_peer_access;
         Self {
             peer: path.peer().worker(),
-            channel,
-            source: Source::new(path.peer().worker(), channel),
+            pair_index,
+            source: Source::new(path.peer().worker(), pair_index),
             origin,
             local: path.carrier == Carrier::Process,
-            lead: Lead::with(process),
-            mappings: Mappings::new(process, config.import_cache, guard.as_ref()),
-            guard,
+            copy_leader: CopyLeader::with(process),
+            mappings: Mappings::new(process, config.import_cache, epoch.as_ref()),
+            epoch,
             link: Some(link),
             path,
             ended: None,
-            pins: Pins::default(),
+            accesses: AccessEpochs::default(),
             credits: Credits::new(config.receive_window),
             access_credits: Credits::new(config.receive_window),
             stalled_sends: Stalled::default(),
@@ -198,8 +204,8 @@ impl Conn {
         }
     }
 
-    pub(super) fn is_twin(&self, other: &Self) -> bool {
-        (self.peer, self.channel) == (other.peer, other.channel)
+    pub(super) fn is_paired_with(&self, other: &Self) -> bool {
+        (self.peer, self.pair_index) == (other.peer, other.pair_index)
     }
 }
 
@@ -271,19 +277,19 @@ impl State {
                 &mut fallback.insert((why, reason)).1
             }
         };
-        if self.home.config.strict { Err(Error::SlowPath { reason: reason.clone() }) } else { Ok(()) }
+        if self.info.config.strict { Err(Error::SlowPath { reason: reason.clone() }) } else { Ok(()) }
     }
 
-    fn twins(&self, id: ConnId) -> impl Iterator<Item = &Conn> {
-        self.conns.values().filter(move |conn| conn.is_twin(&self.conns[id]))
+    fn pair(&self, id: ConnId) -> impl Iterator<Item = &Conn> {
+        self.conns.values().filter(move |conn| conn.is_paired_with(&self.conns[id]))
     }
 
     pub fn counters(&self, id: ConnId) -> Counters {
-        self.twins(id).fold(Counters::default(), |sum, conn| sum.plus(&conn.counters))
+        self.pair(id).fold(Counters::default(), |sum, conn| sum.plus(&conn.counters))
     }
 
     pub fn fallback(&self, id: ConnId) -> Option<String> {
-        self.twins(id).find_map(|conn| Some(conn.fallback.as_ref()?.1.clone()))
+        self.pair(id).find_map(|conn| Some(conn.fallback.as_ref()?.1.clone()))
     }
 
     /// Why the connection has ended, if it has or if the peer's endpoint has gone.
@@ -297,7 +303,7 @@ impl State {
         if self.conns[id].departure.peer_is_done { Err(Error::Closed) } else { Ok(()) }
     }
 
-    pub fn guard(&self, id: ConnId) -> Option<Guard> {
-        self.conns[id].guard.clone()
+    pub fn epoch(&self, id: ConnId) -> Option<RevocationEpoch> {
+        self.conns[id].epoch.clone()
     }
 }

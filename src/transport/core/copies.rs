@@ -39,7 +39,7 @@ pub(super) struct Job {
     pub op: OpId,
     pub conn: ConnId,
     pub step: Step,
-    pub pin: Option<u64>,
+    pub access: Option<u64>,
     /// Keeps the peer's memory mapped.
     pub mapping: Option<Arc<Allocation>>,
 }
@@ -47,7 +47,7 @@ pub(super) struct Job {
 impl Job {
     #[inline(always)]
     pub fn new(op: OpId, conn: ConnId, step: Step) -> Self {
-        Self { op, conn, step, pin: None, mapping: None }
+        Self { op, conn, step, access: None, mapping: None }
     }
 }
 
@@ -117,7 +117,7 @@ impl State {
     #[inline]
     fn engine(&mut self, device: &'static Device) -> usize {
         self.engines.iter().position(|engine| engine.device == device).unwrap_or_else(|| {
-            self.engines.push(Engine::new(device, !self.home.config.copy_engines_only));
+            self.engines.push(Engine::new(device, !self.info.config.copy_engines_only));
             self.engines.len() - 1
         })
     }
@@ -128,7 +128,7 @@ impl State {
         op.copies += 1;
         let engine = match plan {
             Plan::Done => return self.job_done(job, Ok(0)),
-            _ if op.ticket().is_some_and(|ticket| ticket.latch.has_expired()) => {
+            _ if op.latch_hold().is_some_and(|latch_hold| latch_hold.latch.has_expired()) => {
                 return self.job_done(job, Err(Error::Timeout));
             }
             Plan::One(device, ..) | Plan::Many(device, ..) | Plan::Atomic(device, _) => self.engine(device),
@@ -186,10 +186,10 @@ impl State {
     }
 
     #[inline]
-    pub(super) fn job_done(&mut self, Job { op: id, conn, step, pin, mapping }: Job, result: Result<u64>) {
+    pub(super) fn job_done(&mut self, Job { op: id, conn, step, access, mapping }: Job, result: Result<u64>) {
         drop(mapping);
-        if let Some(pin) = pin {
-            self.conns[conn].unpin(pin);
+        if let Some(access) = access {
+            self.conns[conn].end_access(access);
         }
         let value = result.unwrap_or_else(|error| {
             self.fail(id, error);
@@ -233,6 +233,6 @@ impl State {
             }
             _ => {}
         }
-        if running { self.check_arrival(id) } else { self.settle(id) }
+        if running { self.check_arrival(id) } else { self.try_complete(id) }
     }
 }

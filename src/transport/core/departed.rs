@@ -11,7 +11,7 @@ use crate::transport::protocol::Source;
 /// The bound, in receive windows.
 const WINDOWS: usize = 2;
 /// How many streams are remembered as having lost bytes, so that a late reader gets an error and not their end. As many
-/// connections are remembered as having been closed before their twin was opened.
+/// connections are remembered as having been closed before their paired connection was opened.
 const REMEMBERED: usize = 1024;
 
 struct Left {
@@ -47,14 +47,14 @@ impl Departed {
         }
     }
 
-    /// Notes a connection that its peer has closed, and whose twin may yet be opened.
+    /// Notes a connection that its peer has closed, and whose paired connection may yet be opened.
     pub fn note_closed(&mut self, source: Source, is_unused: bool) {
         self.closed.truncate(REMEMBERED - 1);
         self.closed.push_front((source, is_unused));
     }
 
     /// Whether a connection was closed with something that is still unread, or unused.
-    pub fn awaits_twin(&self, source: Source) -> bool {
+    pub fn awaits_pair(&self, source: Source) -> bool {
         self.closed
             .iter()
             .any(|&(closed, is_unused)| closed == source && (is_unused || self.left.contains_key(&source)))
@@ -73,7 +73,7 @@ impl State {
     pub(super) fn shelve(&mut self, id: ConnId) {
         let conn = &mut self.conns[id];
         conn.is_shelved = true;
-        let (source, cost, key) = (conn.source, conn.credits.held(), (conn.peer, conn.channel));
+        let (source, cost, key) = (conn.source, conn.credits.held(), (conn.peer, conn.pair_index));
         self.count_departed(source, cost, self.has_unread(key).then_some(key));
     }
 
@@ -93,7 +93,7 @@ impl State {
         }
         let left = departed.left.entry(source).or_insert(Left { cost: 0, departure: None, stream: None });
         (left.cost, left.stream) = (left.cost + cost, stream);
-        if !self.conns.values().any(|twin| twin.source == source && !twin.is_shelved) {
+        if !self.conns.values().any(|paired| paired.source == source && !paired.is_shelved) {
             departed.departures += 1;
             (left.departure, departed.total) = (Some(departed.departures), departed.total + left.cost);
         }
@@ -101,13 +101,13 @@ impl State {
 
     #[inline]
     pub(super) fn has_too_much_departed(&self) -> bool {
-        self.departed.total > WINDOWS * self.home.config.receive_window
+        self.departed.total > WINDOWS * self.info.config.receive_window
     }
 
     /// Drops the messages of the peers that left first, until a quarter of the bound is free.
     #[cold]
     pub(super) fn drop_oldest_departed(&mut self) {
-        let (departed, bound) = (&mut self.departed, WINDOWS * self.home.config.receive_window);
+        let (departed, bound) = (&mut self.departed, WINDOWS * self.info.config.receive_window);
         let mut oldest: Vec<_> =
             departed.left.iter().filter_map(|(&source, left)| Some((left.departure?, source))).collect();
         oldest.sort_unstable_by_key(|&(departure, _)| departure);
@@ -139,7 +139,7 @@ impl State {
         while self.departed.lost_streams.len() > REMEMBERED
             && let Some(key) = self.departed.lost_streams.pop_front()
         {
-            if !self.conns.values().any(|conn| (conn.peer, conn.channel) == key) {
+            if !self.conns.values().any(|conn| (conn.peer, conn.pair_index) == key) {
                 self.forget_stream(key);
             }
         }

@@ -82,7 +82,7 @@ impl State {
     }
 
     fn on_revoke(&mut self, conn: ConnId, Revoke { what, id }: Revoke) -> Result<(), Violation> {
-        self.conns[conn].pins.seen += 1;
+        self.conns[conn].accesses.seen += 1;
         match Revoked::decode(what)? {
             Revoked::Offer => {
                 if let Some(&message) = self.conns[conn].offers.get(&id) {

@@ -7,7 +7,7 @@ use slotmap::Key;
 
 use super::op::Phase;
 use super::{Conn, ConnId, Op, OpId, Origin, Role, State};
-use crate::transport::lanes::{Broken, Doorway, Hello, Link};
+use crate::transport::lanes::{Broken, Hello, Link, UnixAcceptor};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::WorkerId;
 use crate::transport::protocol::frame::{Close, Farewell};
@@ -21,39 +21,46 @@ const LAST_FRAMES: usize = 1 << 17;
 
 /// A listener's connections that wait for an `accept`, and the reverse.
 #[derive(Default)]
-pub(super) struct Door {
+pub(super) struct AcceptQueue {
     arrived: VecDeque<ConnId>,
     waiting: VecDeque<OpId>,
 }
 
 impl State {
     /// Lets other processes of this host connect.
-    pub fn open_doorway(&mut self) -> Result<()> {
-        let config = &self.home.config;
-        if self.doorway.is_none() && config.lanes.has_socket() {
-            self.doorway = Some(Doorway::open(self.id, config.socket_dir.as_deref(), &self.signal)?);
+    pub fn listen_for_shm(&mut self) -> Result<()> {
+        let config = &self.info.config;
+        if self.unix_acceptor.is_none() && config.lanes.has_socket() {
+            self.unix_acceptor =
+                Some(UnixAcceptor::open(self.id, config.socket_dir.as_deref(), &self.signal)?);
         }
         Ok(())
     }
 
-    /// The channel of the next endpoint to this address. Two workers' first endpoints to each other pair up, and so on.
-    pub fn next_channel(&mut self, peer: WorkerId) -> u64 {
-        let count = self.channels.entry(peer).or_default();
+    /// The pair index of the next endpoint to this address. Two workers' first endpoints to each other pair up, and so on.
+    pub fn next_pair_index(&mut self, peer: WorkerId) -> u64 {
+        let count = self.pair_counts.entry(peer).or_default();
         std::mem::replace(count, *count + 1)
     }
 
     /// Connecting failed, so a retry is still the same endpoint.
-    pub fn return_channel(&mut self, peer: WorkerId, channel: u64) {
+    pub fn return_pair_index(&mut self, peer: WorkerId, pair_index: u64) {
         if let Some(count) =
-            self.channels.get_mut(&peer).filter(|count| count.checked_sub(1) == Some(channel))
+            self.pair_counts.get_mut(&peer).filter(|count| count.checked_sub(1) == Some(pair_index))
         {
-            *count = channel;
+            *count = pair_index;
         }
     }
 
-    pub fn add_conn(&mut self, link: Box<dyn Link>, path: Arc<Path>, channel: u64, origin: Origin) -> ConnId {
+    pub fn add_conn(
+        &mut self,
+        link: Box<dyn Link>,
+        path: Arc<Path>,
+        pair_index: u64,
+        origin: Origin,
+    ) -> ConnId {
         tracing::debug!(peer = %path.peer(), lane = %path.lane(), ?origin, "connected");
-        let id = self.conns.insert(Conn::new(link, path, channel, origin, &self.home.config));
+        let id = self.conns.insert(Conn::new(link, path, pair_index, origin, &self.info.config));
         self.live.push(id);
         self.join_pair(id);
         self.service_conn(id);
@@ -63,29 +70,32 @@ impl State {
     /// Takes a caller's connection. If it cannot, the link is dropped, which the caller sees.
     pub fn admit(
         &mut self,
-        Hello { address, channel, token }: Hello,
+        Hello { address, pair_index, token }: Hello,
         link: Box<dyn Link>,
         carrier: Carrier,
     ) -> bool {
-        let has_room = |door: &Door| door.arrived.len() < MAX_UNACCEPTED;
-        if self.shut_down || (token != 0 && !self.doors.get(&token).is_some_and(has_room)) {
-            if self.doors.contains_key(&token) {
+        let has_room = |queue: &AcceptQueue| queue.arrived.len() < MAX_UNACCEPTED;
+        if self.shut_down || (token != 0 && !self.accept_queues.get(&token).is_some_and(has_room)) {
+            if self.accept_queues.contains_key(&token) {
                 refusals::log(address, format_args!("{MAX_UNACCEPTED} callers already wait for `accept`"));
             }
             return false;
         }
-        let path = Arc::new(Path::new(&self.home, address, carrier));
+        let path = Arc::new(Path::new(&self.info, address, carrier));
         let id = match token {
-            0 => self.add_conn(link, path, channel, Origin::Incoming),
+            0 => self.add_conn(link, path, pair_index, Origin::Incoming),
             // It pairs with nothing, not even with its other end if a worker has called its own listener.
             _ => self.add_conn(link, path, crate::process::random() | 1 << 63, Origin::Accepted),
         };
-        if let Some(door) = self.doors.get_mut(&token) {
-            door.arrived.push_back(id);
+        if let Some(queue) = self.accept_queues.get_mut(&token) {
+            queue.arrived.push_back(id);
             self.hand_over(token);
             self.wake_watchers();
         } else if let Some(conn) = self.conns.get(id)
-            && self.conns.values().any(|twin| twin.aborted && twin.closing && twin.is_twin(conn))
+            && self
+                .conns
+                .values()
+                .any(|paired| paired.aborted && paired.closing && paired.is_paired_with(conn))
         {
             self.cut(id);
         }
@@ -93,28 +103,29 @@ impl State {
     }
 
     pub(super) fn admit_callers(&mut self) {
-        let patience = self.home.config.connect_timeout;
-        let callers = self.doorway.as_mut().map(|doorway| doorway.admit(&self.signal, patience));
+        let patience = self.info.config.connect_timeout;
+        let callers =
+            self.unix_acceptor.as_mut().map(|unix_acceptor| unix_acceptor.admit(&self.signal, patience));
         for (hello, link) in callers.into_iter().flatten() {
             self.admit(hello, link, Carrier::Socket);
         }
     }
 
-    pub fn open_door(&mut self, token: u64) {
-        self.doors.insert(token, Door::default());
+    pub fn open_accept_queue(&mut self, token: u64) {
+        self.accept_queues.insert(token, AcceptQueue::default());
     }
 
-    pub fn close_door(&mut self, token: u64) {
-        let Some(Door { arrived, waiting }) = self.doors.remove(&token) else { return };
+    pub fn close_accept_queue(&mut self, token: u64) {
+        let Some(AcceptQueue { arrived, waiting }) = self.accept_queues.remove(&token) else { return };
         waiting.into_iter().for_each(|op| self.fail(op, Error::Closed));
         arrived.into_iter().for_each(|conn| self.drop_handle(conn));
     }
 
     pub fn post_accept(&mut self, token: u64) -> OpId {
         let id = self.add(Op::bare(Role::Accept));
-        if let Some(door) = self.doors.get_mut(&token) {
-            door.waiting.retain(|&op| self.ops.get(op).is_some_and(|op| !op.has_ended()));
-            door.waiting.push_back(id);
+        if let Some(queue) = self.accept_queues.get_mut(&token) {
+            queue.waiting.retain(|&op| self.ops.get(op).is_some_and(|op| !op.has_ended()));
+            queue.waiting.push_back(id);
         }
         self.hand_over(token);
         id
@@ -122,21 +133,21 @@ impl State {
 
     /// Puts back a connection whose `accept` was dropped unseen.
     pub(super) fn unaccept(&mut self, token: u64, conn: ConnId) {
-        match self.doors.get_mut(&token) {
-            Some(door) => door.arrived.push_front(conn),
+        match self.accept_queues.get_mut(&token) {
+            Some(queue) => queue.arrived.push_front(conn),
             None => self.drop_handle(conn),
         }
         self.hand_over(token);
     }
 
     fn hand_over(&mut self, token: u64) {
-        while let Some(door) = self.doors.get_mut(&token)
-            && let Some(&conn) = door.arrived.front()
-            && let Some(id) = door.waiting.pop_front()
+        while let Some(queue) = self.accept_queues.get_mut(&token)
+            && let Some(&conn) = queue.arrived.front()
+            && let Some(id) = queue.waiting.pop_front()
         {
             if let Some(op) = self.ops.get_mut(id).filter(|op| !op.has_ended()) {
                 (op.outcome.conn, op.outcome.tag) = (conn, token);
-                door.arrived.pop_front();
+                queue.arrived.pop_front();
                 self.succeed(id);
             }
         }
@@ -165,12 +176,13 @@ impl State {
         }
     }
 
-    /// Ends the connection now, and its twin, on which the peer's own endpoint waits.
+    /// Ends the connection now, and the paired connection, on which the peer's own endpoint waits.
     pub fn abort(&mut self, id: ConnId) {
         let Some(conn) = self.conns.get_mut(id) else { return };
         conn.aborted = true;
-        let twin = self.live.iter().find(|&&other| other != id && self.conns[other].is_twin(&self.conns[id]));
-        [Some(id), twin.copied()].into_iter().flatten().for_each(|id| self.cut(id));
+        let paired =
+            self.live.iter().find(|&&other| other != id && self.conns[other].is_paired_with(&self.conns[id]));
+        [Some(id), paired.copied()].into_iter().flatten().for_each(|id| self.cut(id));
     }
 
     fn cut(&mut self, id: ConnId) {
@@ -212,11 +224,11 @@ impl State {
         // It must outlast the steps below.
         conn.handles += 1;
         conn.ended = Some(error.clone());
-        conn.guard.iter().for_each(|guard| _ = guard.close());
+        conn.epoch.iter().for_each(|epoch| _ = epoch.close());
         conn.link.take().iter_mut().for_each(|link| link.commit());
         (conn.overflow, conn.backlog, conn.stalled_sends, conn.runs, conn.attachments) = Default::default();
         conn.pipeline.clear();
-        let (key, by_us, origin) = ((conn.peer, conn.channel), conn.closing, conn.origin);
+        let (key, by_us, origin) = ((conn.peer, conn.pair_index), conn.closing, conn.origin);
         self.live.retain(|&live| live != id);
         self.withdraw_wants(id);
         self.end_mappings(id);
@@ -241,16 +253,16 @@ impl State {
             self.withdraw(message, error.clone());
         }
         let conn = &self.conns[id];
-        let twin_writes = self
-            .live
-            .iter()
-            .any(|&twin| self.conns[twin].is_twin(conn) && self.conns[twin].origin == Origin::Incoming);
+        let pair_writes = self.live.iter().any(|&paired| {
+            self.conns[paired].is_paired_with(conn) && self.conns[paired].origin == Origin::Incoming
+        });
         if by_us {
             self.close_stream(key);
-        } else if !twin_writes {
+        } else if !pair_writes {
             self.end_stream(key, error);
         }
-        if origin == Origin::Accepted && self.doors.values().any(|door| door.arrived.contains(&id)) {
+        if origin == Origin::Accepted && self.accept_queues.values().any(|queue| queue.arrived.contains(&id))
+        {
             self.shelve(id);
         }
         self.wake_watchers();
@@ -265,8 +277,9 @@ impl State {
             return Ok(id);
         }
         // A close would wait for the receives that it inherited.
-        let heir = self.incoming_twin(id).filter(|&twin| !conn.closing && !self.conns[twin].closing);
-        heir.ok_or_else(|| conn.ended.clone().unwrap_or(Error::Closed))
+        let successor =
+            self.paired_incoming(id).filter(|&paired| !conn.closing && !self.conns[paired].closing);
+        successor.ok_or_else(|| conn.ended.clone().unwrap_or(Error::Closed))
     }
 
     /// Forgets a connection that has ended, once nothing refers to it.
@@ -276,24 +289,27 @@ impl State {
         if conn.handles + conn.ops > 0 {
             return;
         }
-        let key = (conn.peer, conn.channel);
+        let key = (conn.peer, conn.pair_index);
         self.unshelve(id);
         let conn = &self.conns[id];
-        // Its twin may be opened later, to read what was written.
+        // The paired connection may be opened later, to read what was written.
         let awaited = conn.origin == Origin::Incoming
             && self.has_unread(key)
-            && self.channels.get(&key.0).is_none_or(|&next| next <= key.1);
-        let twin =
-            self.conns.iter().find(|&(other, twin)| other != id && twin.is_twin(conn)).map(|(twin, _)| twin);
+            && self.pair_counts.get(&key.0).is_none_or(|&next| next <= key.1);
+        let paired = self
+            .conns
+            .iter()
+            .find(|&(other, paired)| other != id && paired.is_paired_with(conn))
+            .map(|(paired, _)| paired);
         let Some(Conn { counters, fallback, source, credits, .. }) = self.conns.remove(id) else { return };
-        self.count_departed(source, credits.held(), (awaited && twin.is_none()).then_some(key));
-        if let Some(twin) = twin {
+        self.count_departed(source, credits.held(), (awaited && paired.is_none()).then_some(key));
+        if let Some(paired) = paired {
             // An endpoint reports for its pair.
-            let twin = &mut self.conns[twin];
-            (twin.counters, twin.fallback) =
-                (twin.counters.plus(&counters), twin.fallback.take().or(fallback));
+            let paired = &mut self.conns[paired];
+            (paired.counters, paired.fallback) =
+                (paired.counters.plus(&counters), paired.fallback.take().or(fallback));
         }
-        if !awaited && twin.is_none() {
+        if !awaited && paired.is_none() {
             self.forget_stream(key);
         }
     }
@@ -308,8 +324,8 @@ impl State {
 
     /// The user has dropped everything. What is left waits for GPUs and peers to let go of buffers.
     pub fn shut_down(&mut self) {
-        (self.shut_down, self.dirty, self.doorway) = (true, true, None);
-        self.network.close_gate();
+        (self.shut_down, self.dirty, self.unix_acceptor) = (true, true, None);
+        self.network.stop_listening();
         while let Some(&id) = self.live.last() {
             let writing = self
                 .ops

@@ -69,14 +69,17 @@ impl Conn {
 impl State {
     /// The connections of its pair that have not ended, itself included.
     fn live_pair(&self, id: ConnId) -> Vec<ConnId> {
-        self.live.iter().copied().filter(|&other| self.conns[other].is_twin(&self.conns[id])).collect()
+        self.live.iter().copied().filter(|&other| self.conns[other].is_paired_with(&self.conns[id])).collect()
     }
 
     /// The peer's own connection to us, if it pairs with this one of ours.
-    pub(super) fn incoming_twin(&self, id: ConnId) -> Option<ConnId> {
+    pub(super) fn paired_incoming(&self, id: ConnId) -> Option<ConnId> {
         let conn = &self.conns[id];
-        let is_twin = |other: &Conn| other.origin == Origin::Incoming && other.is_twin(conn);
-        self.live.iter().copied().find(|&other| conn.origin == Origin::Dialled && is_twin(&self.conns[other]))
+        let is_paired_with = |other: &Conn| other.origin == Origin::Incoming && other.is_paired_with(conn);
+        self.live
+            .iter()
+            .copied()
+            .find(|&other| conn.origin == Origin::Dialled && is_paired_with(&self.conns[other]))
     }
 
     fn change_pair(&mut self, id: ConnId, change: impl Fn(&mut Pair)) {
@@ -89,11 +92,11 @@ impl State {
     /// Tells a new connection what has become of the other of its pair.
     pub(super) fn join_pair(&mut self, id: ConnId) {
         let conn = &self.conns[id];
-        let twin = self.conns.iter().find(|&(other, twin)| other != id && twin.is_twin(conn));
-        let pair = twin.map_or_else(Pair::default, |(_, twin)| twin.departure.pair);
+        let paired = self.conns.iter().find(|&(other, paired)| other != id && paired.is_paired_with(conn));
+        let pair = paired.map_or_else(Pair::default, |(_, paired)| paired.departure.pair);
         // One that has gone and whose messages were all taken had nothing to do with this one.
         let is_late =
-            conn.origin == Origin::Dialled && twin.is_none() && self.departed.awaits_twin(conn.source);
+            conn.origin == Origin::Dialled && paired.is_none() && self.departed.awaits_pair(conn.source);
         self.conns[id].departure.pair = pair;
         self.departed.claim(self.conns[id].source);
         if is_late {
@@ -109,7 +112,7 @@ impl State {
             other => other?,
         }
         conn.closing = true;
-        let (key, origin) = ((conn.peer, conn.channel), conn.origin);
+        let (key, origin) = ((conn.peer, conn.pair_index), conn.origin);
         self.send(id, Leaving { leave: Leave::Closed as u8 });
         self.fail_all(|op| op.conn == id && matches!(op.phase, Phase::Posted(_)), &Error::Closed);
         self.close_stream(key);
@@ -143,12 +146,12 @@ impl State {
     pub(super) fn turn_away(&mut self, id: MessageId) {
         let Some(&Message { conn, channel, len, .. }) = self.messages.get(id) else { return };
         let conn = &self.conns[conn];
-        let room = (self.home.config.receive_window / 4).saturating_sub(conn.credits.held());
+        let room = (self.info.config.receive_window / 4).saturating_sub(conn.credits.held());
         if channel == Channel::Tag && !conn.closing && len <= room {
             return self.keep_for_the_worker(id, vec![0; len]);
         }
         if channel == Channel::Stream {
-            self.close_stream((conn.peer, conn.channel));
+            self.close_stream((conn.peer, conn.pair_index));
         }
         self.discard(id, Status::Closed);
     }
@@ -161,7 +164,7 @@ impl State {
         if self.ops[id].phase == Phase::Matched {
             self.fail(id, Error::Closed);
         }
-        self.disown(id, Box::new(bytes));
+        self.detach(id, Box::new(bytes));
     }
 
     /// The user has made an endpoint for the sender of a message.
@@ -189,7 +192,7 @@ impl State {
         for id in self.live.clone() {
             let Some(conn) = self.conns.get(id).filter(|conn| conn.awaits_last_chance()) else { continue };
             // A worker that has connected to itself is still there to receive.
-            let is_held = (conn.peer == self.id && self.incoming_twin(id).is_some())
+            let is_held = (conn.peer == self.id && self.paired_incoming(id).is_some())
                 || (!conn.closing
                     && (self.is_reading(id) || self.ops.values().any(|op| op.conn == id && !op.orphan)));
             let since = &mut self.conns[id].departure.unheld_since;
@@ -241,18 +244,18 @@ impl State {
     fn note_peer_done(&mut self, id: ConnId) {
         let conn = &mut self.conns[id];
         conn.departure.peer_is_done = true;
-        let key = (conn.peer, conn.channel);
+        let key = (conn.peer, conn.pair_index);
         self.pass_on_receives(id, &Error::Closed);
         self.end_stream(key, Error::Closed);
         self.wake_watchers();
     }
 
-    /// No more messages come on this connection. Its receives go on waiting only if some may come on its twin.
+    /// No more messages come on this connection. Its receives go on waiting only if some may come on the paired connection.
     pub(super) fn pass_on_receives(&mut self, id: ConnId, error: &Error) {
         let is_waiting = |op: &Op| op.conn == id && matches!(op.phase, Phase::Posted(_));
-        let Ok(heir) = self.source_of(id) else { return self.fail_all(is_waiting, error) };
+        let Ok(successor) = self.source_of(id) else { return self.fail_all(is_waiting, error) };
         let waiting: Vec<OpId> = self.ops.iter().filter(|(_, op)| is_waiting(op)).map(|(op, _)| op).collect();
-        waiting.into_iter().for_each(|op| self.attach(op, heir));
+        waiting.into_iter().for_each(|op| self.attach(op, successor));
     }
 
     /// Ends a draining connection if nothing is left to do on it.

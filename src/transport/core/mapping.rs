@@ -1,4 +1,4 @@
-//! Showing memory to a connection's peer, and reaching what it shows.
+//! Exporting memory to a connection's peer, and reaching what it exports.
 
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use crate::cuda::{Device, reclaim};
 use crate::cuda_ipc::{Announcement, Exports, Imports, Place, method};
 use crate::memory::{Description, Span};
 use crate::topology::PeerSysDevice;
-use crate::transport::lanes::{Guard, Lent};
-use crate::transport::latch::Ticket;
+use crate::transport::group_latch::LatchHold;
+use crate::transport::lanes::{Lent, RevocationEpoch};
 use crate::transport::protocol::frame::{Export, Head, Release, Released};
 use crate::transport::protocol::{Violation, Why};
 use crate::{Error, Result};
@@ -20,13 +20,13 @@ const LENT: Place = Place { export: 1, offset: 0 };
 
 /// A peer's memory, as a frame named it.
 #[derive(Clone)]
-pub(super) enum Far {
+pub(super) enum PeerMemory {
     None,
     Placed(Place),
     Local(Box<Lent>),
 }
 
-impl Far {
+impl PeerMemory {
     #[inline]
     pub fn placed(export: u64, offset: u64) -> Self {
         if export == 0 { Self::None } else { Self::Placed(Place { export, offset }) }
@@ -41,8 +41,8 @@ pub(super) struct Mappings {
 }
 
 impl Mappings {
-    pub fn new(process: u64, capacity: usize, guard: Option<&Guard>) -> Self {
-        let notice = guard.map(|guard| Arc::new(guard.announce_mapping()) as _);
+    pub fn new(process: u64, capacity: usize, epoch: Option<&RevocationEpoch>) -> Self {
+        let notice = epoch.map(|epoch| Arc::new(epoch.announce_mapping()) as _);
         Self { exports: Exports::default(), imports: Imports::new(process, capacity, notice), failure: None }
     }
 
@@ -59,27 +59,27 @@ impl Mappings {
 impl Conn {
     /// Lets the peer reach `span`, if it can. The next frame must name the place.
     #[inline(always)]
-    pub(super) fn show(&mut self, span: &Span, ticket: Option<&Arc<Ticket>>) -> Option<Place> {
+    pub(super) fn export(&mut self, span: &Span, latch_hold: Option<&Arc<LatchHold>>) -> Option<Place> {
         if self.local {
-            self.link.as_mut()?.lend(Lent { span: span.clone(), ticket: ticket.cloned() });
+            self.link.as_mut()?.lend(Lent { span: span.clone(), latch_hold: latch_hold.cloned() });
             return Some(LENT);
         }
         let place = self.mappings.exports.known(span).or_else(|| {
-            let place = self.export(span)?;
+            let place = self.export_allocation(span)?;
             span.device.into_iter().for_each(|device| self.owe_scratch(device, method::of(span.class)));
             Some(place)
         })?;
         if self.pairings.owes_scratch() {
-            self.show_scratch();
+            self.export_scratch();
         }
-        if let Some(ticket) = ticket {
-            self.mappings.exports.keep_for(place, Arc::downgrade(ticket) as _);
+        if let Some(latch_hold) = latch_hold {
+            self.mappings.exports.keep_for(place, Arc::downgrade(latch_hold) as _);
         }
         Some(place)
     }
 
-    pub(super) fn export(&mut self, span: &Span) -> Option<Place> {
-        if self.guard.is_none() || (!span.is_host() && !self.path.maps) {
+    pub(super) fn export_allocation(&mut self, span: &Span) -> Option<Place> {
+        if self.epoch.is_none() || (!span.is_host() && !self.path.maps) {
             return None;
         }
         let (link, mut frames) = (self.link.as_mut()?, Vec::new());
@@ -100,31 +100,31 @@ impl Conn {
 
     /// What a frame's `export` and `offset` name. Call it once for each frame that has them.
     #[inline(always)]
-    pub(super) fn far(&mut self, export: u64, offset: u64) -> Far {
+    pub(super) fn peer_memory(&mut self, export: u64, offset: u64) -> PeerMemory {
         match &mut self.link {
             Some(link) if self.local && export != 0 => {
-                link.take_lent().map_or(Far::None, |lent| Far::Local(Box::new(lent)))
+                link.take_lent().map_or(PeerMemory::None, |lent| PeerMemory::Local(Box::new(lent)))
             }
-            _ => Far::placed(export, offset),
+            _ => PeerMemory::placed(export, offset),
         }
     }
 
     /// `len` bytes of the peer's memory, as `ours` or the CPU addresses them.
     #[inline(always)]
-    pub(super) fn open(
+    pub(super) fn import(
         &mut self,
-        far: &Far,
+        memory: &PeerMemory,
         theirs: Option<PeerSysDevice>,
         len: usize,
         ours: Option<&'static Device>,
     ) -> Result<Span, Why> {
         if let (Some(ours), Some(theirs)) = (ours, theirs) {
-            self.check_pair(ours, theirs, far)?;
+            self.check_pair(ours, theirs, memory)?;
         }
-        match far {
-            Far::None => Err(Why::NotExportable),
-            Far::Local(lent) => Ok(lent.span.clone()),
-            Far::Placed(place) => {
+        match memory {
+            PeerMemory::None => Err(Why::NotExportable),
+            PeerMemory::Local(lent) => Ok(lent.span.clone()),
+            PeerMemory::Placed(place) => {
                 self.mappings.imports.open(*place, len, ours).map_err(|error| self.map_failed(error))
             }
         }
@@ -139,28 +139,28 @@ impl Conn {
 
     /// Begins an access to the peer's memory, unless it has revoked something that we have yet to read of.
     #[inline]
-    pub(super) fn pin(&mut self) -> Option<u64> {
-        let pin = self.pins.pin(self.guard.as_ref()?);
-        self.stalled |= pin.is_none();
-        pin
+    pub(super) fn begin_access(&mut self) -> Option<u64> {
+        let access = self.accesses.begin_access(self.epoch.as_ref()?);
+        self.stalled |= access.is_none();
+        access
     }
 
     #[inline]
-    pub(super) fn unpin(&mut self, pin: u64) {
-        if let Some(guard) = &self.guard {
-            self.pins.unpin(guard, pin);
+    pub(super) fn end_access(&mut self, access: u64) {
+        if let Some(epoch) = &self.epoch {
+            self.accesses.end_access(epoch, access);
         }
     }
 
     #[inline]
     pub(super) fn knows_all_revocations(&self) -> bool {
-        self.guard.as_ref().is_none_or(|guard| self.pins.is_current(guard))
+        self.epoch.as_ref().is_none_or(|epoch| self.accesses.is_current(epoch))
     }
 
     pub(super) fn on_export(&mut self, head: Export, handle: &[u8]) -> Result<(), Violation> {
         let Export { method, descriptors, id, size, pool } = head;
         let link =
-            self.link.as_mut().filter(|_| self.guard.is_some()).ok_or("an export from another host")?;
+            self.link.as_mut().filter(|_| self.epoch.is_some()).ok_or("an export from another host")?;
         let fds = if descriptors > 0 { link.take_descriptors(id) } else { Vec::new() };
         self.mappings.imports.learn(Announcement { id, size, method, pool, handle: handle.to_vec(), fds })
     }
@@ -183,15 +183,15 @@ impl State {
         }
     }
 
-    /// Closes what an ended connection had mapped, and keeps what it had shown until the peer has closed that.
+    /// Closes what an ended connection had mapped, and keeps what it had exported until the peer has closed that.
     pub(super) fn end_mappings(&mut self, id: ConnId) {
-        let Conn { mappings, guard, .. } = &mut self.conns[id];
+        let Conn { mappings, epoch, .. } = &mut self.conns[id];
         mappings.imports.clear();
         let exports = Arc::new(std::mem::take(&mut mappings.exports));
-        if let Some(guard) = guard.clone().filter(|guard| exports.has_gpu_memory() && guard.is_mapped()) {
+        if let Some(epoch) = epoch.clone().filter(|epoch| exports.has_gpu_memory() && epoch.is_mapped()) {
             self.lingering.retain(|exports| exports.strong_count() > 0);
             self.lingering.push(Arc::downgrade(&exports));
-            reclaim::defer_until(move || !guard.is_mapped(), move || drop(exports));
+            reclaim::defer_until(move || !epoch.is_mapped(), move || drop(exports));
         }
     }
 
@@ -220,7 +220,7 @@ impl State {
 
     /// Readies a connection for a transfer of this GPU's memory that a stream will wait for.
     pub fn make_contact(&mut self, conn: ConnId, device: &'static Device) {
-        self.conns[conn].make_contact(device, self.home.machine.visible().get(device.ordinal));
+        self.conns[conn].make_contact(device, self.info.machine.visible().get(device.ordinal));
     }
 
     /// Has peers close the allocations that were freed: those of our allocator, or any.

@@ -15,6 +15,8 @@ mod ending;
 mod keys;
 mod leaving;
 mod mapping;
+#[cfg(any(test, fuzzing))]
+mod model_test;
 mod network;
 mod on_stream;
 mod op;
@@ -26,8 +28,6 @@ mod receive;
 mod regions;
 mod remote;
 mod returning;
-#[cfg(any(test, fuzzing))]
-mod rig;
 mod settle;
 mod staged;
 mod stalled;
@@ -51,24 +51,24 @@ pub(super) use connection::{Conn, Origin};
 use copies::{Answer, Job};
 pub use counters::Counters;
 use departed::Departed;
-use ending::Door;
+use ending::AcceptQueue;
 pub(super) use keys::{ConnId, MessageId, OpId};
 use keys::{unwire, wire};
+#[cfg(fuzzing)]
+pub use model_test::feed_frames;
 use network::Network;
 pub(super) use op::{Collected, Op, Outcome, Role, Target};
 use progress::Retry;
 pub(super) use progress::{Rest, TICK};
 use regions::RegionEntry;
 pub use regions::Rights;
-#[cfg(fuzzing)]
-pub use rig::feed_frames;
 pub(super) use settle::GRACE;
 use settle::Quarantine;
 use streams::{ByteStream, StreamKey};
 use table::Table;
 
-use super::home::Home;
-use super::lanes::Doorway;
+use super::context_info::ContextInfo;
+use super::lanes::UnixAcceptor;
 use super::protocol::{Matcher, WorkerId};
 use super::signal::Signal;
 use crate::cuda::{Engine, StreamCopy};
@@ -77,14 +77,14 @@ use crate::memory::Staging;
 
 /// What has to be done once the lock is released, because it runs the user's code.
 #[derive(Default)]
-pub(super) struct Errands {
+pub(super) struct AfterUnlock {
     pub wakers: SmallVec<[Waker; 2]>,
     /// Buffers of dropped requests.
     pub trash: Vec<Box<dyn Send>>,
 }
 
 pub(super) struct State {
-    home: Arc<Home>,
+    info: Arc<ContextInfo>,
     id: WorkerId,
     signal: Arc<Signal>,
     staging: Arc<Staging>,
@@ -108,14 +108,14 @@ pub(super) struct State {
     departed: Departed,
     streams: HashMap<StreamKey, ByteStream>,
     regions: HashMap<u64, RegionEntry>,
-    /// What ended connections had shown, while their peers may still have it mapped.
+    /// What ended connections had exported, while their peers may still have it mapped.
     lingering: Vec<Weak<Exports>>,
-    doorway: Option<Doorway>,
+    unix_acceptor: Option<UnixAcceptor>,
     network: Network,
     /// By listener's token.
-    doors: HashMap<u64, Door>,
+    accept_queues: HashMap<u64, AcceptQueue>,
     /// How many endpoints were opened to each address.
-    channels: HashMap<WorkerId, u64>,
+    pair_counts: HashMap<WorkerId, u64>,
 
     engines: Vec<Engine<Job>>,
     /// Set while their ended copies are handled. Answers then wait here.
@@ -132,8 +132,8 @@ pub(super) struct State {
     /// Ops that a stream waits for, with their deadlines.
     ordered: VecDeque<(Instant, OpId)>,
     next_deadline: Option<Instant>,
-    /// Whether a gate may be closed for one of them.
-    gated: bool,
+    /// Whether a stream may wait for one of them.
+    stream_waits: bool,
     /// Set while a stream group is posted, when its stream is known to be alive.
     committing: bool,
 
@@ -141,8 +141,8 @@ pub(super) struct State {
     watchers: Vec<Waker>,
     /// Ops that have a waker.
     awaited: usize,
-    errands: Errands,
-    /// Whether the monitor counts on being woken by the next frame.
+    after_unlock: AfterUnlock,
+    /// Whether the progress thread counts on being woken by the next frame.
     pub armed: bool,
     /// Whether releasing the lock has more to do than that.
     pub dirty: bool,
@@ -153,9 +153,9 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(home: Arc<Home>, id: WorkerId, signal: Arc<Signal>) -> Self {
+    pub fn new(info: Arc<ContextInfo>, id: WorkerId, signal: Arc<Signal>) -> Self {
         Self {
-            home,
+            info,
             id,
             signal,
             staging: Staging::shared(),
@@ -173,10 +173,10 @@ impl State {
             streams: HashMap::new(),
             regions: HashMap::new(),
             lingering: Vec::new(),
-            doorway: None,
+            unix_acceptor: None,
             network: Network::default(),
-            doors: HashMap::new(),
-            channels: HashMap::new(),
+            accept_queues: HashMap::new(),
+            pair_counts: HashMap::new(),
             engines: Vec::new(),
             reaping: false,
             answers: Vec::new(),
@@ -187,11 +187,11 @@ impl State {
             overdue: VecDeque::new(),
             ordered: VecDeque::new(),
             next_deadline: None,
-            gated: false,
+            stream_waits: false,
             committing: false,
             watchers: Vec::new(),
             awaited: 0,
-            errands: Errands::default(),
+            after_unlock: AfterUnlock::default(),
             armed: false,
             dirty: false,
             posts: 0,

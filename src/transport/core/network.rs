@@ -12,14 +12,14 @@ use super::{ConnId, OpId, State, unwire, wire};
 use crate::memory::{Slot, Span};
 use crate::topology::Protocol;
 use crate::transport::address::Address;
-use crate::transport::gate::Gate;
-use crate::transport::lanes::ucx::{Call, Hub, Lifeline};
-use crate::transport::lanes::{Broken, Doorway, Lane};
+use crate::transport::lanes::ucx::{Call, ControlSocket, UcxHandle};
+use crate::transport::lanes::{Broken, Lane, UnixAcceptor};
 use crate::transport::path::Carrier;
 use crate::transport::protocol::frame::{Bulk, Head};
 use crate::transport::protocol::{Violation, Why};
 use crate::transport::refusals;
 use crate::transport::shared::Shared;
+use crate::transport::tcp_acceptor::TcpAcceptor;
 use crate::{Error, Result};
 
 /// How long UCX may keep memory that has to come back, before the connection is ended to get it.
@@ -46,11 +46,11 @@ enum Direction {
 
 #[derive(Default)]
 pub(super) struct Network {
-    hub: Option<Arc<Hub>>,
+    ucx: Option<Arc<UcxHandle>>,
     /// Whether UCX is polled in every round. If not, its events raise the signal.
     active: bool,
     /// Where peers with the key call, and the address that names it.
-    gate: Option<(Gate, Address)>,
+    tcp_acceptor: Option<(TcpAcceptor, Address)>,
     transfers: SlotMap<TransferId, Transfer>,
 }
 
@@ -62,67 +62,67 @@ impl Network {
 
     /// False if it has to be polled.
     pub fn arm(&mut self) -> bool {
-        let armed = self.hub.as_ref().is_none_or(|hub| hub.arm());
+        let armed = self.ucx.as_ref().is_none_or(|ucx| ucx.arm());
         self.active |= !armed;
         armed
     }
 
     pub fn wants_tick(&self) -> bool {
-        self.hub.as_ref().is_some_and(|hub| hub.is_closing_lines())
+        self.ucx.as_ref().is_some_and(|ucx| ucx.is_closing_connections())
     }
 
-    pub fn close_gate(&mut self) {
-        self.gate = None;
+    pub fn stop_listening(&mut self) {
+        self.tcp_acceptor = None;
     }
 }
 
 impl State {
     /// Lets processes of this user and host connect, on any lane.
-    pub fn open_doorways(&mut self) -> Result<()> {
-        self.open_doorway()?;
-        if self.doorway.is_none() && self.home.config.lanes.has(Lane::Ucx) {
-            self.doorway = Some(Doorway::open(self.id, None, &self.signal)?);
+    pub fn listen_on_unix(&mut self) -> Result<()> {
+        self.listen_for_shm()?;
+        if self.unix_acceptor.is_none() && self.info.config.lanes.has(Lane::Ucx) {
+            self.unix_acceptor = Some(UnixAcceptor::open(self.id, None, &self.signal)?);
         }
         Ok(())
     }
 
     /// Lets holders of the key connect from anywhere, if there is one. Returns the address that says how.
-    pub fn open_gate(&mut self, worker: &Arc<Shared>) -> Result<Address> {
-        let config = &self.home.config;
-        if self.network.gate.is_none() && config.key.is_some() && config.lanes.has(Lane::Ucx) {
-            self.network.gate = Some(Gate::on_every_interface(worker)?);
+    pub fn listen_on_tcp(&mut self, worker: &Arc<Shared>) -> Result<Address> {
+        let config = &self.info.config;
+        if self.network.tcp_acceptor.is_none() && config.key.is_some() && config.lanes.has(Lane::Ucx) {
+            self.network.tcp_acceptor = Some(TcpAcceptor::on_every_interface(worker)?);
         }
         Ok(self.published().unwrap_or(&worker.address).clone())
     }
 
     pub fn published(&self) -> Option<&Address> {
-        self.network.gate.as_ref().map(|(_, address)| address)
+        self.network.tcp_acceptor.as_ref().map(|(_, address)| address)
     }
 
     /// Starts UCX on first use.
-    pub fn hub(&mut self) -> Result<Arc<Hub>> {
-        let hub = self.network.hub.take().map_or_else(|| Hub::open(&self.home, &self.signal), Ok)?;
+    pub fn ucx(&mut self) -> Result<Arc<UcxHandle>> {
+        let ucx = self.network.ucx.take().map_or_else(|| UcxHandle::open(&self.info, &self.signal), Ok)?;
         self.network.active = true;
-        Ok(self.network.hub.insert(hub).clone())
+        Ok(self.network.ucx.insert(ucx).clone())
     }
 
-    /// Takes the connection of a caller that has been admitted. The signal already watches its lifeline.
-    pub fn answer(&mut self, lifeline: Lifeline, call: Call) {
-        let hub = match self.home.config.lanes.has(Lane::Ucx) {
+    /// Takes the connection of a caller that has been admitted. The signal already watches its control socket.
+    pub fn answer(&mut self, control: ControlSocket, call: Call) {
+        let ucx = match self.info.config.lanes.has(Lane::Ucx) {
             _ if self.shut_down => Err(Error::Closed),
-            true => self.hub(),
+            true => self.ucx(),
             false => Err(Error::invalid("its GPULANE_LANES leaves out ucx")),
         };
         let caller = call.hello.address.clone();
-        match hub.inspect_err(|error| lifeline.refuse(error)).and_then(|hub| hub.answer(lifeline, call)) {
+        match ucx.inspect_err(|error| control.refuse(error)).and_then(|ucx| ucx.answer(control, call)) {
             Ok((hello, link)) => drop(self.admit(hello, link, Carrier::Network)),
             Err(error) => refusals::log(caller, error),
         }
     }
 
     pub(super) fn progress_network(&mut self) -> bool {
-        let (Some(hub), mut landed) = (&self.network.hub, Vec::new()) else { return false };
-        let (busy, active) = hub.progress(&mut landed);
+        let (Some(ucx), mut landed) = (&self.network.ucx, Vec::new()) else { return false };
+        let (busy, active) = ucx.progress(&mut landed);
         self.network.active = active || busy;
         let any = !landed.is_empty();
         landed.into_iter().for_each(|(transfer, failure)| self.on_landed(unwire(transfer), failure));
@@ -130,11 +130,11 @@ impl State {
     }
 
     pub(super) fn attend_network(&mut self, ready: &[RawFd]) {
-        for (lifeline, call) in self.doorway.as_mut().map(Doorway::take_calls).unwrap_or_default() {
-            self.answer(lifeline, call);
+        for (control, call) in self.unix_acceptor.as_mut().map(UnixAcceptor::take_calls).unwrap_or_default() {
+            self.answer(control, call);
         }
-        let Some(hub) = &self.network.hub else { return };
-        self.network.active |= hub.attend(ready);
+        let Some(ucx) = &self.network.ucx else { return };
+        self.network.active |= ucx.attend(ready);
         let now = Instant::now();
         for (id, transfer) in &mut self.network.transfers {
             // An owned buffer can stay in quarantine. A borrowed one keeps its scope from ending.
@@ -143,7 +143,7 @@ impl State {
             if (is_needed || self.conns.get(transfer.conn).is_none_or(|conn| conn.ended.is_some()))
                 && now - *transfer.unwanted_since.get_or_insert(now) > STUCK_AFTER
             {
-                hub.abandon(wire(id), "it stalled in the middle of a transfer that was given up");
+                ucx.abandon(wire(id), "it stalled in the middle of a transfer that was given up");
             }
         }
     }
@@ -183,7 +183,7 @@ impl State {
         {
             Some(direct) => (direct, None),
             None => {
-                let slot = self.staging.take_host(len, self.home.config.host_staging);
+                let slot = self.staging.take_host(len, self.info.config.host_staging);
                 (slot.span.clone(), Some(slot))
             }
         };

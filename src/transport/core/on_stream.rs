@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::arrival::{Body, Offered};
 use super::copies::{Job, Step};
-use super::mapping::Far;
+use super::mapping::PeerMemory;
 use super::op::Phase;
 use super::{OpId, State};
 use crate::Error;
@@ -17,21 +17,25 @@ impl State {
     /// Queues the copy for a receive that is being committed and has its message, or says that it cannot.
     pub(super) fn copy_on_stream(&mut self, id: OpId) -> bool {
         let op = &mut self.ops[id];
-        let (message, Some(ticket)) = (&self.messages[op.message], op.ticket().cloned()) else {
+        let (message, Some(latch_hold)) = (&self.messages[op.message], op.latch_hold().cloned()) else {
             return false;
         };
         let Body::Offered(Offered {
-            far: far @ Far::Local(lent), device: Some(theirs), follows: false, ..
+            memory: memory @ PeerMemory::Local(lent),
+            device: Some(theirs),
+            follows: false,
+            ..
         }) = &message.body
         else {
             return false;
         };
-        let (stream, conn, source) = (ticket.latch.stream, &mut self.conns[op.conn], &lent.span);
-        let same_group = lent.ticket.as_ref().filter(|sender| Arc::ptr_eq(&sender.latch, &ticket.latch));
+        let (stream, conn, source) = (latch_hold.latch.stream, &mut self.conns[op.conn], &lent.span);
+        let same_group =
+            lent.latch_hold.as_ref().filter(|sender| Arc::ptr_eq(&sender.latch, &latch_hold.latch));
         let earlier = source.event.as_ref().filter(|_| same_group.is_none());
         // Another group's stream wait on this stream is ahead of the copy, and waits for it.
-        let blocked =
-            same_group.is_none() && lent.ticket.as_ref().is_some_and(|sender| sender.latch.stream == stream);
+        let blocked = same_group.is_none()
+            && lent.latch_hold.as_ref().is_some_and(|sender| sender.latch.stream == stream);
         let simple = op.span.layout.is_none()
             && source.layout.is_none()
             && op.span.device == Some(stream.device)
@@ -40,7 +44,7 @@ impl State {
             || !simple
             || earlier.is_some_and(|event| event.is_deferred())
             || !conn.reach(stream.device, *theirs).is_ok_and(|reach| !reach.prefers_host(op.segment, true))
-            || conn.open(far, Some(*theirs), message.len, op.span.device).is_err()
+            || conn.import(memory, Some(*theirs), message.len, op.span.device).is_err()
         {
             return false;
         }
@@ -51,15 +55,15 @@ impl State {
         }
         // The group's own buffers are still borrowed, so the driver knows them.
         let needs_kernel = same_group.is_none() && source.is_async_freeable();
-        let suits_kernel = !self.home.config.copy_engines_only && CompletionFlag::suits(op.segment);
+        let suits_kernel = !self.info.config.copy_engines_only && CompletionFlag::suits(op.segment);
         let by_kernel = via == Via::Device && (needs_kernel || suits_kernel);
         let completion = by_kernel.then(|| CompletionFlag::take(stream.device)).flatten();
         if needs_kernel && completion.is_none() {
             return false;
         }
-        let Some(pin) = conn.pin() else { return false };
+        let Some(access) = conn.begin_access() else { return false };
         // The sender's stream then goes on without the host.
-        let release = lent.ticket.as_ref().and_then(|sender| sender.release_write());
+        let release = lent.latch_hold.as_ref().and_then(|sender| sender.release_write());
         let queue = || -> Result<_, CudaError> {
             if let Some(earlier) = earlier {
                 // The group's other transfers must not come to wait for the sender's stream.
@@ -71,12 +75,12 @@ impl State {
             unsafe { StreamCopy::queue(stream, piece, via, completion, release) }
         };
         let (queued, job) =
-            (queue(), Job { pin: Some(pin), ..Job::new(id, op.conn, Step::Landed { chunk: 0 }) });
+            (queue(), Job { access: Some(access), ..Job::new(id, op.conn, Step::Landed { chunk: 0 }) });
         (op.phase, op.left, op.outcome.protocol) = (Phase::Receiving, 0, Protocol::ZeroCopy);
         op.copies += 1;
         match queued {
             Ok(copy) => {
-                same_group.into_iter().chain([&ticket]).for_each(|ticket| ticket.release());
+                same_group.into_iter().chain([&latch_hold]).for_each(|latch_hold| latch_hold.release());
                 self.on_stream.push_back((copy, job));
             }
             Err(error) => self.job_done(job, Err(error.into())),

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Lender, Span};
 use crate::topology::Protocol;
-use crate::transport::latch::Ticket;
+use crate::transport::group_latch::LatchHold;
 use crate::transport::protocol::frame::Channel;
 use crate::transport::protocol::{PostedAt, Source, WorkerId};
 
@@ -40,7 +40,7 @@ pub(crate) enum Role {
     Recv,
     Read {
         peer: WorkerId,
-        channel: u64,
+        pair_index: u64,
         exact: bool,
     },
     /// Waits for an active message, and leaves its payload.
@@ -113,7 +113,7 @@ pub(crate) struct Rare {
     /// The tag and bytes to send once a put is complete.
     pub notification: Option<(u64, Vec<u8>)>,
     pub atomic: Option<AtomicEntry>,
-    pub ticket: Option<Arc<Ticket>>,
+    pub latch_hold: Option<Arc<LatchHold>>,
     pub(super) lender: Option<Arc<Lender>>,
     /// The buffer, once no request owns it.
     pub(super) keep: Option<Box<dyn Send>>,
@@ -266,8 +266,8 @@ impl Op {
     }
 
     #[inline]
-    pub(crate) fn ticket(&self) -> Option<&Arc<Ticket>> {
-        self.rare.as_ref()?.ticket.as_ref()
+    pub(crate) fn latch_hold(&self) -> Option<&Arc<LatchHold>> {
+        self.rare.as_ref()?.latch_hold.as_ref()
     }
 
     pub(crate) fn lender(&self) -> Option<&Arc<Lender>> {

@@ -41,7 +41,7 @@ fn gather(span: &Span) -> Vec<u8> {
 impl State {
     #[inline]
     pub(super) fn fits_frame(&self, op @ Op { span, .. }: &Op) -> bool {
-        let is_small = span.is_host() && span.event.is_none() && span.len <= self.home.config.eager_limit;
+        let is_small = span.is_host() && span.event.is_none() && span.len <= self.info.config.eager_limit;
         (span.len == 0 || is_small || op.is_notification()) && !op.follows_others()
     }
 
@@ -76,7 +76,7 @@ impl State {
         if self.posts.is_multiple_of(POSTS_PER_PROGRESS) {
             self.progress();
         }
-        let Some(data) = data.filter(|data| data.len() <= self.home.config.eager_limit) else { return false };
+        let Some(data) = data.filter(|data| data.len() <= self.info.config.eager_limit) else { return false };
         let conn = &self.conns[id];
         conn.backlog.is_empty()
             && !conn.closing
@@ -258,11 +258,11 @@ impl State {
             if op.span.layout.is_some() {
                 head.flags |= flag::SCATTERED;
             }
-            if !op.span.is_host() && !state.local && state.lead.on_send() {
+            if !op.span.is_host() && !state.local && state.copy_leader.on_send() {
                 head.flags |= flag::LEADS;
             }
             if state.local || (op.span.layout.is_none() && !op.span.is_host()) {
-                let place = state.show(&op.span, op.ticket()).unwrap_or_default();
+                let place = state.export(&op.span, op.latch_hold()).unwrap_or_default();
                 (head.export, head.offset) = (place.export, place.offset);
             }
         }

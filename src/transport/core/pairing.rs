@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::Conn;
-use super::mapping::Far;
+use super::mapping::PeerMemory;
 use super::outgoing::device_of;
 use crate::backoff::Backoff;
 use crate::cuda::Device;
@@ -27,7 +27,7 @@ struct Pairing {
     ours: usize,
     theirs: PeerSysDevice,
     reach: Result<Reach, Why>,
-    /// For each method of showing GPU memory.
+    /// For each method of exporting GPU memory.
     proofs: [Proof; 3],
 }
 
@@ -85,7 +85,7 @@ impl Conn {
     }
 
     #[cold]
-    pub(super) fn show_scratch(&mut self) {
+    pub(super) fn export_scratch(&mut self) {
         let mut all = std::mem::take(&mut self.pairings.ours);
         for owed in all.iter_mut().filter(|scratch| scratch.export == 0) {
             if !owed.next_try.is_due() {
@@ -93,7 +93,7 @@ impl Conn {
             }
             owed.next_try.failed();
             if let Ok(scratch) = check::scratch(owed.device, owed.method)
-                && let Some(Place { export, offset }) = self.export(&scratch)
+                && let Some(Place { export, offset }) = self.export_allocation(&scratch)
             {
                 self.send(&[Probe { device: device_of(&scratch), export, offset }.wire().as_bytes()]);
                 owed.export = export;
@@ -142,22 +142,22 @@ impl Conn {
         &mut self,
         ours: &'static Device,
         theirs: PeerSysDevice,
-        far: &Far,
+        memory: &PeerMemory,
     ) -> Result<(), Why> {
         let index = self.pairing(ours, theirs).ok_or(Why::UnknownGpu)?;
         match self.pairings.known[index].reach {
             Ok(Reach::Same) => Ok(()),
-            Ok(Reach::Peer(_)) => self.prove(index, ours, far),
+            Ok(Reach::Peer(_)) => self.prove(index, ours, memory),
             Err(why) => Err(why),
         }
     }
 
     #[inline(never)]
-    fn prove(&mut self, index: usize, ours: &'static Device, far: &Far) -> Result<(), Why> {
-        let method = match far {
-            Far::None => None,
-            Far::Local(lent) => Some(method::of(lent.span.class)),
-            Far::Placed(place) => self.mappings.imports.method(*place),
+    fn prove(&mut self, index: usize, ours: &'static Device, memory: &PeerMemory) -> Result<(), Why> {
+        let method = match memory {
+            PeerMemory::None => None,
+            PeerMemory::Local(lent) => Some(method::of(lent.span.class)),
+            PeerMemory::Placed(place) => self.mappings.imports.method(*place),
         };
         let Pairing { theirs, proofs, .. } = &mut self.pairings.known[index];
         // Memory that is not on the peer's GPU has nothing to prove, or will fail to open.
@@ -202,11 +202,11 @@ impl Conn {
             return test_local_copy(ours, gpu, method, self.pairings.enable_peer_access);
         }
         let (probes, imports) = (&self.pairings.theirs, &mut self.mappings.imports);
-        let far = || {
+        let memory = || {
             let &(_, place) = probes.iter().find(|(key, _)| *key == (theirs, method)).ok_or_else(unknown)?;
             imports.open(place, SCRATCH_BYTES, Some(ours))
         };
-        check::copies_arrive(ours, gpu.uuid(), method, false, far).map(Some)
+        check::copies_arrive(ours, gpu.uuid(), method, false, memory).map(Some)
     }
 
     /// Enables peer access and makes the test copies between `ours` and the GPU of a worker of this process, both ways.
@@ -240,12 +240,12 @@ fn test_local_copy(
 ) -> Result<Option<bool>> {
     let other =
         Device::get(gpu.cuda_ordinal().ok_or_else(|| Error::invalid("CUDA does not show the other GPU"))?)?;
-    let far = check::scratch(other, method)?;
+    let memory = check::scratch(other, method)?;
     if method == method::LEGACY {
         ours.enable_peer(other, may_enable)?;
-        if far.class == crate::cuda::pointer::Class::Legacy && !far.is_mapped_on(ours) {
+        if memory.class == crate::cuda::pointer::Class::Legacy && !memory.is_mapped_on(ours) {
             return Ok(None);
         }
     }
-    check::copies_arrive(ours, gpu.uuid(), method, true, || Ok(far)).map(Some)
+    check::copies_arrive(ours, gpu.uuid(), method, true, || Ok(memory)).map(Some)
 }

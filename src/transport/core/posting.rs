@@ -42,7 +42,7 @@ impl State {
         op.phase = Phase::Posted(matcher.post(filter, from, id));
         match endpoint.zip(conn) {
             Some((endpoint, conn)) if conn.is_open() => (op.conn, conn.ops) = (endpoint, conn.ops + 1),
-            Some((endpoint, _)) => self.follow_heir(id, endpoint),
+            Some((endpoint, _)) => self.follow_successor(id, endpoint),
             None => {}
         }
         if !self.full.is_empty() && self.is_running(id) {
@@ -58,7 +58,7 @@ impl State {
     }
 
     #[cold]
-    fn follow_heir(&mut self, reader: OpId, endpoint: ConnId) {
+    fn follow_successor(&mut self, reader: OpId, endpoint: ConnId) {
         match self.source_of(endpoint) {
             Ok(conn) => self.attach(reader, conn),
             Err(error) => self.fail(reader, error),

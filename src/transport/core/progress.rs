@@ -107,7 +107,7 @@ impl State {
     /// A peer's watchdog revokes everything without sending a frame.
     fn check_revoked(&mut self, id: ConnId) {
         let Some(conn) = self.conns.get(id).filter(|conn| conn.ended.is_none()) else { return };
-        if conn.guard.as_ref().is_some_and(|guard| guard.is_closed()) {
+        if conn.epoch.as_ref().is_some_and(|epoch| epoch.is_closed()) {
             self.lose(id, Broken::Lost("it has revoked all its memory".into()));
         }
     }
@@ -219,7 +219,7 @@ impl State {
     #[cold]
     fn attend(&mut self) {
         let ready = self.signal.lower();
-        if self.doorway.as_ref().is_some_and(|doorway| doorway.is_due(&ready)) {
+        if self.unix_acceptor.as_ref().is_some_and(|unix_acceptor| unix_acceptor.is_due(&ready)) {
             self.admit_callers();
         }
         self.attend_network(&ready);
@@ -241,7 +241,8 @@ impl State {
     pub fn rest(&mut self) -> Rest {
         self.engines.iter_mut().for_each(Engine::check_health);
         let mut quiet = !self.has_polling_work() && self.engines.iter().all(Engine::is_idle);
-        let mut wants_tick = self.doorway.as_ref().is_some_and(|doorway| doorway.wants_tick());
+        let mut wants_tick =
+            self.unix_acceptor.as_ref().is_some_and(|unix_acceptor| unix_acceptor.wants_tick());
         quiet &= self.network.arm();
         wants_tick |= self.network.wants_tick();
         for &id in &self.live {

@@ -4,7 +4,7 @@ use slotmap::Key;
 
 use super::arrival::{Body, Offered};
 use super::copies::{Job, Plan, Step};
-use super::mapping::Far;
+use super::mapping::PeerMemory;
 use super::op::Phase;
 use super::outgoing::device_of;
 use super::{ConnId, MessageId, OpId, Retry, Role, State, wire};
@@ -35,7 +35,7 @@ impl State {
     #[inline]
     pub(super) fn receive(&mut self, id: OpId) {
         let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Matched) else { return };
-        if self.committing && op.ticket().is_some() && self.copy_on_stream(id) {
+        if self.committing && op.latch_hold().is_some() && self.copy_on_stream(id) {
             return;
         }
         let op = &mut self.ops[id];
@@ -69,7 +69,7 @@ impl State {
             if op.span.is_host() {
                 Plan::new(&op.span, at, data, 0, data.len, None)
             } else {
-                let slot = self.staging.take_host(data.len, self.home.config.host_staging);
+                let slot = self.staging.take_host(data.len, self.info.config.host_staging);
                 slot.span.copy_from(0, data, 0, data.len);
                 let plan = Plan::new(&op.span, at, &slot.span, 0, data.len, None);
                 job.step = Step::Uploaded(Box::new(slot));
@@ -86,7 +86,7 @@ impl State {
         let conn = &mut self.conns[op.conn];
         let (Some(ours), Some(theirs)) = (op.span.device, offered.device) else {
             // One end is host memory. Within a process, the CPU or a GPU reaches it unless it is pageable.
-            let direct = matches!(&offered.far, Far::Local(lent) if match (lent.span.device, op.span.device) {
+            let direct = matches!(&offered.memory, PeerMemory::Local(lent) if match (lent.span.device, op.span.device) {
                 (Some(gpu), None) => op.span.is_pinned_for(gpu),
                 (None, Some(gpu)) => lent.span.is_pinned_for(gpu),
                 // Only a region's owner can keep its puts and atomics from racing with the CPU's copy.
@@ -100,12 +100,12 @@ impl State {
         let mut case = Case {
             len: op.segment,
             reach: Err(Why::Natural),
-            can_pull: !matches!(offered.far, Far::None),
+            can_pull: !matches!(offered.memory, PeerMemory::None),
             // Only memory that we can keep from the user for as long as it takes is exposed to a peer's writes.
             can_push: op.owned
                 && op.span.layout.is_none()
-                && conn.guard.as_ref().is_some_and(|guard| guard.sees_exit()),
-            leads: conn.lead.is_ours(),
+                && conn.epoch.as_ref().is_some_and(|epoch| epoch.sees_exit()),
+            leads: conn.copy_leader.is_ours(),
             obstacle: if offered.scattered { Why::Scattered } else { Why::NotExportable },
         };
         let conn = op.conn;
@@ -122,7 +122,7 @@ impl State {
                 },
                 Route::Push => {
                     let op = &self.ops[id];
-                    match self.conns[conn].show(&op.span, None) {
+                    match self.conns[conn].export(&op.span, None) {
                         Some(Place { export, offset }) => {
                             let place = Place { export, offset: offset + op.outcome.len as u64 };
                             return self.fetch(id, Mode::Push, Why::Natural, place);
@@ -145,15 +145,15 @@ impl State {
         let op = &mut self.ops[id];
         let (message, conn) = (&self.messages[op.message], &mut self.conns[op.conn]);
         let Body::Offered(offered) = &message.body else { return Err(Why::Natural) };
-        let source = conn.open(&offered.far, offered.device, message.len, op.span.device)?;
+        let source = conn.import(&offered.memory, offered.device, message.len, op.span.device)?;
         let mut job = Job::new(id, op.conn, Step::Landed { chunk: 0 });
         if conn.local {
             if !op.span.copies_with(&source) {
                 self.fetch(id, Mode::Bounce, Why::Natural, Place::default());
                 return Ok(());
             }
-            job.pin = conn.pin();
-            if job.pin.is_none() {
+            job.access = conn.begin_access();
+            if job.access.is_none() {
                 self.retries.push_back(Retry::Receive(id));
                 return Ok(());
             }
@@ -233,7 +233,7 @@ impl State {
             self.forget(message_id);
         }
         match role {
-            Role::Read { peer, channel, .. } => self.retries.push_back(Retry::Stream((peer, channel))),
+            Role::Read { peer, pair_index, .. } => self.retries.push_back(Retry::Stream((peer, pair_index))),
             _ if has_stand_in => self.fill_stand_in(id),
             _ => self.succeed(id),
         }

@@ -93,11 +93,11 @@ impl State {
         let mut mapped = Vec::new();
         for entry in self.regions.values_mut() {
             let gone = entry.attached.extract_if(.., |&mut (peer, _)| peer == conn);
-            mapped.extend(gone.filter(|&(_, shown)| shown).map(|_| entry.op));
+            mapped.extend(gone.filter(|&(_, exported)| exported).map(|_| entry.op));
         }
         mapped.sort_unstable();
-        if let Some(guard) = self.conns[conn].guard.clone() {
-            mapped.into_iter().for_each(|op| self.hold_until_safe(op, guard.clone(), guard.close()));
+        if let Some(epoch) = self.conns[conn].epoch.clone() {
+            mapped.into_iter().for_each(|op| self.hold_until_safe(op, epoch.clone(), epoch.close()));
         }
     }
 
@@ -106,11 +106,11 @@ impl State {
         if let Some(entry) = self.regions.get_mut(&region) {
             let op = &self.ops[entry.op];
             // As with a receive buffer, only what we can keep for as long as it takes is mapped.
-            let safe = op.owned && (conn.local || conn.guard.as_ref().is_some_and(|guard| guard.sees_exit()));
-            let place = (safe && !op.span.is_host()).then(|| conn.show(&op.span, None)).flatten();
+            let safe = op.owned && (conn.local || conn.epoch.as_ref().is_some_and(|epoch| epoch.sees_exit()));
+            let place = (safe && !op.span.is_host()).then(|| conn.export(&op.span, None)).flatten();
             // A peer asks again after it has failed to map the region.
             match entry.attached.iter_mut().find(|(peer, _)| *peer == id) {
-                Some((_, shown)) => *shown |= place.is_some(),
+                Some((_, exported)) => *exported |= place.is_some(),
                 None => entry.attached.push((id, place.is_some())),
             }
             let (place, len) = (place.unwrap_or_default(), op.span.len as u64);

@@ -6,7 +6,7 @@
 use zerocopy::IntoBytes;
 
 use super::copies::{Job, Plan, Step};
-use super::mapping::Far;
+use super::mapping::PeerMemory;
 use super::op::Phase;
 use super::{ConnId, OpId, Rights, Role, State, Target, wire};
 use crate::backoff::Backoff;
@@ -34,7 +34,7 @@ enum Answer {
     Awaited,
     Unmappable,
     Mapped {
-        far: Far,
+        memory: PeerMemory,
         device: PeerSysDevice,
         len: usize,
         rights: Rights,
@@ -83,7 +83,7 @@ impl State {
     fn copier(&self, span: &Span) -> Option<&'static Device> {
         span.device.or_else(|| {
             let pinned = span.class == crate::cuda::pointer::Class::Pinned;
-            Device::get(self.home.gpu.filter(|_| pinned)?.cuda_ordinal()?).ok()
+            Device::get(self.info.gpu.filter(|_| pinned)?.cuda_ordinal()?).ok()
         })
     }
 
@@ -97,8 +97,8 @@ impl State {
         let (ours, is_put, conn) =
             (self.copier(&op.span)?, matches!(op.role, Role::Put(_)), &mut self.conns[id]);
         let attachment = conn.attachments.entry(target.region).or_default();
-        let (far, theirs, len, rights) = match &attachment.answer {
-            Answer::Mapped { far, device, len, rights } => (far.clone(), *device, *len, *rights),
+        let (memory, theirs, len, rights) = match &attachment.answer {
+            Answer::Mapped { memory, device, len, rights } => (memory.clone(), *device, *len, *rights),
             Answer::Unmappable => return attachment.failed(),
             Answer::Awaited => return Some(false),
             Answer::NotAsked => {
@@ -112,7 +112,7 @@ impl State {
             return Some(false);
         }
         conn.reach(ours, theirs).ok().filter(|reach| !reach.prefers_host(op.span.len, true))?;
-        let whole = match conn.open(&far, Some(theirs), len, Some(ours)) {
+        let whole = match conn.import(&memory, Some(theirs), len, Some(ours)) {
             Err(Why::MapFailed) => return conn.attachments.get_mut(&target.region)?.failed(),
             whole => whole.ok().filter(|whole| op.span.copies_with(whole))?,
         };
@@ -127,14 +127,14 @@ impl State {
                 return Some(true);
             }
         };
-        let Some(pin) = conn.pin() else { return Some(false) };
+        let Some(access) = conn.begin_access() else { return Some(false) };
         let (dst, src) = if is_put { (&remote, &op.span) } else { (&op.span, &remote) };
         // SAFETY: the request keeps its memory valid. The job keeps the mapping, and the pin the region.
         let plan = unsafe { Plan::new(dst, 0, src, 0, op.span.len, Some(ours)) };
         self.ops[op_id].phase = Phase::Waiting;
         self.run(
             plan,
-            Job { pin: Some(pin), mapping: remote.allocation, ..Job::new(op_id, id, Step::Direct) },
+            Job { access: Some(access), mapping: remote.allocation, ..Job::new(op_id, id, Step::Direct) },
         );
         Some(true)
     }
@@ -168,10 +168,10 @@ impl State {
 
     pub(super) fn on_attached(&mut self, conn: ConnId, head: Attached) {
         let (conn, region) = (&mut self.conns[conn], head.region);
-        let answer = match (conn.far(head.export, head.offset), frame::peer_device(head.device)) {
-            (Far::None, _) | (_, None) => Answer::Unmappable,
-            (far, Some(device)) => {
-                Answer::Mapped { far, device, len: head.len as usize, rights: Rights(head.rights) }
+        let answer = match (conn.peer_memory(head.export, head.offset), frame::peer_device(head.device)) {
+            (PeerMemory::None, _) | (_, None) => Answer::Unmappable,
+            (memory, Some(device)) => {
+                Answer::Mapped { memory, device, len: head.len as usize, rights: Rights(head.rights) }
             }
         };
         // The region may have been revoked since we asked.

@@ -53,7 +53,7 @@ impl Op {
 
 impl State {
     /// As [`collect`](Self::collect), for a result that may go unseen. An op that has taken something stays, so that
-    /// [`disown`](Self::disown) can give that back.
+    /// [`detach`](Self::detach) can give that back.
     pub fn collect_unless_taken(&mut self, id: OpId) -> Option<Collected> {
         if self.ops[id].has_taken() { None } else { self.collect(id) }
     }
@@ -127,7 +127,7 @@ impl State {
             _ if op.message.is_null() || self.is_receiving(op) => return self.leave_stand_in(id),
             _ => return self.fail(id, Error::Cancelled),
         }
-        self.bury(id);
+        self.free(id);
     }
 
     /// Ends an op that its user has given up so that its data stays for the next, and says whether that was possible.
@@ -173,7 +173,7 @@ impl State {
     ) -> MessageId {
         let outcome = self.ops[id].outcome;
         // Not all of a long one counts, or the sender could send nothing else until it has been received.
-        let cost = message_cost(len.min(self.home.config.receive_window / 4));
+        let cost = message_cost(len.min(self.info.config.receive_window / 4));
         let message =
             Message::new(outcome.conn, (outcome.peer, source), channel, outcome.tag, len, Body::Coming);
         match self.conns.get_mut(outcome.conn) {
@@ -221,12 +221,12 @@ impl State {
     fn retire_keeper(&mut self, id: OpId) {
         self.ops[id].phase = Phase::Ended;
         self.attach(id, ConnId::null());
-        self.settle(id);
+        self.try_complete(id);
     }
 
     /// Ends a read that is not receiving, and puts the bytes that it has back into its stream.
     pub(super) fn stop_read(&mut self, id: OpId, error: Error) {
-        let Role::Read { peer, channel, .. } = self.ops[id].role else { return };
+        let Role::Read { peer, pair_index, .. } = self.ops[id].role else { return };
         self.unbind(id);
         let op = &mut self.ops[id];
         let (mut end, mut parts) =
@@ -235,14 +235,14 @@ impl State {
         for (start, position) in parts.into_iter().rev() {
             if start < end {
                 let order = position.wrapping_sub(start as u64);
-                let part = self.add_returned(id, Source::new(peer, channel), Channel::Stream, order, end);
+                let part = self.add_returned(id, Source::new(peer, pair_index), Channel::Stream, order, end);
                 self.messages[part].taken = start;
                 self.fill(part, id);
-                self.put_back((peer, channel), part);
+                self.put_back((peer, pair_index), part);
             }
             end = end.min(start);
         }
-        self.retries.push_back(Retry::Stream((peer, channel)));
+        self.retries.push_back(Retry::Stream((peer, pair_index)));
         if self.ops[id].orphan { self.retire_keeper(id) } else { self.fail(id, error) }
     }
 

@@ -12,7 +12,7 @@ use crate::cuda::is_mps_client;
 use crate::cuda::pointer::Class;
 use crate::memory::Description;
 use crate::memory::{Span, drop_later};
-use crate::transport::lanes::Guard;
+use crate::transport::lanes::RevocationEpoch;
 use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status};
 
 /// How long a failed request waits for its buffer. A killed process takes up to 76 ms to let go of an H200, and a
@@ -26,7 +26,7 @@ const MPS_AFTERLIFE: Duration = Duration::from_secs(5);
 /// An op whose buffer a peer may still touch.
 pub(super) struct Quarantine {
     op: OpId,
-    guard: Guard,
+    epoch: RevocationEpoch,
     revocation: u64,
     /// Under MPS: when the peer was first seen to have exited.
     exited_at: Option<Instant>,
@@ -34,8 +34,8 @@ pub(super) struct Quarantine {
 
 impl Quarantine {
     fn is_over(&mut self, on_gpu: bool) -> bool {
-        let is_safe = self.guard.is_safe(self.revocation);
-        if !is_safe || !on_gpu || self.guard.is_unpinned(self.revocation) || !is_mps_client() {
+        let is_safe = self.epoch.is_safe(self.revocation);
+        if !is_safe || !on_gpu || self.epoch.has_left(self.revocation) || !is_mps_client() {
             return is_safe;
         }
         clock::now() >= *self.exited_at.get_or_insert_with(clock::now) + MPS_AFTERLIFE
@@ -45,7 +45,7 @@ impl Quarantine {
 impl State {
     #[inline]
     pub(super) fn add(&mut self, op: Op) -> OpId {
-        let deadline = op.ticket().map(|ticket| ticket.latch.deadline);
+        let deadline = op.latch_hold().map(|latch_hold| latch_hold.latch.deadline);
         let id = self.ops.insert_with(|| op);
         if let Some(deadline) = deadline {
             self.ordered.push_back((deadline, id));
@@ -109,7 +109,7 @@ impl State {
         op.phase = Phase::Ended;
         let notification = op.rare.as_mut().and_then(|rare| rare.notification.take());
         if notification.is_none_or(|(tag, bytes)| self.notify(id, tag, bytes)) {
-            self.settle(id);
+            self.try_complete(id);
         }
     }
 
@@ -147,10 +147,10 @@ impl State {
             self.withdraw(stand_in, cause.unwrap_or(Error::Aborted));
         }
         match role {
-            Role::Read { peer, channel, .. } if has_data => {
-                self.break_stream((peer, channel), Error::Aborted)
+            Role::Read { peer, pair_index, .. } if has_data => {
+                self.break_stream((peer, pair_index), Error::Aborted)
             }
-            Role::Read { peer, channel, .. } => self.retries.push_back(Retry::Stream((peer, channel))),
+            Role::Read { peer, pair_index, .. } => self.retries.push_back(Retry::Stream((peer, pair_index))),
             Role::Region => {
                 self.fail_all(|op| op.rare.as_ref().is_some_and(|rare| rare.parent == id), &REVOKED)
             }
@@ -187,19 +187,19 @@ impl State {
         self.ops.values().any(|op| op.phase != Phase::Done && which(op))
     }
 
-    /// Takes memory back from the peer. If it `may_be_pinned`, the op is held until the peer cannot touch it.
-    pub(super) fn revoke(&mut self, op: OpId, conn: ConnId, what: Revoked, id: u64, may_be_pinned: bool) {
-        if let Some(guard) = self.conns[conn].guard.clone() {
-            let revocation = guard.revoke();
-            if may_be_pinned {
-                self.hold_until_safe(op, guard, revocation);
+    /// Takes memory back from the peer. If it `may_be_in_use`, the op is held until the peer cannot touch it.
+    pub(super) fn revoke(&mut self, op: OpId, conn: ConnId, what: Revoked, id: u64, may_be_in_use: bool) {
+        if let Some(epoch) = self.conns[conn].epoch.clone() {
+            let revocation = epoch.revoke();
+            if may_be_in_use {
+                self.hold_until_safe(op, epoch, revocation);
             }
         }
         self.send(conn, Revoke { what: what as u8, id });
     }
 
-    pub(super) fn hold_until_safe(&mut self, op: OpId, guard: Guard, revocation: u64) {
-        let mut held = Quarantine { op, guard, revocation, exited_at: None };
+    pub(super) fn hold_until_safe(&mut self, op: OpId, epoch: RevocationEpoch, revocation: u64) {
+        let mut held = Quarantine { op, epoch, revocation, exited_at: None };
         if !held.is_over(!self.ops[op].span.is_host()) {
             self.ops[op].holds += 1;
             self.quarantine.push(held);
@@ -213,12 +213,12 @@ impl State {
         if op.phase == Phase::Draining && op.holds == 0 {
             op.phase = Phase::Ended;
         }
-        self.settle(id);
+        self.try_complete(id);
     }
 
     /// Makes an op done, if it has ended and nothing holds it.
     #[inline]
-    pub(super) fn settle(&mut self, id: OpId) {
+    pub(super) fn try_complete(&mut self, id: OpId) {
         let op = &mut self.ops[id];
         if op.phase != Phase::Ended || op.copies + op.holds > 0 {
             return;
@@ -233,26 +233,26 @@ impl State {
             self.conns[conn].fenced -= 1;
         }
         if op.rare.is_some() {
-            self.settle_rare(id);
+            self.complete_rare(id);
         }
         if !conn.is_null() {
             self.attach(id, ConnId::null());
         }
         self.wake(id);
         if orphan {
-            self.bury(id);
+            self.free(id);
         }
     }
 
     #[cold]
-    fn settle_rare(&mut self, id: OpId) {
+    fn complete_rare(&mut self, id: OpId) {
         let op = &mut self.ops[id];
         let Some(rare) = &mut op.rare else { return };
-        if let Some(ticket) = rare.ticket.take() {
+        if let Some(latch_hold) = rare.latch_hold.take() {
             if let Some(error) = &op.error {
                 tracing::warn!(%error, "a transfer in stream order failed; its stream goes on");
             }
-            ticket.release();
+            latch_hold.release();
         }
         if let Some(conn) = self.conns.get_mut(op.conn) {
             conn.access_credits.free(rare.cost);
@@ -275,14 +275,14 @@ impl State {
     }
 
     #[inline(never)]
-    pub(super) fn bury(&mut self, id: OpId) {
+    pub(super) fn free(&mut self, id: OpId) {
         let Some(op) = self.ops.get_mut(id) else { return };
         let (span, rare) = (std::mem::replace(&mut op.span, Span::EMPTY), op.rare.as_mut());
         let kept = rare.and_then(|rare| Some((rare.keep.take()?, op.freed_on.take())));
         self.ops.remove(id);
         match kept {
             Some((buffer, None)) if span.class == Class::Pageable && span.event.is_none() => {
-                self.errands.trash.push(buffer);
+                self.after_unlock.trash.push(buffer);
                 self.dirty = true;
             }
             Some((buffer, freed_on)) => drop_later(buffer, span, freed_on),
@@ -326,7 +326,7 @@ impl State {
             late.into_iter().for_each(|id| self.fail(id, Error::Timeout));
         }
         if self.ordered.is_empty() {
-            self.dirty |= std::mem::take(&mut self.gated);
+            self.dirty |= std::mem::take(&mut self.stream_waits);
             self.next_deadline = None;
         }
     }
@@ -339,6 +339,8 @@ impl Op {
     pub fn belongs_to<T>(&self, group: &Arc<T>) -> bool {
         let group = Arc::as_ptr(group);
         self.lender().is_some_and(|lender| std::ptr::addr_eq(Arc::as_ptr(lender), group))
-            || self.ticket().is_some_and(|ticket| std::ptr::addr_eq(Arc::as_ptr(&ticket.latch), group))
+            || self
+                .latch_hold()
+                .is_some_and(|latch_hold| std::ptr::addr_eq(Arc::as_ptr(&latch_hold.latch), group))
     }
 }

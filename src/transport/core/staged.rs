@@ -10,7 +10,7 @@ use slotmap::SlotMap;
 use zerocopy::IntoBytes;
 
 use super::copies::{Job, Plan, Step};
-use super::mapping::Far;
+use super::mapping::PeerMemory;
 use super::op::Phase;
 use super::outgoing::device_of;
 use super::{ConnId, OpId, Retry, State, unwire, wire};
@@ -93,7 +93,7 @@ pub(super) struct Pipeline {
     /// They take turns, a chunk each.
     parts: VecDeque<Part>,
     /// Chunks that the peer is reading.
-    shown: SlotMap<ChunkId, Box<Chunk>>,
+    exported: SlotMap<ChunkId, Box<Chunk>>,
     /// Chunks that go through the link, and how much of the first has gone.
     streaming: VecDeque<Box<Chunk>>,
     streamed: usize,
@@ -171,16 +171,18 @@ impl State {
             return self.retries.push_back(Retry::Push(id, Box::new(fetch)));
         }
         let (conn, len) = (&mut self.conns[op.conn], fetch.len as usize);
-        let far = Far::placed(fetch.export, fetch.offset);
-        let sink = match conn.open(&far, frame::peer_device(fetch.device), len, op.span.device) {
+        let memory = PeerMemory::placed(fetch.export, fetch.offset);
+        let sink = match conn.import(&memory, frame::peer_device(fetch.device), len, op.span.device) {
             Ok(sink) => sink,
             Err(why) => return self.stage(id, fetch, Way::Host, why),
         };
-        let Some(pin) = conn.pin() else { return self.retries.push_back(Retry::Push(id, Box::new(fetch))) };
+        let Some(access) = conn.begin_access() else {
+            return self.retries.push_back(Retry::Push(id, Box::new(fetch)));
+        };
         // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
         let plan = unsafe { Plan::new(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
         let job = Job::new(id, op.conn, Step::Pushed { reader: fetch.reader, len });
-        self.run(plan, Job { pin: Some(pin), mapping: sink.allocation, ..job });
+        self.run(plan, Job { access: Some(access), mapping: sink.allocation, ..job });
     }
 
     fn stage(&mut self, op: OpId, fetch: Fetch, way: Way, why: Why) {
@@ -220,7 +222,7 @@ impl State {
 
     /// Starts to fill the next chunk of `part`, or puts it back if too much is in flight.
     fn fill_next(&mut self, id: ConnId, mut part: Part) -> bool {
-        let (span, conn, config) = (&self.ops[part.op].span, &mut self.conns[id], &self.home.config);
+        let (span, conn, config) = (&self.ops[part.op].span, &mut self.conns[id], &self.info.config);
         if part.way == Way::Bulk
             && conn.link.as_mut().and_then(|link| link.bulk()).is_some_and(|link| link.reaches(span))
         {
@@ -228,7 +230,7 @@ impl State {
         }
         let pipeline = &mut conn.pipeline;
         let slot = loop {
-            if part.way == Way::Host && (conn.guard.is_none() || !pipeline.next_host_try.is_due()) {
+            if part.way == Way::Host && (conn.epoch.is_none() || !pipeline.next_host_try.is_due()) {
                 part.way = Way::Link;
             }
             let (device, budget) = match span.device.filter(|_| part.way.is_bounce()) {
@@ -295,12 +297,12 @@ impl State {
         }
         let span = &chunk.slot.span;
         let mappable = chunk.part.way != Way::Link && span.allocation.is_some();
-        match mappable.then(|| conn.show(span, None)).flatten() {
+        match mappable.then(|| conn.export(span, None)).flatten() {
             Some(place) => {
                 let (Part { reader, why, .. }, at) = (chunk.part.clone(), chunk.part.range.start as u64);
                 let (why, device, len) = (why as u8, device_of(span), span.len as u32);
                 let (chunk, export, offset) =
-                    (wire(conn.pipeline.shown.insert(chunk)), place.export, place.offset);
+                    (wire(conn.pipeline.exported.insert(chunk)), place.export, place.offset);
                 self.send(id, frame::Chunk { why, device, len, reader, chunk, at, export, offset });
             }
             None if span.is_host() => conn.pipeline.streaming.push_back(chunk),
@@ -360,7 +362,7 @@ impl State {
     pub(super) fn on_chunk_done(&mut self, conn: ConnId, done: ChunkDone) -> Result<(), Violation> {
         let pipeline = &mut self.conns[conn].pipeline;
         let chunk =
-            pipeline.shown.remove(unwire(done.chunk)).ok_or("it freed a chunk that it was not shown")?;
+            pipeline.exported.remove(unwire(done.chunk)).ok_or("it freed a chunk that it was not shown")?;
         match Why::decode(done.why)? {
             Why::Natural => pipeline.retire(&chunk),
             why => self.redo(conn, &chunk, why),

@@ -60,11 +60,11 @@ impl Op {
 
 impl State {
     pub fn post_read(&mut self, conn: ConnId, buffer: Description, exact: bool) -> OpId {
-        let (peer, channel) = (self.conns[conn].peer, self.conns[conn].channel);
-        let id = self.add(Op::new(Role::Read { peer, channel, exact }, buffer));
+        let (peer, pair_index) = (self.conns[conn].peer, self.conns[conn].pair_index);
+        let id = self.add(Op::new(Role::Read { peer, pair_index, exact }, buffer));
         self.attach(id, conn);
-        self.streams.entry((peer, channel)).or_default().reads.push_back(id);
-        self.advance_stream((peer, channel));
+        self.streams.entry((peer, pair_index)).or_default().reads.push_back(id);
+        self.advance_stream((peer, pair_index));
         self.start_copies();
         id
     }
@@ -205,7 +205,7 @@ impl State {
     /// Whether a request reads this connection's stream. Between two writes it depends on no connection.
     pub(super) fn is_reading(&self, id: ConnId) -> bool {
         let is_held = |&read: &OpId| self.ops.get(read).is_some_and(|op| !op.has_ended() && !op.orphan);
-        let stream = self.streams.get(&(self.conns[id].peer, self.conns[id].channel));
+        let stream = self.streams.get(&(self.conns[id].peer, self.conns[id].pair_index));
         stream.is_some_and(|stream| stream.reads.iter().any(is_held))
     }
 

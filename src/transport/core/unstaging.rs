@@ -44,14 +44,14 @@ impl State {
     }
 
     pub(super) fn on_chunk(&mut self, conn: ConnId, head: frame::Chunk) -> Result<(), Violation> {
-        let (far, len, chunk) =
-            (self.conns[conn].far(head.export, head.offset), head.len as usize, head.chunk);
+        let (memory, len, chunk) =
+            (self.conns[conn].peer_memory(head.export, head.offset), head.len as usize, head.chunk);
         let Some(id) = self.staged_reader(conn, head.reader, head.at, len, Why::decode(head.why)?)? else {
             self.send(conn, ChunkDone { why: Why::Natural as u8, chunk });
             return Ok(());
         };
         let op = &mut self.ops[id];
-        let slot = self.conns[conn].open(&far, frame::peer_device(head.device), len, op.span.device);
+        let slot = self.conns[conn].import(&memory, frame::peer_device(head.device), len, op.span.device);
         match slot.and_then(|slot| if op.span.copies_with(&slot) { Ok(slot) } else { Err(Why::MapFailed) }) {
             Ok(slot) => {
                 (op.left, op.has_read) = (op.left - len, true);

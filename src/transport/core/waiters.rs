@@ -3,7 +3,7 @@
 use std::task::Waker;
 
 use super::op::{Outcome, Phase};
-use super::{Collected, Errands, Op, OpId, Role, State};
+use super::{AfterUnlock, Collected, Op, OpId, Role, State};
 use crate::Error;
 
 impl State {
@@ -18,7 +18,7 @@ impl State {
     fn wake_sleepers(&mut self, id: OpId) {
         if let Some(waker) = self.ops[id].waker.take() {
             self.awaited -= 1;
-            self.errands.wakers.push(waker);
+            self.after_unlock.wakers.push(waker);
             self.dirty = true;
         }
         self.wake_watchers();
@@ -27,7 +27,7 @@ impl State {
     #[inline]
     pub(super) fn wake_watchers(&mut self) {
         if !self.watchers.is_empty() {
-            self.errands.wakers.extend(self.watchers.drain(..));
+            self.after_unlock.wakers.extend(self.watchers.drain(..));
             self.dirty = true;
         }
     }
@@ -61,14 +61,14 @@ impl State {
 
     /// Its request is gone: the op keeps `buffer` until it is done. A receive is cancelled, and gives back what
     /// it has taken.
-    pub fn disown(&mut self, id: OpId, buffer: Box<dyn Send>) {
+    pub fn detach(&mut self, id: OpId, buffer: Box<dyn Send>) {
         self.set_waker(id, None);
         let op = &mut self.ops[id];
         (op.orphan, op.rare().keep) = (true, Some(buffer));
         match op.role {
             _ if op.has_taken() => self.give_back(id),
-            _ if op.phase == Phase::Done => self.bury(id),
-            _ if op.ticket().is_some() => {}
+            _ if op.phase == Phase::Done => self.free(id),
+            _ if op.latch_hold().is_some() => {}
             Role::Recv | Role::Claim | Role::Accept => self.cancel(id),
             Role::Read { .. } | Role::Region => self.fail(id, Error::Cancelled),
             _ => {}
@@ -79,7 +79,9 @@ impl State {
         let slot = &mut self.ops[id].waker;
         if !matches!((&*slot, waker), (Some(old), Some(new)) if old.will_wake(new)) {
             self.awaited = self.awaited + usize::from(waker.is_some()) - usize::from(slot.is_some());
-            self.errands.trash.extend(std::mem::replace(slot, waker.cloned()).map(|old| Box::new(old) as _));
+            self.after_unlock
+                .trash
+                .extend(std::mem::replace(slot, waker.cloned()).map(|old| Box::new(old) as _));
             self.dirty = true;
         }
     }
@@ -92,17 +94,17 @@ impl State {
     }
 
     /// A stream now waits for some of the ordered ops.
-    pub fn set_gated(&mut self) {
-        (self.gated, self.dirty) = (!self.ordered.is_empty(), true);
+    pub fn note_waiting_stream(&mut self) {
+        (self.stream_waits, self.dirty) = (!self.ordered.is_empty(), true);
     }
 
     /// Whether a task, a thread or a stream waits for this worker without polling it.
     pub fn is_wanted(&self) -> bool {
-        self.awaited > 0 || self.gated || !self.watchers.is_empty() || self.shut_down
+        self.awaited > 0 || self.stream_waits || !self.watchers.is_empty() || self.shut_down
     }
 
-    pub fn take_errands(&mut self) -> Errands {
+    pub fn take_after_unlock(&mut self) -> AfterUnlock {
         self.dirty = false;
-        std::mem::take(&mut self.errands)
+        std::mem::take(&mut self.after_unlock)
     }
 }

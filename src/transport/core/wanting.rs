@@ -56,7 +56,7 @@ impl State {
     #[cold]
     fn name_receives(&mut self, id: ConnId) {
         let conn = &self.conns[id];
-        let read = self.is_starving((conn.peer, conn.channel)).then(|| (Channel::Stream, 0.into()));
+        let read = self.is_starving((conn.peer, conn.pair_index)).then(|| (Channel::Stream, 0.into()));
         let tags = self.tags.receives_of(conn.source).map(|filter| (Channel::Tag, filter));
         let active = self.active.receives_of(conn.source).map(|filter| (Channel::Active, filter));
         let all: Vec<_> =
@@ -101,7 +101,7 @@ impl State {
         channel: Channel,
         &Offer { tag, len, at: mask, .. }: &Offer,
     ) -> bool {
-        let (key, source) = ((self.conns[id].peer, self.conns[id].channel), self.conns[id].source);
+        let (key, source) = ((self.conns[id].peer, self.conns[id].pair_index), self.conns[id].source);
         let reader = matches!(channel, Channel::Tag | Channel::Active)
             .then(|| self.matcher(channel).receive_for(tag, source));
         let mut taken = match reader.flatten().map(|reader| self.ops[reader].phase) {

@@ -6,17 +6,17 @@ use std::time::Duration;
 use rustix::net::{self, SocketAddrUnix, SocketFlags};
 
 use super::ring::{Ring, Segment};
-use super::{Doorway, Guard, Pins, RING_SIZES, socket};
+use super::{AccessEpochs, RING_SIZES, RevocationEpoch, UnixAcceptor, socket};
 use crate::memory::SharedMemory;
 use crate::process;
 use crate::transport::protocol::WorkerId;
 use crate::transport::protocol::frame::MAX_FRAME;
 use crate::transport::signal::Signal;
 
-/// Calls at a doorway of its own. `script` is packets: a count of descriptors, a length and the bytes.
+/// Calls at a Unix acceptor of its own. `script` is packets: a count of descriptors, a length and the bytes.
 pub fn feed_packets(mut script: &[u8]) {
     let (worker, signal) = (WorkerId(process::random()), Signal::new().unwrap());
-    let mut doorway = Doorway::open(worker, None, &signal).unwrap();
+    let mut unix_acceptor = UnixAcceptor::open(worker, None, &signal).unwrap();
     let caller = socket::open(SocketFlags::empty()).unwrap();
     let name = SocketAddrUnix::new_abstract_name(format!("gpulane-{worker}").as_bytes()).unwrap();
     net::connect(&caller, &name).unwrap();
@@ -31,7 +31,7 @@ pub fn feed_packets(mut script: &[u8]) {
     }
     // The accepted socket took one of the next few numbers.
     let ready: Vec<RawFd> = (0..caller.as_raw_fd() + 8).collect();
-    for (_, mut link) in doorway.admit(&signal, Duration::ZERO) {
+    for (_, mut link) in unix_acceptor.admit(&signal, Duration::ZERO) {
         link.take_descriptors(1);
         let _ = (link.service(&ready), link.recv(&mut Vec::new()));
     }
@@ -42,8 +42,9 @@ pub fn feed_ring(script: &[u8]) {
     let size = Segment::size(*RING_SIZES.start());
     // On the heap, where the sanitizer sees an access outside it.
     let segment = Segment::private(*RING_SIZES.start());
-    let (mut ring, mut frame, mut pins) = (Ring::new(segment.clone(), 0), Vec::new(), Pins::default());
-    let guard = Guard::new(&ring, None);
+    let (mut ring, mut frame, mut accesses) =
+        (Ring::new(segment.clone(), 0), Vec::new(), AccessEpochs::default());
+    let epoch = RevocationEpoch::new(&ring, None);
     for &[low, high, value @ .., len] in script.as_chunks::<11>().0 {
         // Every word that the ring reads begins a cache line.
         let place = usize::from(u16::from_le_bytes([low, high])) * 64 % size;
@@ -53,7 +54,7 @@ pub fn feed_ring(script: &[u8]) {
             assert!(frame.len() <= MAX_FRAME);
         }
         ring.take_sleeper();
-        guard.is_safe(guard.revoke());
-        pins.pin(&guard).into_iter().for_each(|pin| pins.unpin(&guard, pin));
+        epoch.is_safe(epoch.revoke());
+        accesses.begin_access(&epoch).into_iter().for_each(|access| accesses.end_access(&epoch, access));
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 
 use super::ring::{Ring, Segment};
-use super::{Broken, Guard, Lent, Link};
+use super::{Broken, Lent, Link, RevocationEpoch};
 use crate::transport::signal::Signal;
 
 #[derive(Default)]
@@ -60,8 +60,8 @@ impl Link for LocalLink {
         }
     }
 
-    fn guard(&self) -> Option<Guard> {
-        Some(Guard::new(&self.ring, None))
+    fn epoch(&self) -> Option<RevocationEpoch> {
+        Some(RevocationEpoch::new(&self.ring, None))
     }
 
     fn lend(&mut self, memory: Lent) {

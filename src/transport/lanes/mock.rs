@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::ring::{Ring, Segment};
-use super::{Broken, Guard, Lent, Link, RING_SIZES};
+use super::{Broken, Lent, Link, RING_SIZES, RevocationEpoch};
 use crate::transport::signal::Signal;
 
 /// What is on its way to one side.
@@ -32,7 +32,7 @@ struct Inbox {
 pub(crate) struct Wire {
     inboxes: [Mutex<Inbox>; 2],
     signals: [Arc<Signal>; 2],
-    guards: Option<[Guard; 2]>,
+    epochs: Option<[RevocationEpoch; 2]>,
     /// Frames that one direction holds.
     room: usize,
 }
@@ -45,11 +45,13 @@ impl Wire {
         processes: Option<[Option<Arc<OwnedFd>>; 2]>,
         room: usize,
     ) -> (Arc<Self>, [Box<dyn Link>; 2]) {
-        let guards = processes.map(|processes| {
+        let epochs = processes.map(|processes| {
             let segment = Segment::private(*RING_SIZES.start());
-            [0, 1].map(|side| Guard::new(&Ring::new(segment.clone(), side), processes[1 - side].clone()))
+            [0, 1].map(|side| {
+                RevocationEpoch::new(&Ring::new(segment.clone(), side), processes[1 - side].clone())
+            })
         });
-        let wire = Arc::new(Self { inboxes: Default::default(), signals, guards, room });
+        let wire = Arc::new(Self { inboxes: Default::default(), signals, epochs, room });
         (wire.clone(), [0, 1].map(|side| Box::new(End { wire: wire.clone(), side }) as Box<dyn Link>))
     }
 
@@ -105,7 +107,7 @@ impl Link for End {
             #[cfg(test)]
             inbox.record.iter_mut().for_each(|record| record.push(parts[0].to_vec()));
             inbox.frames.push_back(parts.concat());
-            inbox.arrived += usize::from(self.wire.guards.is_some());
+            inbox.arrived += usize::from(self.wire.epochs.is_some());
         }
         has_room
     }
@@ -113,7 +115,7 @@ impl Link for End {
     fn commit(&mut self) {
         let inbox = &mut *self.theirs();
         inbox.committed = inbox.frames.len();
-        if self.wire.guards.is_some() && std::mem::take(&mut inbox.armed) {
+        if self.wire.epochs.is_some() && std::mem::take(&mut inbox.armed) {
             self.wire.signals[1 - self.side].raise_quietly();
         }
     }
@@ -136,8 +138,8 @@ impl Link for End {
         if self.ours().broken { Err(Broken::Lost("the wire broke".into())) } else { Ok(()) }
     }
 
-    fn guard(&self) -> Option<Guard> {
-        Some(self.wire.guards.as_ref()?[self.side].clone())
+    fn epoch(&self) -> Option<RevocationEpoch> {
+        Some(self.wire.epochs.as_ref()?[self.side].clone())
     }
 
     fn send_descriptors(&mut self, _id: u64, descriptors: &[OwnedFd]) -> bool {

@@ -1,31 +1,33 @@
 //! What carries frames between two workers.
 
 mod block;
-mod doorway;
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
-mod guard;
 mod local;
 #[cfg(any(test, fuzzing))]
 pub(super) mod mock;
+mod revocation;
 mod ring;
 #[cfg(test)]
 mod ring_tests;
 mod shm;
 mod socket;
 pub(crate) mod ucx;
+mod unix_acceptor;
 
 use std::fmt;
 use std::os::fd::{OwnedFd, RawFd};
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub(crate) use doorway::{CONNECTION_DESCRIPTORS, Doorway, Hello, Rejection, knock, knock_for_ucx};
-pub(crate) use guard::{Guard, Pins};
 pub(crate) use local::local_pair;
+pub(crate) use revocation::{AccessEpochs, RevocationEpoch};
 pub(crate) use ring::RING_SIZES;
+pub(crate) use unix_acceptor::{
+    CONNECTION_DESCRIPTORS, Hello, Rejection, UnixAcceptor, connect_unix, connect_unix_for_ucx,
+};
 
-use super::latch::Ticket;
+use super::group_latch::LatchHold;
 use super::protocol::Violation;
 use crate::Error;
 use crate::memory::Span;
@@ -105,7 +107,7 @@ impl Broken {
 pub(crate) struct Lent {
     pub span: Span,
     /// Set if a stream waits for the transfer.
-    pub ticket: Option<Arc<Ticket>>,
+    pub latch_hold: Option<Arc<LatchHold>>,
 }
 
 /// Carries frames both ways, whole and in order. No call blocks.
@@ -126,7 +128,7 @@ pub(crate) trait Link: Send {
     fn service(&mut self, ready: &[RawFd]) -> Result<(), Broken>;
 
     /// Set if the two sides can map each other's memory.
-    fn guard(&self) -> Option<Guard> {
+    fn epoch(&self) -> Option<RevocationEpoch> {
         None
     }
 
@@ -151,7 +153,7 @@ pub(crate) trait Link: Send {
     }
 }
 
-/// A link that moves large data from buffer to buffer. Its hub tells when each `transfer` has ended.
+/// A link that moves large data from buffer to buffer. Its `UcxHandle` tells when each `transfer` has ended.
 pub(crate) trait BulkLink {
     /// Whether it can read and write this memory itself.
     fn reaches(&self, span: &Span) -> bool;

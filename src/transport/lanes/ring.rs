@@ -31,7 +31,7 @@ pub(super) enum Word {
     Consumed,
     Sleeping,
     Revocations,
-    Pin,
+    OldestAccess,
     /// Whether this side may have some of the other's memory mapped.
     Mapping,
 }

@@ -1,7 +1,7 @@
 //! The ring and the guard on real memory. Their own files are also compiled against the model checker's.
 
 use super::ring::{Ring, Segment};
-use super::{Guard, Pins, RING_SIZES};
+use super::{AccessEpochs, RING_SIZES, RevocationEpoch};
 use crate::transport::protocol::frame::MAX_FRAME;
 
 fn pair() -> (Ring, Ring) {
@@ -42,18 +42,18 @@ fn an_armed_reader_is_woken_once() {
 #[test]
 fn a_revocation_waits_for_older_accesses_only() {
     let segment = Segment::private(64 << 10);
-    let [owner, peer] = [0, 1].map(|side| Guard::new(&Ring::new(segment.clone(), side), None));
-    let mut pins = Pins::default();
-    let old = pins.pin(&peer).unwrap();
+    let [owner, peer] = [0, 1].map(|side| RevocationEpoch::new(&Ring::new(segment.clone(), side), None));
+    let mut accesses = AccessEpochs::default();
+    let old = accesses.begin_access(&peer).unwrap();
     let revocation = owner.revoke();
-    assert!(pins.pin(&peer).is_none() && !owner.is_safe(revocation));
-    pins.seen += 1;
-    let new = pins.pin(&peer).unwrap();
+    assert!(accesses.begin_access(&peer).is_none() && !owner.is_safe(revocation));
+    accesses.seen += 1;
+    let new = accesses.begin_access(&peer).unwrap();
     assert!(!owner.is_safe(revocation));
-    pins.unpin(&peer, old);
+    accesses.end_access(&peer, old);
     assert!(owner.is_safe(revocation));
     let closing = owner.close();
     assert!(!owner.is_safe(closing));
-    pins.unpin(&peer, new);
-    assert!(owner.is_safe(closing) && pins.pin(&peer).is_none());
+    accesses.end_access(&peer, new);
+    assert!(owner.is_safe(closing) && accesses.begin_access(&peer).is_none());
 }

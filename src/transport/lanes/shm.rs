@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
-use super::doorway::Rejection;
 use super::ring::Ring;
 use super::socket::{self, packet};
-use super::{Broken, Guard, Link};
+use super::unix_acceptor::Rejection;
+use super::{Broken, Link, RevocationEpoch};
 use crate::transport::close_on_fork::CloseOnFork;
 use crate::transport::signal::Signal;
 use crate::{Result, descriptors};
@@ -95,8 +95,8 @@ impl Link for ShmLink {
         }
     }
 
-    fn guard(&self) -> Option<Guard> {
-        Some(Guard::new(&self.ring, self.process.clone()))
+    fn epoch(&self) -> Option<RevocationEpoch> {
+        Some(RevocationEpoch::new(&self.ring, self.process.clone()))
     }
 
     fn send_descriptors(&mut self, id: u64, descriptors: &[OwnedFd]) -> bool {

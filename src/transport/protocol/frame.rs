@@ -113,11 +113,11 @@ codes! {
     /// How a connection ends.
     Farewell {
         Aborted,
-        /// Nothing more comes from the sender's endpoint, on this connection or on its twin.
+        /// Nothing more comes from the sender's endpoint, on this connection or on the paired one.
         Done,
         /// The same, and it had never been used.
         Unused,
-        /// Reply endpoints may go on using its twin.
+        /// Reply endpoints may go on using the paired one.
         Apart,
     }
 }

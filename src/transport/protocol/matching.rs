@@ -42,9 +42,9 @@ pub(crate) struct Source(u64);
 
 impl Source {
     /// One word, so that matching compares no more than it would for the worker alone. A worker's id is random, and
-    /// the odd factor gives each of its channels another value.
-    pub fn new(peer: WorkerId, channel: u64) -> Self {
-        Self((peer.0 ^ channel.wrapping_mul(0x9E37_79B9_7F4A_7C15)).max(1))
+    /// the odd factor gives each of its pair indices another value.
+    pub fn new(peer: WorkerId, pair_index: u64) -> Self {
+        Self((peer.0 ^ pair_index.wrapping_mul(0x9E37_79B9_7F4A_7C15)).max(1))
     }
 }
 

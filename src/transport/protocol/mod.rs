@@ -1,14 +1,14 @@
 //! Frames, matching, routing and credits. Nothing here does I/O, reads a clock or calls CUDA.
 
+mod copy_leader;
 mod credit;
 pub(crate) mod frame;
-mod lead;
 mod matching;
 mod queues;
 mod route;
 
+pub(crate) use copy_leader::CopyLeader;
 pub(crate) use credit::{Credits, message_cost};
-pub(crate) use lead::Lead;
 pub use matching::TagFilter;
 pub(crate) use matching::{Matcher, PostedAt, QueuedAt, Source};
 pub(crate) use route::{Case, Reach, Route, Why};

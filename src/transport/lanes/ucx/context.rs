@@ -10,7 +10,7 @@ use super::info::{Resource, is_rdma, printed, resources};
 use super::sys::*;
 use super::{apart, library};
 use crate::transport::config::variable;
-use crate::transport::home::Home;
+use crate::transport::context_info::ContextInfo;
 use crate::{Result, descriptors};
 
 /// With the receiver fetching, a transfer ends when its endpoint closes. The default over TCP is that the sender
@@ -38,17 +38,17 @@ pub(super) struct UcpContext {
 unsafe impl Send for UcpContext {}
 
 impl UcpContext {
-    pub fn open(home: &Home) -> Result<Self> {
+    pub fn open(info: &ContextInfo) -> Result<Self> {
         descriptors::check(DESCRIPTORS_TO_START, "start UCX")?;
-        apart(|| Self::on_nearest_device(home))
+        apart(|| Self::on_nearest_device(info))
     }
 
-    fn on_nearest_device(home: &Home) -> Result<Self> {
+    fn on_nearest_device(info: &ContextInfo) -> Result<Self> {
         // Without a key every peer is on this host, and no port should face the network.
-        if home.config.key.is_none() {
+        if info.config.key.is_none() {
             return Self::with_devices(Some("lo"));
         }
-        let nic = home.gpu.and_then(|gpu| home.machine.topology.nearest_nic(gpu.sys_device()));
+        let nic = info.gpu.and_then(|gpu| info.machine.topology.nearest_nic(gpu.sys_device()));
         let rdma =
             nic.map(|nic| nic.name()).filter(|name| Path::new("/sys/class/infiniband").join(name).exists());
         match rdma.map(|name| Self::with_devices(Some(&format!("{name}:1")))) {

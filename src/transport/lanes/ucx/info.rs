@@ -32,7 +32,7 @@ impl Context {
     /// If UCX has both CUDA and RDMA, this allocates a little on the context's GPU, to see whether it can be registered.
     pub fn ucx_info(&self) -> Result<UcxInfo> {
         crate::process::refuse_fork()?;
-        let ucp = UcpContext::open(&self.home)?;
+        let ucp = UcpContext::open(&self.info)?;
         let gpu_direct = ucp.may_take_gpu_memory
             && self.gpu().is_some()
             && keeping_context(|| -> Result<_> {

@@ -1,25 +1,25 @@
 //! The ucx lane.
 //!
-//! A connection begins on a socket, its lifeline, where the two sides swap their UCX addresses. So UCX starts with a
+//! A connection begins on a socket, its control socket, where the two sides swap their UCX addresses. So UCX starts with a
 //! worker's first such connection, and never parses an address from a stranger. Frames and data then go through UCX.
-//! The lifeline stays open: the peer's kernel answers its keep-alive probes however busy the process is.
+//! The control socket stays open: the peer's kernel answers its keep-alive probes however busy the process is.
 
-mod board;
+mod connection;
 mod context;
+mod control_socket;
 mod gpu_direct;
+mod handle;
 mod hooks;
-mod hub;
 mod imports;
 mod info;
 mod library;
-mod lifeline;
-mod line;
+mod state;
 mod sys;
 mod worker;
 
-pub(crate) use hub::Hub;
+pub(crate) use control_socket::{Call, ControlSocket, MAX_RECORD, record};
+pub(crate) use handle::UcxHandle;
 pub use info::UcxInfo;
-pub(crate) use lifeline::{Call, Lifeline, MAX_RECORD, record};
 
 use crate::{Error, Result};
 

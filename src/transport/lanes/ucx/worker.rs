@@ -13,7 +13,7 @@ use super::info::{is_rdma, lanes, printed};
 use super::sys::*;
 use crate::cuda::Device;
 use crate::memory::Span;
-use crate::transport::home::Home;
+use crate::transport::context_info::ContextInfo;
 use crate::{Result, descriptors};
 
 /// The worker is ours alone, so any id will do.
@@ -98,8 +98,8 @@ fn param(flags: u32, span: &Span) -> RequestParam {
 }
 
 impl UcpWorker {
-    pub fn open(home: &Home) -> Result<Self> {
-        let (context, mut handle) = (UcpContext::open(home)?, null_mut());
+    pub fn open(info: &ContextInfo) -> Result<Self> {
+        let (context, mut handle) = (UcpContext::open(info)?, null_mut());
         let api = context.api;
         // An epoll set and an eventfd, gpulane's epoll set, and each transport's sockets or event channels.
         descriptors::check(3 + 3 * context.resources.len(), "start UCX")?;

@@ -10,38 +10,38 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{self, SocketFlags};
 
-use super::address::{Address, MAX_GATES};
+use super::address::{Address, MAX_TCP_ADDRESSES};
 use super::close_on_fork::CloseOnFork;
 use super::config::{deadline_after, variable};
+use super::context_info::ContextInfo;
 use super::handshake;
-use super::home::Home;
 use super::lanes::CONNECTION_DESCRIPTORS;
-use super::lanes::ucx::{Call, Lifeline, record};
+use super::lanes::ucx::{Call, ControlSocket, record};
 use super::refusals;
 use super::shared::Shared;
 use crate::{Error, Result, descriptors, process};
 
-/// Handshakes at one gate. Further callers wait in the kernel's queue.
+/// Handshakes at one acceptor. Further callers wait in the kernel's queue.
 const MAX_PENDING: usize = 128;
-/// When the gate is full, a handshake that has taken this long makes way.
+/// When the acceptor is full, a handshake that has taken this long makes way.
 const SLOW: Duration = Duration::from_secs(1);
 const BACKLOG: i32 = 4096;
 
 #[derive(Debug)]
-pub(super) struct Gate {
+pub(super) struct TcpAcceptor {
     sockets: Arc<[CloseOnFork]>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// What a gate's threads know. It does not keep the worker alive.
-struct Keeper {
+/// What an acceptor's threads know. It does not keep the worker alive.
+struct Acceptor {
     worker: Weak<Shared>,
-    home: Arc<Home>,
+    info: Arc<ContextInfo>,
     address: Address,
     token: u64,
 }
 
-impl Gate {
+impl TcpAcceptor {
     /// Callers get `address`, and their connections go to the listener with this `token`, if it is not 0.
     pub fn open(
         sockets: Vec<TcpListener>,
@@ -49,8 +49,8 @@ impl Gate {
         address: Address,
         token: u64,
     ) -> Result<Self> {
-        let keeper =
-            Arc::new(Keeper { worker: Arc::downgrade(worker), home: worker.home.clone(), address, token });
+        let acceptor =
+            Arc::new(Acceptor { worker: Arc::downgrade(worker), info: worker.info.clone(), address, token });
         let sockets: Arc<[_]> = sockets.into_iter().map(CloseOnFork::adopt).collect();
         let start = || {
             for socket in &*sockets {
@@ -58,13 +58,13 @@ impl Gate {
                 net::listen(socket, BACKLOG)?;
             }
             let sockets = sockets.clone();
-            Builder::new().name("gpulane-gate".into()).spawn(move || keeper.accept(&sockets))
+            Builder::new().name("gpulane-accept".into()).spawn(move || acceptor.accept(&sockets))
         };
         let thread = start().map_err(|cause| Error::io("start listening", cause))?;
         Ok(Self { sockets, thread: Some(thread) })
     }
 
-    /// A gate for those who have the worker's address, and that address.
+    /// An acceptor for those who have the worker's address, and that address.
     pub fn on_every_interface(worker: &Arc<Shared>) -> Result<(Self, Address)> {
         let failed = |cause| Error::io("open a TCP port for peers on other hosts", cause);
         let interfaces = if_addrs::get_if_addrs().map_err(failed)?;
@@ -78,11 +78,11 @@ impl Gate {
         let bind = |ip| TcpListener::bind((ip, 0)).map_err(|cause| failure = cause).ok();
         let sockets: Vec<_> =
             choose(&interfaces, &devices.to_string_lossy()).into_iter().filter_map(bind).collect();
-        let gates: Vec<SocketAddr> = sockets.iter().flat_map(TcpListener::local_addr).collect();
-        if gates.is_empty() {
+        let tcp_addresses: Vec<SocketAddr> = sockets.iter().flat_map(TcpListener::local_addr).collect();
+        if tcp_addresses.is_empty() {
             return Err(failed(failure));
         }
-        let address = worker.address.with_gates(gates);
+        let address = worker.address.with_tcp_addresses(tcp_addresses);
         Ok((Self::open(sockets, worker, address.clone(), 0)?, address))
     }
 }
@@ -95,7 +95,7 @@ fn choose(interfaces: &[(&str, IpAddr)], devices: &str) -> Vec<IpAddr> {
         let chosen = interfaces.iter().filter(|&&(name, ip)| routable(ip) && wanted(name, ip));
         let mut chosen: Vec<_> = chosen.map(|&(_, ip)| ip).collect();
         chosen.sort_by_key(IpAddr::is_ipv6);
-        chosen.truncate(MAX_GATES);
+        chosen.truncate(MAX_TCP_ADDRESSES);
         Some(chosen).filter(|chosen| !chosen.is_empty())
     };
     let is_named = |name: &str| devices.trim_start_matches('^').split(',').any(|device| device == name);
@@ -124,7 +124,7 @@ fn accept(socket: &CloseOnFork) -> io::Result<(CloseOnFork, String)> {
     Ok((caller, from.map_or_else(|| "a caller".into(), |address| address.to_string())))
 }
 
-impl Keeper {
+impl Acceptor {
     fn accept(self: Arc<Self>, sockets: &[CloseOnFork]) {
         let mut pending: VecDeque<Weak<Pending>> = VecDeque::new();
         loop {
@@ -160,22 +160,22 @@ impl Keeper {
     fn refuse(&self, socket: &CloseOnFork, shortage: &Error) -> io::Result<()> {
         let (caller, from) = accept(socket)?;
         refusals::log(from, shortage);
-        handshake::refuse(&Lifeline::new(caller), self.address.worker());
+        handshake::refuse(&ControlSocket::new(caller), self.address.worker());
         Ok(())
     }
 
     fn start_greeting(self: &Arc<Self>, socket: &CloseOnFork) -> io::Result<Weak<Pending>> {
-        let ((caller, from), keeper) = (accept(socket)?, self.clone());
+        let ((caller, from), acceptor) = (accept(socket)?, self.clone());
         let pending = Arc::new(Pending { socket: caller.into(), since: Instant::now() });
         let handshake = Arc::downgrade(&pending);
-        Builder::new().name("gpulane-greeter".into()).spawn(move || keeper.greet(pending, &from))?;
+        Builder::new().name("gpulane-auth".into()).spawn(move || acceptor.greet(pending, &from))?;
         Ok(handshake)
     }
 
     fn greet(&self, pending: Arc<Pending>, from: &str) -> Option<()> {
-        let (config, mut lifeline) = (&self.home.config, Lifeline::new(pending.socket.clone()));
+        let (config, mut control) = (&self.info.config, ControlSocket::new(pending.socket.clone()));
         let deadline = deadline_after(config.connect_timeout);
-        lifeline.keep_alive(config.keep_alive).ok()?;
+        control.keep_alive(config.keep_alive).ok()?;
         let log = |cause: io::Error| match cause.kind() {
             ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => refusals::log(
                 from,
@@ -184,23 +184,23 @@ impl Keeper {
             ErrorKind::TimedOut => refusals::log(from, "it did not prove the key in time"),
             _ => refusals::log(from, cause),
         };
-        handshake::admit(&mut lifeline, config.key.as_ref(), self.token, &self.address, deadline)
+        handshake::admit(&mut control, config.key.as_ref(), self.token, &self.address, deadline)
             .map_err(log)
             .ok()?
             .then_some(())?;
         // A caller with the key is not hurried: it may be starting UCX. One on this host hangs up instead.
         drop(pending);
-        let (_, body) = lifeline.read_record(deadline).ok().filter(|&(kind, _)| kind == record::CALL)?;
+        let (_, body) = control.read_record(deadline).ok().filter(|&(kind, _)| kind == record::CALL)?;
         let mut call = Call::decode(&body)?;
         call.hello.token = self.token;
         let (_running, worker) = (process::running(), self.worker.upgrade()?);
-        worker.signal.watch(&lifeline).ok()?;
-        worker.lock().answer(lifeline, call);
+        worker.signal.watch(&control).ok()?;
+        worker.lock().answer(control, call);
         Some(())
     }
 }
 
-impl Drop for Gate {
+impl Drop for TcpAcceptor {
     fn drop(&mut self) {
         if process::is_fork() {
             return std::mem::forget(self.thread.take());
@@ -211,7 +211,7 @@ impl Drop for Gate {
 }
 
 #[test]
-fn a_gate_is_on_the_interfaces_that_ucx_may_use() {
+fn it_listens_on_the_interfaces_that_ucx_may_use() {
     let ip = |text: &str| text.parse::<IpAddr>().unwrap();
     let all = [("lo", "127.0.0.1"), ("eth0", "fe80::1"), ("eth0", "fd00::1"), ("ib0", "10.0.0.1")];
     let all = all.map(|(name, text)| (name, ip(text)));

@@ -1,7 +1,7 @@
-//! All the lines of one UCX worker, and the operations in flight for them.
+//! All the connections of one UCX worker, and the operations in flight for them.
 //!
-//! Lines to one peer share an endpoint, which stays open until that peer is gone. UCX pairs the endpoints of two
-//! workers in the order that each made them, so with one for each line, closing a line could break another.
+//! Connections to one peer share an endpoint, which stays open until that peer is gone. UCX pairs the endpoints of two
+//! workers in the order that each made them, so with one for each connection, closing a connection could break another.
 
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -11,8 +11,8 @@ use hashbrown::HashMap;
 use slotmap::{Key, KeyData, SlotMap};
 use zerocopy::FromBytes;
 
-use super::lifeline::{Contact, Lifeline, record};
-use super::line::{Envelope, Far, Item, Line, Pass};
+use super::connection::{Envelope, Item, Pass, PeerMemory, UcxConnection};
+use super::control_socket::{Contact, ControlSocket, record};
 use super::sys::{Status, UCS_OK};
 use super::unguessable;
 use super::worker::{Ep, Note, Request, Started, UcpWorker};
@@ -22,20 +22,20 @@ use crate::transport::lanes::{Broken, Rejection};
 use crate::transport::protocol::WorkerId;
 use crate::{Result, descriptors};
 
-/// Further frames of a line gather into larger batches.
+/// Further frames of a connection gather into larger batches.
 const MAX_BATCHES_IN_FLIGHT: usize = 4;
-/// While a line has this many unread messages UCX is not progressed, which holds the senders back.
+/// While a connection has this many unread messages UCX is not progressed, which holds the senders back.
 const MAX_UNREAD: usize = 64;
 /// Bounds the progress that is made in one go, to read a peer's last frames or to end operations.
 const LAST_ROUNDS: usize = 4096;
 const GONE: &str = "its process ended, or dropped the connection";
 
 slotmap::new_key_type! {
-    pub(super) struct LineId;
+    pub(super) struct UcxConnId;
 }
 
 enum Cargo {
-    Batch(LineId),
+    Batch(UcxConnId),
     /// With the caller's number for it, and the GPU that its memory is on.
     Bulk(u64, Option<&'static Device>),
     Closure,
@@ -55,46 +55,46 @@ struct Flight {
     _memory: [Vec<u8>; 2],
 }
 
-pub(super) struct Board {
+pub(super) struct UcxState {
     pub ucp: UcpWorker,
     address: Vec<u8>,
-    pub lines: SlotMap<LineId, Line>,
+    pub conns: SlotMap<UcxConnId, UcxConnection>,
     /// By the peer's UCX address.
     endpoints: HashMap<Vec<u8>, Ep>,
-    /// Lines whose peers have not answered. Nothing goes to those peers meanwhile: one that saw an older connection
+    /// Connections whose peers have not answered. Nothing goes to those peers meanwhile: one that saw an older connection
     /// end before it had taken the new one would give up on messages that are still to come.
-    unanswered: Vec<(LineId, WorkerId)>,
+    unanswered: Vec<(UcxConnId, WorkerId)>,
     flights: Vec<Flight>,
     /// Bulk transfers that have ended, and why if they failed.
     pub landed: Vec<(u64, Option<String>)>,
 }
 
-impl Board {
+impl UcxState {
     pub fn new(mut ucp: UcpWorker) -> Result<Self> {
-        let (lines, endpoints, unanswered, flights, landed) = Default::default();
-        Ok(Self { address: ucp.address()?, ucp, lines, endpoints, unanswered, flights, landed })
+        let (conns, endpoints, unanswered, flights, landed) = Default::default();
+        Ok(Self { address: ucp.address()?, ucp, conns, endpoints, unanswered, flights, landed })
     }
 
     /// Sets aside the descriptors that UCX needs to reach this peer: over TCP, a socket each way on up to two devices.
     pub fn claim_for(&self, peer: WorkerId) -> Result<Option<descriptors::Claim>> {
-        let is_known = self.lines.values().any(|line| line.peer == peer && !line.has_ended);
+        let is_known = self.conns.values().any(|conn| conn.peer == peer && !conn.has_ended);
         let sockets = 2 * self.ucp.context.count("tcp").min(2);
         (!is_known).then(|| descriptors::claim(sockets, "connect over UCX")).transpose()
     }
 
-    /// A new line, and what its peer must be told.
-    pub fn add(&mut self, lifeline: Lifeline, peer: WorkerId) -> Result<(LineId, Contact)> {
+    /// A new connection, and what its peer must be told.
+    pub fn add(&mut self, control: ControlSocket, peer: WorkerId) -> Result<(UcxConnId, Contact)> {
         let secret = u128::from_le_bytes(unguessable()?);
-        let id = self.lines.insert(Line::new(lifeline, peer, secret));
+        let id = self.conns.insert(UcxConnection::new(control, peer, secret));
         self.unanswered.push((id, peer));
         let (pass, takes_gpu_memory) =
-            (Pass { line: id.data().as_ffi(), secret }, self.ucp.context.may_take_gpu_memory);
+            (Pass { conn: id.data().as_ffi(), secret }, self.ucp.context.may_take_gpu_memory);
         Ok((id, Contact { pass, takes_gpu_memory, ucx_address: self.address.clone() }))
     }
 
     pub fn join(
         &mut self,
-        id: LineId,
+        id: UcxConnId,
         Contact { pass, takes_gpu_memory, ucx_address }: Contact,
     ) -> Result<()> {
         let ep = match self.endpoints.get(&ucx_address) {
@@ -105,15 +105,15 @@ impl Board {
         };
         let takes_gpu_memory =
             takes_gpu_memory && self.ucp.context.may_take_gpu_memory && self.ucp.has_rdma_to(ep);
-        self.lines[id].far = Some(Far { ep, pass, takes_gpu_memory });
+        self.conns[id].far = Some(PeerMemory { ep, pass, takes_gpu_memory });
         self.stop_waiting(id);
         Ok(())
     }
 
-    fn stop_waiting(&mut self, id: LineId) {
-        let answered = self.unanswered.extract_if(.., |(line, _)| *line == id).next();
+    fn stop_waiting(&mut self, id: UcxConnId) {
+        let answered = self.unanswered.extract_if(.., |(conn, _)| *conn == id).next();
         if let Some((_, peer)) = answered {
-            self.lines_where(|line| line.peer == peer).into_iter().for_each(|line| self.flush(line));
+            self.conns_where(|conn| conn.peer == peer).into_iter().for_each(|conn| self.flush(conn));
         }
     }
 
@@ -121,16 +121,16 @@ impl Board {
         !self.flights.is_empty()
     }
 
-    pub fn flush(&mut self, id: LineId) {
-        while let Some(line) = self.lines.get_mut(id)
-            && line.batches_in_flight < MAX_BATCHES_IN_FLIGHT
-            && !line.outbox.is_empty()
-            && !self.unanswered.iter().any(|&(_, peer)| peer == line.peer)
-            && let Some((ep, header)) = line.next_envelope()
-            && let Some(batch) = line.outbox.pop_front()
+    pub fn flush(&mut self, id: UcxConnId) {
+        while let Some(conn) = self.conns.get_mut(id)
+            && conn.batches_in_flight < MAX_BATCHES_IN_FLIGHT
+            && !conn.outbox.is_empty()
+            && !self.unanswered.iter().any(|&(_, peer)| peer == conn.peer)
+            && let Some((ep, header)) = conn.next_envelope()
+            && let Some(batch) = conn.outbox.pop_front()
         {
-            line.batches_in_flight += 1;
-            // SAFETY: a line's endpoint is open, and the flight keeps both vectors.
+            conn.batches_in_flight += 1;
+            // SAFETY: a connection's endpoint is open, and the flight keeps both vectors.
             let started = unsafe { self.ucp.send(ep, &header, &batch.as_slice().into(), false) };
             self.track(started, ep, Cargo::Batch(id), [header, batch]);
         }
@@ -138,22 +138,22 @@ impl Board {
 
     /// # Safety
     /// The contiguous `data` stays valid until `transfer` has landed.
-    pub unsafe fn send_bulk(&mut self, id: LineId, frame: &[u8], data: &Span, transfer: u64) {
+    pub unsafe fn send_bulk(&mut self, id: UcxConnId, frame: &[u8], data: &Span, transfer: u64) {
         self.flush(id);
-        let Some((ep, mut header)) = self.lines.get_mut(id).and_then(Line::next_envelope) else {
+        let Some((ep, mut header)) = self.conns.get_mut(id).and_then(UcxConnection::next_envelope) else {
             return self.landed.push((transfer, Some(GONE.into())));
         };
         header.extend(frame);
-        // SAFETY: a line's endpoint is open, the flight keeps the header, and the caller the data.
+        // SAFETY: a connection's endpoint is open, the flight keeps the header, and the caller the data.
         let started = unsafe { self.ucp.send(ep, &header, data, true) };
         self.track(started, ep, Cargo::Bulk(transfer, data.device), [header, Vec::new()]);
     }
 
     /// # Safety
     /// The contiguous `into` stays valid until `transfer` has landed.
-    pub unsafe fn receive_bulk(&mut self, id: LineId, into: &Span, transfer: u64) {
-        let waiting = self.lines.get_mut(id).and_then(|line| {
-            Some((line.far.as_ref()?.ep, line.parcel.take_if(|parcel| parcel.len == into.len)?))
+    pub unsafe fn receive_bulk(&mut self, id: UcxConnId, into: &Span, transfer: u64) {
+        let waiting = self.conns.get_mut(id).and_then(|conn| {
+            Some((conn.far.as_ref()?.ep, conn.parcel.take_if(|parcel| parcel.len == into.len)?))
         });
         let Some((ep, parcel)) = waiting else {
             return self.landed.push((transfer, Some("it announced data that did not come".into())));
@@ -178,8 +178,8 @@ impl Board {
         let failure = (status != UCS_OK).then(|| self.explain(status));
         match cargo {
             Cargo::Batch(id) => {
-                if let Some(line) = self.lines.get_mut(id) {
-                    (line.batches_in_flight, line.claim) = (line.batches_in_flight - 1, None);
+                if let Some(conn) = self.conns.get_mut(id) {
+                    (conn.batches_in_flight, conn.claim) = (conn.batches_in_flight - 1, None);
                 }
                 failure.into_iter().for_each(|reason| self.end(id, Broken::Lost(reason)));
             }
@@ -190,7 +190,7 @@ impl Board {
 
     /// Says whether anything happened.
     pub fn progress(&mut self) -> bool {
-        self.lines.values().any(|line| line.inbox.len() >= MAX_UNREAD) || self.advance()
+        self.conns.values().any(|conn| conn.inbox.len() >= MAX_UNREAD) || self.advance()
     }
 
     fn advance(&mut self) -> bool {
@@ -214,28 +214,28 @@ impl Board {
             };
             let Flight { request, cargo, .. } = self.flights.remove(index);
             self.ucp.free(request);
-            let line = if let Cargo::Batch(line) = cargo { line } else { LineId::null() };
+            let conn = if let Cargo::Batch(conn) = cargo { conn } else { UcxConnId::null() };
             self.land(cargo, status);
-            self.flush(line);
+            self.flush(conn);
             busy = true;
         }
         busy
     }
 
-    /// Drops a message that does not carry the pass of an open line.
+    /// Drops a message that does not carry the pass of an open connection.
     fn deliver(&mut self, header: &[u8], item: Item) {
         let addressee = Envelope::read_from_bytes(header).ok().and_then(|Envelope { pass, number }| {
-            let id = LineId::from(KeyData::from_ffi(pass.line));
-            self.lines
+            let id = UcxConnId::from(KeyData::from_ffi(pass.conn));
+            self.conns
                 .get(id)
-                .filter(|line| line.secret == { pass.secret } && !line.has_ended)
+                .filter(|conn| conn.secret == { pass.secret } && !conn.has_ended)
                 .map(|_| (id, number))
         });
         let Some((id, number)) = addressee else { return self.discard(item) };
-        self.lines[id].claim = None;
-        match self.lines[id].file(number, item) {
+        self.conns[id].claim = None;
+        match self.conns[id].file(number, item) {
             Ok(true) => self.end(id, Broken::Lost(GONE.into())),
-            Ok(false) if self.lines[id].closing.is_some() => self.discard_inbox(id),
+            Ok(false) if self.conns[id].closing.is_some() => self.discard_inbox(id),
             Ok(false) => {}
             Err(item) => {
                 self.discard(item);
@@ -248,53 +248,53 @@ impl Board {
         item.into_parcel().into_iter().for_each(|parcel| self.ucp.decline(parcel));
     }
 
-    fn discard_inbox(&mut self, id: LineId) {
-        std::mem::take(&mut self.lines[id].inbox).into_iter().for_each(|item| self.discard(item));
+    fn discard_inbox(&mut self, id: UcxConnId) {
+        std::mem::take(&mut self.conns[id].inbox).into_iter().for_each(|item| self.discard(item));
     }
 
     /// Hanging up also tells a peer that is closing that all its frames have come.
-    pub fn end(&mut self, id: LineId, broken: Broken) {
-        let Some(line) = self.lines.get_mut(id).filter(|line| !line.has_ended) else { return };
-        (line.has_ended, line.broken, line.far, line.claim) = (true, Some(broken), None, None);
-        line.outbox.clear();
-        line.lifeline.hang_up();
-        line.take_parcels().into_iter().for_each(|parcel| self.ucp.decline(parcel));
-        if line.closing.is_some() {
-            self.lines.remove(id);
+    pub fn end(&mut self, id: UcxConnId, broken: Broken) {
+        let Some(conn) = self.conns.get_mut(id).filter(|conn| !conn.has_ended) else { return };
+        (conn.has_ended, conn.broken, conn.far, conn.claim) = (true, Some(broken), None, None);
+        conn.outbox.clear();
+        conn.control.hang_up();
+        conn.take_parcels().into_iter().for_each(|parcel| self.ucp.decline(parcel));
+        if conn.closing.is_some() {
+            self.conns.remove(id);
         }
         self.stop_waiting(id);
     }
 
-    /// Forgets a line that never got a link.
-    pub fn remove(&mut self, id: LineId) {
+    /// Forgets a connection that never got a link.
+    pub fn remove(&mut self, id: UcxConnId) {
         self.end(id, Broken::Lost(GONE.into()));
-        self.lines.remove(id);
+        self.conns.remove(id);
     }
 
-    /// The line's link is done with it. It stays until the peer has every frame, or `patience` runs out.
-    pub fn close(&mut self, id: LineId, patience: Duration) {
-        let Some(line) = self.lines.get_mut(id).filter(|line| line.closing.is_none()) else { return };
-        if line.has_ended {
-            return drop(self.lines.remove(id));
+    /// The connection's link is done with it. It stays until the peer has every frame, or `patience` runs out.
+    pub fn close(&mut self, id: UcxConnId, patience: Duration) {
+        let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.closing.is_none()) else { return };
+        if conn.has_ended {
+            return drop(self.conns.remove(id));
         }
-        line.closing = Some(Instant::now() + patience);
-        line.outbox.push_back(Vec::new());
-        line.parcel.take().into_iter().for_each(|parcel| self.ucp.decline(parcel));
+        conn.closing = Some(Instant::now() + patience);
+        conn.outbox.push_back(Vec::new());
+        conn.parcel.take().into_iter().for_each(|parcel| self.ucp.decline(parcel));
         self.discard_inbox(id);
         self.flush(id);
     }
 
-    /// Closes an endpoint, which ends its lines and makes UCX let go of their memory.
+    /// Closes an endpoint, which ends its connections and makes UCX let go of their memory.
     fn sever(&mut self, ep: Ep, reason: &str) {
         if self.endpoints.extract_if(|_, known| *known == ep).count() == 0 {
             return;
         }
-        for id in self.lines_where(|line| line.far.as_ref().is_some_and(|far| far.ep == ep)) {
+        for id in self.conns_where(|conn| conn.far.as_ref().is_some_and(|far| far.ep == ep)) {
             self.end(id, Broken::Lost(reason.into()));
         }
         let gpu = self.flights.iter().filter(|flight| flight.ep == ep).find_map(|flight| flight.cargo.gpu());
         let _current = gpu.map(Device::enter);
-        // SAFETY: it was listed, so it is open. No line has it any longer.
+        // SAFETY: it was listed, so it is open. No connection has it any longer.
         let started = unsafe { self.ucp.close(ep) };
         self.track(started, ep, Cargo::Closure, Default::default());
     }
@@ -306,25 +306,25 @@ impl Board {
         flight.map(|flight| flight.ep).into_iter().for_each(|ep| self.sever(ep, reason));
     }
 
-    pub fn lines_where(&self, which: impl Fn(&Line) -> bool) -> Vec<LineId> {
-        self.lines.iter().filter(|(_, line)| which(line)).map(|(id, _)| id).collect()
+    pub fn conns_where(&self, which: impl Fn(&UcxConnection) -> bool) -> Vec<UcxConnId> {
+        self.conns.iter().filter(|(_, conn)| which(conn)).map(|(id, _)| id).collect()
     }
 
-    /// Reads the lifelines that are `ready`, and gives up on lines that take too long to close.
+    /// Reads the control sockets that are `ready`, and gives up on connections that take too long to close.
     pub fn attend(&mut self, ready: impl Fn(RawFd) -> bool) {
-        for id in self.lines_where(|line| ready(line.lifeline.as_fd().as_raw_fd())) {
+        for id in self.conns_where(|conn| ready(conn.control.as_fd().as_raw_fd())) {
             while self.listen(id) {}
         }
         let now = Instant::now();
-        for id in self.lines_where(|line| line.closing.is_some_and(|deadline| deadline <= now)) {
+        for id in self.conns_where(|conn| conn.closing.is_some_and(|deadline| deadline <= now)) {
             self.end(id, Broken::Lost(GONE.into()));
         }
     }
 
     /// Says whether to read on.
-    pub fn listen(&mut self, id: LineId) -> bool {
-        let Some(line) = self.lines.get_mut(id).filter(|line| !line.has_ended) else { return false };
-        let broken = match (line.lifeline.try_read_record(), &line.far) {
+    pub fn listen(&mut self, id: UcxConnId) -> bool {
+        let Some(conn) = self.conns.get_mut(id).filter(|conn| !conn.has_ended) else { return false };
+        let broken = match (conn.control.try_read_record(), &conn.far) {
             (Ok(None), _) => return false,
             (Ok(Some((record::WELCOME, body))), None) => {
                 match Contact::decode(&body).map(|far| self.join(id, far)) {
@@ -344,26 +344,26 @@ impl Board {
         false
     }
 
-    /// The lifeline has ended. That is the answer to a close, and otherwise means that the peer is gone.
-    fn lose(&mut self, id: LineId, cause: ErrorKind) {
+    /// The control socket has ended. That is the answer to a close, and otherwise means that the peer is gone.
+    fn lose(&mut self, id: UcxConnId, cause: ErrorKind) {
         let hung_up = matches!(cause, ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
         let reason = if hung_up { GONE } else { "its host did not answer within the keep-alive time" };
-        if self.lines[id].closing.is_none() {
+        if self.conns[id].closing.is_none() {
             (0..LAST_ROUNDS).all(|_| self.advance());
         }
-        let Some(line) = self.lines.get(id) else { return };
-        // A caller that gives up before it has sent anything may well have other lines.
-        let is_dead = !hung_up || (line.closing.is_none() && line.received > 0);
-        match line.far.as_ref().filter(|_| is_dead) {
+        let Some(conn) = self.conns.get(id) else { return };
+        // A caller that gives up before it has sent anything may well have other connections.
+        let is_dead = !hung_up || (conn.closing.is_none() && conn.received > 0);
+        match conn.far.as_ref().filter(|_| is_dead) {
             Some(far) => self.sever(far.ep, reason),
             None => self.end(id, Broken::Lost(reason.into())),
         }
     }
 }
 
-impl Drop for Board {
+impl Drop for UcxState {
     fn drop(&mut self) {
-        self.lines_where(|_| true).into_iter().for_each(|id| self.end(id, Broken::Lost(GONE.into())));
+        self.conns_where(|_| true).into_iter().for_each(|id| self.end(id, Broken::Lost(GONE.into())));
         self.endpoints.values().copied().collect::<Vec<_>>().into_iter().for_each(|ep| self.sever(ep, GONE));
         (0..LAST_ROUNDS).all(|_| self.advance() || self.has_flights());
         for Flight { request, _memory: memory, .. } in self.flights.drain(..) {

@@ -142,7 +142,7 @@ impl World {
         self.wires.push((made, [node, peer]));
         self.trace_frames();
         let [from, to] = [node, peer].map(|end| self.nodes[end].address.clone());
-        let channel = self.nodes[node].state.next_channel(to.worker());
+        let channel = self.nodes[node].state.next_pair_index(to.worker());
         let conn = self.nodes[peer].join(theirs, from, carrier, channel, Origin::Incoming);
         self.incoming.push(Handle { node: peer, peer: node, conn, wire });
         let conn = self.nodes[node].join(ours, to, carrier, channel, Origin::Dialled);
@@ -163,7 +163,7 @@ impl World {
             ((name as u64) << 8 | class, pattern(name, 1, usize::from(channel == Channel::Active) * 9));
         let mut at_once = false;
         self.start(node, Intent::Send(name), pattern(name, 0, len), |state, source| {
-            // SAFETY: the rig keeps the memory.
+            // SAFETY: the test keeps the memory.
             at_once = state.send_at_once(conn, channel, tag, header, unsafe { source.span.bytes() });
             let mut op = Op::new(Role::Send { channel, tag }, source);
             op.rare().header = header.to_vec();
@@ -185,7 +185,7 @@ impl World {
     }
 
     fn flow(&mut self, writer: usize, reader: usize, handle: Handle) -> usize {
-        let key = (writer, reader, self.nodes[handle.node].state.conns[handle.conn].channel);
+        let key = (writer, reader, self.nodes[handle.node].state.conns[handle.conn].pair_index);
         *self.flows.entry(key).or_insert_with(|| {
             self.ledger.flows.push(Default::default());
             self.ledger.flows.len() - 1
@@ -195,7 +195,7 @@ impl World {
     fn write(&mut self, handle: Handle) {
         let (name, len) = (self.flow(handle.node, handle.peer, handle), self.size());
         let flow = &mut self.ledger.flows[name];
-        // Twins feed one stream, in no order between them.
+        // Paired connections feed one stream, in no order between them.
         if *flow.wire.get_or_insert(handle.wire) != handle.wire
             || flow.posted + len > LONGEST
             || handle.node == handle.peer

@@ -174,7 +174,7 @@ impl World {
     }
 
     /// Lets time pass until every worker sleeps. Only what would wake a real one wakes it.
-    fn settle(&mut self) {
+    fn run_until_quiet(&mut self) {
         for round in 0..PATIENCE {
             let carry = |(wire, _): &(Arc<Wire>, _)| wire.carry(0, usize::MAX) | wire.carry(1, usize::MAX);
             let mut busy = self.wires.iter().fold(false, |busy, wire| busy | carry(wire));
@@ -200,14 +200,14 @@ impl World {
             self.reply_to(handle);
         }
         // One that never fills would keep its bytes from the audit.
-        self.settle();
+        self.run_until_quiet();
         while let Some(index) =
             self.requests.iter().position(|request| matches!(request.intent, Intent::Read { .. }))
         {
             self.drop_request(index);
         }
         loop {
-            self.settle();
+            self.run_until_quiet();
             let posted = self.posted;
             for node in 0..self.nodes.len() {
                 while self.is_running(node)
@@ -223,7 +223,7 @@ impl World {
             }
             for handle in self.handles.clone() {
                 let state = &self.nodes[handle.node].state;
-                if state.has_unread((state.conns[handle.conn].peer, state.conns[handle.conn].channel)) {
+                if state.has_unread((state.conns[handle.conn].peer, state.conns[handle.conn].pair_index)) {
                     self.read(handle, 1 << 20, false);
                 }
             }
@@ -243,7 +243,7 @@ impl World {
         while let Some(Handle { node, conn, .. }) = self.handles.pop() {
             self.nodes[node].call(|state| state.drop_handle(conn));
         }
-        self.settle();
+        self.run_until_quiet();
         let waiting = self.ops();
         for (index, node) in self.nodes.iter_mut().enumerate().filter(|(index, _)| !self.dead.contains(index))
         {

@@ -17,27 +17,28 @@ const LEADING: u8 = 3;
 const FOLLOWING: u8 = 4;
 
 /// All connections to one process share it. Whatever a peer says, only speed depends on it.
-pub(crate) struct Lead {
+pub(crate) struct CopyLeader {
     state: AtomicU8,
     wins_ties: bool,
 }
 
-impl Lead {
+impl CopyLeader {
     fn new(wins_ties: bool) -> Self {
         Self { state: AtomicU8::new(OPEN), wins_ties }
     }
 
     pub fn with(process: u64) -> Arc<Self> {
-        static ALL: Mutex<Vec<(u64, Weak<Lead>)>> = Mutex::new(Vec::new());
+        static ALL: Mutex<Vec<(u64, Weak<CopyLeader>)>> = Mutex::new(Vec::new());
         let mut all = ALL.lock();
-        all.retain(|(_, lead)| lead.strong_count() > 0);
-        all.iter().filter(|(known, _)| *known == process).find_map(|(_, lead)| lead.upgrade()).unwrap_or_else(
-            || {
-                let lead = Arc::new(Self::new(crate::process::id() < process));
-                all.push((process, Arc::downgrade(&lead)));
-                lead
-            },
-        )
+        all.retain(|(_, copy_leader)| copy_leader.strong_count() > 0);
+        all.iter()
+            .filter(|(known, _)| *known == process)
+            .find_map(|(_, copy_leader)| copy_leader.upgrade())
+            .unwrap_or_else(|| {
+                let copy_leader = Arc::new(Self::new(crate::process::id() < process));
+                all.push((process, Arc::downgrade(&copy_leader)));
+                copy_leader
+            })
     }
 
     /// Notes an offer of GPU memory, and says whether it should claim the lead.
@@ -72,7 +73,7 @@ mod tests {
     #[test]
     fn the_first_receiver_leads() {
         for wins_ties in [false, true] {
-            let (sender, receiver) = (Lead::new(wins_ties), Lead::new(!wins_ties));
+            let (sender, receiver) = (CopyLeader::new(wins_ties), CopyLeader::new(!wins_ties));
             for _ in 0..2 {
                 receiver.on_receive(sender.on_send());
                 sender.on_receive(receiver.on_send());
@@ -83,7 +84,7 @@ mod tests {
 
     #[test]
     fn when_first_offers_cross_the_id_decides() {
-        let (lower, higher) = (Lead::new(true), Lead::new(false));
+        let (lower, higher) = (CopyLeader::new(true), CopyLeader::new(false));
         for _ in 0..2 {
             let claims = [lower.on_send(), higher.on_send()];
             higher.on_receive(claims[0]);

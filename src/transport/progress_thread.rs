@@ -32,7 +32,7 @@ static REGISTRY: Mutex<Registry> =
 pub(super) fn adopt(worker: &Arc<Shared>) -> Result<()> {
     let (poller, mut registry) = (Poller::get()?, REGISTRY.lock());
     if !registry.started {
-        let thread = std::thread::Builder::new().name("gpulane-monitor".into());
+        let thread = std::thread::Builder::new().name("gpulane-progress".into());
         thread.spawn(|| run(poller)).map_err(|cause| Error::io("start the progress thread", cause))?;
         registry.started = true;
     }
@@ -57,31 +57,33 @@ pub fn progress_all() -> bool {
 }
 
 fn run(poller: &Poller) {
-    let mut wards: Vec<Ward> = Vec::new();
+    let mut schedules: Vec<WorkerSchedule> = Vec::new();
     loop {
-        wards.extend(REGISTRY.lock().newcomers.drain(..).map(Ward::new));
+        schedules.extend(REGISTRY.lock().newcomers.drain(..).map(WorkerSchedule::new));
         let running = process::running();
         let now = Instant::now();
-        let next = wards.iter_mut().filter_map(|ward| ward.visit(now)).min();
-        wards.retain(|ward| !ward.finished);
+        let next = schedules.iter_mut().filter_map(|schedule| schedule.visit(now)).min();
+        schedules.retain(|schedule| !schedule.finished);
         drop(running);
         let timeout = next.map(|next| next.saturating_duration_since(now));
         if timeout == Some(Duration::ZERO) {
             std::thread::yield_now();
         }
         poller.wait(timeout, |key, descriptor| {
-            let find = |wards: &[Ward]| wards.iter().position(|ward| ward.worker.signal.key == key);
-            if find(&wards).is_none() {
-                wards.extend(REGISTRY.lock().newcomers.drain(..).map(Ward::new));
+            let find = |schedules: &[WorkerSchedule]| {
+                schedules.iter().position(|schedule| schedule.worker.signal.key == key)
+            };
+            if find(&schedules).is_none() {
+                schedules.extend(REGISTRY.lock().newcomers.drain(..).map(WorkerSchedule::new));
             }
-            if let Some(index) = find(&wards) {
-                wards[index].worker.signal.raise(Some(descriptor));
+            if let Some(index) = find(&schedules) {
+                schedules[index].worker.signal.raise(Some(descriptor));
             }
         });
     }
 }
 
-struct Ward {
+struct WorkerSchedule {
     worker: Arc<Shared>,
     /// When to look again, short of a kick.
     due: Option<Instant>,
@@ -92,7 +94,7 @@ struct Ward {
     finished: bool,
 }
 
-impl Ward {
+impl WorkerSchedule {
     fn new(worker: Arc<Shared>) -> Self {
         let now = Instant::now();
         Self { worker, due: Some(now), users_until: now, last_work: now, last_tick: now, finished: false }
@@ -122,7 +124,7 @@ impl Ward {
         if wanted && !spinning {
             return None;
         }
-        if !worker.home.config.progress_thread {
+        if !worker.info.config.progress_thread {
             // The tick is all that it needs of us.
             return Some(Some(now + TICK));
         }
@@ -151,7 +153,7 @@ impl Ward {
             self.last_work = now;
         }
         self.finished = state.is_finished();
-        let (quiet, spin) = (now - self.last_work, self.worker.home.config.spin);
+        let (quiet, spin) = (now - self.last_work, self.worker.info.config.spin);
         if quiet.is_zero() || quiet < LINGER.min(spin) {
             return Some(now);
         }

@@ -1,4 +1,4 @@
-//! One worker's state, with what the monitor thread would do for it.
+//! One worker's state, with what the progress thread would do for it.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -27,8 +27,8 @@ impl Node {
     /// Peers take it for a worker of the process with this identity.
     pub fn new(context: &Context, process: u64) -> Self {
         let id = WorkerId(process::serial());
-        let address = Address(Arc::new(Fields { process, ..Fields::clone(&context.home.address(id).0) }));
-        let state = State::new(context.home.clone(), id, Arc::new(Signal::new().unwrap()));
+        let address = Address(Arc::new(Fields { process, ..Fields::clone(&context.info.address(id).0) }));
+        let state = State::new(context.info.clone(), id, Arc::new(Signal::new().unwrap()));
         Self { state, address, process: Arc::new(event_descriptor().unwrap()), asleep: None }
     }
 
@@ -46,19 +46,19 @@ impl Node {
         link: Box<dyn Link>,
         peer: Address,
         carrier: Carrier,
-        channel: u64,
+        pair_index: u64,
         origin: Origin,
     ) -> ConnId {
-        let path = Arc::new(Path::new(&self.state.home, peer, carrier));
-        self.call(|state| state.add_conn(link, path, channel, origin))
+        let path = Arc::new(Path::new(&self.state.info, peer, carrier));
+        self.call(|state| state.add_conn(link, path, pair_index, origin))
     }
 
-    /// As a user's call: it takes the lock, and releasing that wakes peers, tasks and the monitor.
+    /// As a user's call: it takes the lock, and releasing that wakes peers, tasks and the progress thread.
     pub fn call<T>(&mut self, call: impl FnOnce(&mut State) -> T) -> T {
         let result = call(&mut self.state);
         self.asleep = None;
         self.state.commit();
-        self.state.take_errands().wakers.into_iter().for_each(Waker::wake);
+        self.state.take_after_unlock().wakers.into_iter().for_each(Waker::wake);
         result
     }
 

@@ -51,14 +51,14 @@ fn host_id() -> Result<String> {
     }
 }
 
-pub(crate) struct Home {
+pub(crate) struct ContextInfo {
     pub machine: &'static Machine,
     /// `None` for a host-only context.
     pub gpu: Option<&'static Gpu>,
     pub config: Config,
 }
 
-impl Home {
+impl ContextInfo {
     pub fn address(&self, worker: WorkerId) -> Address {
         let number = |gpu: &Gpu| PeerSysDevice::from_index(gpu.sys_device().index());
         let entry = |gpu: &Gpu| PeerGpu { sys_device: number(gpu), bus_id: gpu.bus_id(), uuid: gpu.uuid() };
@@ -70,7 +70,7 @@ impl Home {
             pid: std::process::id(),
             process: process::id(),
             worker,
-            gates: Vec::new(),
+            tcp_addresses: Vec::new(),
             device: self.gpu.map(number),
             gpus: self.machine.visible().iter().map(entry).collect(),
         }))
@@ -80,6 +80,6 @@ impl Home {
 #[cfg(feature = "mpi")]
 impl super::Context {
     pub(crate) fn host_id(&self) -> &str {
-        &self.home.machine.host
+        &self.info.machine.host
     }
 }

@@ -36,7 +36,7 @@ impl World {
                     );
                 }
                 Collected::Held(_) => {
-                    self.nodes[request.node].call(|state| state.disown(request.op, Box::new(request.lease)))
+                    self.nodes[request.node].call(|state| state.detach(request.op, Box::new(request.lease)))
                 }
             }
             any = true;

@@ -12,31 +12,31 @@ use crate::cuda::{Stream, StreamRelease, StreamWait};
 /// Progress fails late transfers at their deadline. The watchdog steps in this much later, if progress is stuck.
 const WATCHDOG_DELAY: Duration = Duration::from_secs(1);
 
-pub(crate) struct Latch {
+pub(crate) struct GroupLatch {
     pub stream: Stream,
     pub deadline: Instant,
-    tickets: AtomicUsize,
+    holds: AtomicUsize,
     wait: Mutex<Option<StreamWait>>,
     expired: AtomicBool,
 }
 
-impl Latch {
+impl GroupLatch {
     pub fn new(stream: Stream, deadline: Instant) -> Arc<Self> {
-        let (tickets, wait, expired) = Default::default();
-        Arc::new(Self { stream, deadline, tickets, wait, expired })
+        let (holds, wait, expired) = Default::default();
+        Arc::new(Self { stream, deadline, holds, wait, expired })
     }
 
-    pub fn ticket(self: &Arc<Self>) -> Arc<Ticket> {
-        self.tickets.fetch_add(1, Ordering::SeqCst);
-        Arc::new(Ticket { latch: self.clone(), released: AtomicBool::new(false) })
+    pub fn latch_hold(self: &Arc<Self>) -> Arc<LatchHold> {
+        self.holds.fetch_add(1, Ordering::SeqCst);
+        Arc::new(LatchHold { latch: self.clone(), released: AtomicBool::new(false) })
     }
 
-    /// Whether any ticket is still out.
+    /// Whether any hold is still out.
     pub fn is_held(&self) -> bool {
-        self.tickets.load(Ordering::SeqCst) > 0
+        self.holds.load(Ordering::SeqCst) > 0
     }
 
-    /// Makes the stream wait for the tickets that are still out, and says whether there were any.
+    /// Makes the stream wait for the holds that are still out, and says whether there were any.
     pub fn close(self: &Arc<Self>, on_expiry: impl FnOnce() + Send + 'static) -> Result<bool> {
         if !self.is_held() {
             return Ok(false);
@@ -60,30 +60,29 @@ impl Latch {
 }
 
 /// One transfer's hold on a latch.
-pub(crate) struct Ticket {
-    pub latch: Arc<Latch>,
+pub(crate) struct LatchHold {
+    pub latch: Arc<GroupLatch>,
     released: AtomicBool,
 }
 
-impl Ticket {
+impl LatchHold {
     /// What releases the stream, if the stream waits for this transfer alone.
     pub fn release_write(&self) -> Option<Arc<StreamRelease>> {
         let wait = self.latch.wait.lock();
         // In this order, the one that was counted is this one.
-        let alone = self.latch.tickets.load(Ordering::SeqCst) == 1 && !self.released.load(Ordering::SeqCst);
+        let alone = self.latch.holds.load(Ordering::SeqCst) == 1 && !self.released.load(Ordering::SeqCst);
         wait.as_ref().filter(|_| alone).map(StreamWait::release_write)
     }
 
     pub fn release(&self) {
-        if !self.released.swap(true, Ordering::SeqCst)
-            && self.latch.tickets.fetch_sub(1, Ordering::SeqCst) == 1
+        if !self.released.swap(true, Ordering::SeqCst) && self.latch.holds.fetch_sub(1, Ordering::SeqCst) == 1
         {
             self.latch.wait.lock().take();
         }
     }
 }
 
-impl Drop for Ticket {
+impl Drop for LatchHold {
     fn drop(&mut self) {
         self.release();
     }

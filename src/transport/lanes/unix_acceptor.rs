@@ -18,7 +18,7 @@ use super::Link;
 use super::ring::{RING_SIZES, Ring, Segment};
 use super::shm::ShmLink;
 use super::socket::{self, packet};
-use super::ucx::{Call, Lifeline, MAX_RECORD, record};
+use super::ucx::{Call, ControlSocket, MAX_RECORD, record};
 use crate::memory::SharedMemory;
 use crate::transport::address::Address;
 use crate::transport::close_on_fork::CloseOnFork;
@@ -41,7 +41,7 @@ const VERDICT_PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) struct Hello {
     pub address: Address,
     /// Pairs the byte streams of two endpoints.
-    pub channel: u64,
+    pub pair_index: u64,
     /// The listener that was asked for, or 0.
     pub token: u64,
 }
@@ -51,7 +51,7 @@ pub(crate) struct Hello {
 struct HelloHead {
     kind: u8,
     version: u16,
-    channel: u64,
+    pair_index: u64,
     token: u64,
 }
 
@@ -66,7 +66,7 @@ pub(crate) enum Rejection {
 }
 
 impl Rejection {
-    /// Room for a doorway's longest refusal.
+    /// Room for a Unix acceptor's longest refusal.
     pub(super) const MAX_BYTES: usize = 256;
 
     /// From the body of a refusal record.
@@ -160,10 +160,10 @@ fn patience(socket: &OwnedFd, config: &Config) -> Duration {
 /// For the ucx lane without a key. UCX then keeps to loopback, so a socket directory would not help.
 ///
 /// Also says how long to wait for the answer to a call.
-pub(crate) fn knock_for_ucx(peer: &Address, config: &Config) -> Result<(Lifeline, Duration)> {
+pub(crate) fn connect_unix_for_ucx(peer: &Address, config: &Config) -> Result<(ControlSocket, Duration)> {
     let socket = reach(peer, config.connect_timeout, None)?;
     let patience = patience(&socket, config);
-    Ok((Lifeline::new(socket), patience))
+    Ok((ControlSocket::new(socket), patience))
 }
 
 /// The peer's refusal, if that is the first packet to come within `patience`.
@@ -181,7 +181,7 @@ fn refusal(socket: &OwnedFd, patience: Duration) -> Option<Rejection> {
 }
 
 /// Connects to a worker of this host.
-pub(crate) fn knock(
+pub(crate) fn connect_unix(
     peer: &Address,
     hello: &Hello,
     config: &Config,
@@ -191,7 +191,7 @@ pub(crate) fn knock(
     let (memory, descriptor) = SharedMemory::create(Segment::size(config.ring_size()))?;
     let ring = Ring::new(Segment::shared(memory).map_err(Error::invalid)?, 0);
     let head =
-        HelloHead { kind: packet::HELLO, version: VERSION, channel: hello.channel, token: hello.token };
+        HelloHead { kind: packet::HELLO, version: VERSION, pair_index: hello.pair_index, token: hello.token };
     let sent = socket::send(&socket, &[head.as_bytes(), &hello.address.to_bytes()].concat(), &[descriptor]);
     if let Some(rejection) = refusal(&socket, sent.map_or(Duration::ZERO, |()| patience(&socket, config))) {
         return Err(rejection.error(peer));
@@ -202,17 +202,17 @@ pub(crate) fn knock(
 }
 
 /// A worker's listening sockets.
-pub(crate) struct Doorway {
+pub(crate) struct UnixAcceptor {
     listeners: Vec<CloseOnFork>,
     file: Option<PathBuf>,
     pending: VecDeque<(CloseOnFork, Instant)>,
     /// Accepting failed, even to refuse the caller, and no event will say when to try again.
     stalled: bool,
     /// Callers that want the ucx lane.
-    calls: Vec<(Lifeline, Call)>,
+    calls: Vec<(ControlSocket, Call)>,
 }
 
-impl Doorway {
+impl UnixAcceptor {
     pub fn open(worker: WorkerId, directory: Option<&Path>, signal: &Signal) -> Result<Self> {
         let listen = |at: Result<SocketAddrUnix, Errno>| {
             let socket = socket::open(SocketFlags::NONBLOCK)?;
@@ -221,7 +221,7 @@ impl Doorway {
         let name = socket_name(worker);
         let first = listen(SocketAddrUnix::new_abstract_name(name.as_bytes()));
         let listeners = vec![first.map_err(|cause| Error::io("listen on a Unix socket", cause))?];
-        let mut doorway =
+        let mut unix_acceptor =
             Self { listeners, file: None, pending: VecDeque::new(), stalled: false, calls: Vec::new() };
         if let Some(directory) = directory {
             sweep(directory);
@@ -230,11 +230,13 @@ impl Doorway {
             let named = |socket| rustix::fs::rename(&hidden, &file).map(|()| socket);
             let failed =
                 |cause| Error::io(format!("listen in GPULANE_SOCKET_DIR ({})", directory.display()), cause);
-            doorway.listeners.push(listen(SocketAddrUnix::new(&hidden)).and_then(named).map_err(failed)?);
-            doorway.file = Some(file);
+            unix_acceptor
+                .listeners
+                .push(listen(SocketAddrUnix::new(&hidden)).and_then(named).map_err(failed)?);
+            unix_acceptor.file = Some(file);
         }
-        doorway.listeners.iter().try_for_each(|listener| signal.watch(listener))?;
-        Ok(doorway)
+        unix_acceptor.listeners.iter().try_for_each(|listener| signal.watch(listener))?;
+        Ok(unix_acceptor)
     }
 
     /// Whether [`admit`](Self::admit) has work, given the descriptors that are `ready`.
@@ -242,7 +244,7 @@ impl Doorway {
         self.wants_tick() || self.listeners.iter().any(|listener| ready.contains(&listener.as_raw_fd()))
     }
 
-    pub fn take_calls(&mut self) -> Vec<(Lifeline, Call)> {
+    pub fn take_calls(&mut self) -> Vec<(ControlSocket, Call)> {
         std::mem::take(&mut self.calls)
     }
 
@@ -256,8 +258,9 @@ impl Doorway {
         let mut greet = |socket: CloseOnFork, since: Instant, pending: &mut VecDeque<_>| {
             match socket::recv(&socket, &mut bytes) {
                 Ok(Some((len @ 1.., _))) if bytes[0] == record::CALL && socket::is_same_user(&socket) => {
-                    self.calls
-                        .extend(Call::from_packet(&bytes[..len]).map(|call| (Lifeline::new(socket), call)));
+                    self.calls.extend(
+                        Call::from_packet(&bytes[..len]).map(|call| (ControlSocket::new(socket), call)),
+                    );
                     signal.raise(None);
                 }
                 Ok(Some((len, descriptors))) => match understand(&socket, &bytes[..len], &descriptors) {
@@ -312,7 +315,7 @@ fn accept(listener: &OwnedFd) -> Result<Option<CloseOnFork>, Errno> {
     descriptors::with_spare(|| {
         let socket = accept()?;
         refusals::log(caller(&socket), &error);
-        Lifeline::new(socket).refuse(&error);
+        ControlSocket::new(socket).refuse(&error);
         Ok(None)
     })
 }
@@ -327,8 +330,11 @@ fn understand(socket: &OwnedFd, bytes: &[u8], descriptors: &[OwnedFd]) -> Result
     }
     let open = || {
         let memory = SharedMemory::open(descriptors.first()?, Segment::size(*RING_SIZES.end())).ok()?;
-        let hello =
-            Hello { address: Address::from_bytes(address).ok()?, channel: head.channel, token: head.token };
+        let hello = Hello {
+            address: Address::from_bytes(address).ok()?,
+            pair_index: head.pair_index,
+            token: head.token,
+        };
         Some((hello, Ring::new(Segment::shared(memory).ok()?, 1)))
     };
     open().ok_or(Rejection::Unusable)
@@ -347,7 +353,7 @@ fn sweep(directory: &Path) {
     }
 }
 
-impl Drop for Doorway {
+impl Drop for UnixAcceptor {
     fn drop(&mut self) {
         // A child made by a bare `clone` may hold the sockets open, and callers would wait for it.
         for listener in &self.listeners {

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::line::Pass;
+use super::connection::Pass;
 use crate::transport::address::Address;
 use crate::transport::close_on_fork::CloseOnFork;
 use crate::transport::lanes::{Hello, Rejection, socket};
@@ -25,14 +25,14 @@ const RECORD_HEAD: usize = 5;
 
 /// Kinds of record.
 pub(crate) mod record {
-    /// A [`Call`](super::Call). It can be the first packet at a doorway, whose own kinds are 1 to 4.
+    /// A [`Call`](super::Call). It can be the first packet at a Unix acceptor, whose own kinds are 1 to 4.
     pub const CALL: u8 = 5;
     /// The [`Contact`](super::Contact) of the side that was called.
     pub const WELCOME: u8 = 6;
-    /// Why not, in words. A doorway sends it on any lane.
+    /// Why not, in words. A Unix acceptor sends it on any lane.
     pub const REFUSAL: u8 = 7;
     pub const WRONG_KEY: u8 = 8;
-    /// A gate's proof of the key, its token and its worker's address.
+    /// An acceptor's proof of the key, its token and its worker's address.
     pub const ADMISSION: u8 = 9;
 }
 
@@ -60,7 +60,7 @@ impl Contact {
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct CallHead {
     version: u16,
-    channel: u64,
+    pair_index: u64,
     token: u64,
     address_len: u32,
 }
@@ -73,8 +73,8 @@ pub(crate) struct Call {
 
 impl Call {
     pub(super) fn encode(hello: &Hello, contact: &Contact) -> Vec<u8> {
-        let (&Hello { channel, token, .. }, address) = (hello, hello.address.to_bytes());
-        let head = CallHead { version: VERSION, channel, token, address_len: address.len() as u32 };
+        let (&Hello { pair_index, token, .. }, address) = (hello, hello.address.to_bytes());
+        let head = CallHead { version: VERSION, pair_index, token, address_len: address.len() as u32 };
         [head.as_bytes(), &address, &contact.encode()].concat()
     }
 
@@ -82,8 +82,11 @@ impl Call {
         let (head, rest) =
             CallHead::read_from_prefix(body).ok().filter(|(head, _)| { head.version } == VERSION)?;
         let (address, contact) = rest.split_at_checked(head.address_len as usize)?;
-        let hello =
-            Hello { address: Address::from_bytes(address).ok()?, channel: head.channel, token: head.token };
+        let hello = Hello {
+            address: Address::from_bytes(address).ok()?,
+            pair_index: head.pair_index,
+            token: head.token,
+        };
         Some(Self { hello, contact: Contact::decode(contact)? })
     }
 
@@ -94,18 +97,18 @@ impl Call {
 }
 
 /// A TCP socket, or a Unix one with a record in each packet.
-pub(crate) struct Lifeline {
+pub(crate) struct ControlSocket {
     socket: Arc<CloseOnFork>,
     unread: Vec<u8>,
 }
 
-impl AsFd for Lifeline {
+impl AsFd for ControlSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }
 
-impl Lifeline {
+impl ControlSocket {
     pub fn new(socket: impl Into<Arc<CloseOnFork>>) -> Self {
         Self { socket: socket.into(), unread: Vec::new() }
     }
@@ -113,14 +116,14 @@ impl Lifeline {
     pub fn connect(to: &SocketAddr, deadline: Instant) -> io::Result<Self> {
         let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let lifeline =
+        let control =
             Self::new(CloseOnFork::open(|| net::socket_with(family, SocketType::STREAM, flags, None))?);
         loop {
             // Asking again gives the result of the first call.
-            match net::connect(&lifeline, to) {
-                Ok(()) | Err(Errno::ISCONN) => return Ok(lifeline),
+            match net::connect(&control, to) {
+                Ok(()) | Err(Errno::ISCONN) => return Ok(control),
                 Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => {
-                    lifeline.wait(PollFlags::OUT, deadline)?
+                    control.wait(PollFlags::OUT, deadline)?
                 }
                 Err(cause) => return Err(cause.into()),
             }
@@ -247,10 +250,10 @@ impl Lifeline {
 fn the_records_of_version_2_are_unchanged() {
     let address = crate::Context::host().unwrap().worker().unwrap().shared().address.clone();
     let contact =
-        Contact { pass: Pass { line: 3, secret: 4 }, takes_gpu_memory: true, ucx_address: b"ucx".into() };
+        Contact { pass: Pass { conn: 3, secret: 4 }, takes_gpu_memory: true, ucx_address: b"ucx".into() };
     let (bytes, (ours, mut theirs)) = (address.to_bytes(), std::os::unix::net::UnixStream::pair().unwrap());
-    let body = Call::encode(&Hello { address, channel: 1, token: 2 }, &contact);
-    Lifeline::new(CloseOnFork::adopt(ours)).write_record(record::CALL, &body, Instant::now()).unwrap();
+    let body = Call::encode(&Hello { address, pair_index: 1, token: 2 }, &contact);
+    ControlSocket::new(CloseOnFork::adopt(ours)).write_record(record::CALL, &body, Instant::now()).unwrap();
     let (mut written, len) = (Vec::new(), |bytes: &[u8]| (bytes.len() as u32).to_le_bytes());
     io::Read::read_to_end(&mut theirs, &mut written).unwrap();
     let (numbers, pass) = ([1u64, 2], [3u64, 4, 0]);

@@ -79,7 +79,7 @@ impl World {
         let Request { node, op, lease, .. } = self.requests.swap_remove(index);
         self.nodes[node].call(|state| {
             if matches!(state.collect_unless_taken(op), None | Some(Collected::Held(_))) {
-                state.disown(op, Box::new(lease));
+                state.detach(op, Box::new(lease));
             }
         });
     }

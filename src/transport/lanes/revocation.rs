@@ -20,14 +20,14 @@ use super::socket::has_exited;
 const CLOSED: u64 = 1 << 63;
 
 #[derive(Clone)]
-pub(crate) struct Guard {
+pub(crate) struct RevocationEpoch {
     segment: Arc<Segment>,
     side: usize,
     /// A pidfd of the peer.
     process: Option<Arc<OwnedFd>>,
 }
 
-impl Guard {
+impl RevocationEpoch {
     pub(super) fn new(ring: &Ring, process: Option<Arc<OwnedFd>>) -> Self {
         Self { segment: ring.segment.clone(), side: ring.side, process }
     }
@@ -63,13 +63,13 @@ impl Guard {
 
     /// Whether the peer can no longer touch what this revocation took back.
     pub fn is_safe(&self, revocation: u64) -> bool {
-        self.is_unpinned(revocation) || self.process.as_deref().is_some_and(has_exited)
+        self.has_left(revocation) || self.process.as_deref().is_some_and(has_exited)
     }
 
     /// The same by the peer's own word, and not because it has exited.
-    pub fn is_unpinned(&self, revocation: u64) -> bool {
-        let pin = self.theirs(Word::Pin);
-        pin == 0 || pin > revocation
+    pub fn has_left(&self, revocation: u64) -> bool {
+        let access = self.theirs(Word::OldestAccess);
+        access == 0 || access > revocation
     }
 
     /// Tells the peer that we may map its memory, until the result is dropped.
@@ -103,49 +103,49 @@ impl Drop for MappingNotice {
 
 /// Our accesses to the peer's memory.
 #[derive(Default)]
-pub(crate) struct Pins {
+pub(crate) struct AccessEpochs {
     /// `Revoke` frames that were read.
     pub seen: u64,
     /// How many accesses in flight began at each value of `seen`.
     open: VecDeque<(u64, usize)>,
 }
 
-impl Pins {
+impl AccessEpochs {
     /// Whether every revocation is known. If so, what was read until now was still the peer's to give.
     #[inline]
-    pub fn is_current(&self, guard: &Guard) -> bool {
+    pub fn is_current(&self, epoch: &RevocationEpoch) -> bool {
         // The reads of a copy must not be put off until after this one.
         fence(Ordering::Acquire);
-        guard.theirs(Word::Revocations) == self.seen
+        epoch.theirs(Word::Revocations) == self.seen
     }
 
     /// Begins an access, unless there are frames to read first.
     #[inline]
-    pub fn pin(&mut self, guard: &Guard) -> Option<u64> {
+    pub fn begin_access(&mut self, epoch: &RevocationEpoch) -> Option<u64> {
         match self.open.back_mut() {
             Some((seen, count)) if *seen == self.seen => *count += 1,
             Some(_) => self.open.push_back((self.seen, 1)),
             None => {
                 self.open.push_back((self.seen, 1));
-                guard.ours(Word::Pin).store(self.seen + 1, Ordering::Release);
+                epoch.ours(Word::OldestAccess).store(self.seen + 1, Ordering::Release);
                 fence(Ordering::SeqCst);
             }
         }
-        if self.is_current(guard) {
+        if self.is_current(epoch) {
             return Some(self.seen);
         }
-        self.unpin(guard, self.seen);
+        self.end_access(epoch, self.seen);
         None
     }
 
     #[inline]
-    pub fn unpin(&mut self, guard: &Guard, pin: u64) {
-        let Some(index) = self.open.iter().position(|&(seen, _)| seen == pin) else { return };
+    pub fn end_access(&mut self, epoch: &RevocationEpoch, access: u64) {
+        let Some(index) = self.open.iter().position(|&(seen, _)| seen == access) else { return };
         self.open[index].1 -= 1;
         if self.open[index].1 == 0 {
             self.open.remove(index);
-            guard
-                .ours(Word::Pin)
+            epoch
+                .ours(Word::OldestAccess)
                 .store(self.open.front().map_or(0, |&(seen, _)| seen + 1), Ordering::Release);
         }
     }

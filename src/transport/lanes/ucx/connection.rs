@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::lifeline::Lifeline;
+use super::control_socket::ControlSocket;
 use super::worker::{Ep, Parcel};
 use crate::descriptors::Claim;
 use crate::transport::lanes::Broken;
@@ -18,11 +18,11 @@ const MAX_WAITING: usize = 4;
 /// Messages that may overtake an earlier one. A sender has a few dozen in flight.
 const MAX_EARLY: u64 = 1 << 16;
 
-/// Names a line, and shows that a message's sender was admitted: only the lifeline has carried the secret.
+/// Names a connection, and shows that a message's sender was admitted: only the control socket has carried the secret.
 #[repr(C, packed)]
 #[derive(Debug, Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
 pub(super) struct Pass {
-    pub line: u64,
+    pub conn: u64,
     pub secret: u128,
 }
 
@@ -51,21 +51,21 @@ impl Item {
 }
 
 /// The other end, once it has answered.
-pub(super) struct Far {
+pub(super) struct PeerMemory {
     pub ep: Ep,
     pub pass: Pass,
     /// Whether both sides have CUDA, and RDMA between them.
     pub takes_gpu_memory: bool,
 }
 
-pub(super) struct Line {
-    pub lifeline: Lifeline,
+pub(super) struct UcxConnection {
+    pub control: ControlSocket,
     pub peer: WorkerId,
     pub secret: u128,
     /// The sockets that UCX will open for a new peer, until a message has shown that it has.
     pub claim: Option<Claim>,
-    /// Gone once the line has ended.
-    pub far: Option<Far>,
+    /// Gone once the connection has ended.
+    pub far: Option<PeerMemory>,
     pub has_ended: bool,
     /// Why, until the link has told of it.
     pub broken: Option<Broken>,
@@ -85,12 +85,12 @@ pub(super) struct Line {
     early: BTreeMap<u64, Item>,
 }
 
-impl Line {
-    pub fn new(lifeline: Lifeline, peer: WorkerId, secret: u128) -> Self {
+impl UcxConnection {
+    pub fn new(control: ControlSocket, peer: WorkerId, secret: u128) -> Self {
         let (far, has_ended, broken, closing, outbox, batches_in_flight, sent) = Default::default();
         let (inbox, cursor, parcel, received, early) = Default::default();
         Self {
-            lifeline,
+            control,
             peer,
             secret,
             claim: None,
@@ -126,7 +126,7 @@ impl Line {
 
     /// Where the next message goes, and its header.
     pub fn next_envelope(&mut self) -> Option<(Ep, Vec<u8>)> {
-        let Far { ep, pass, .. } = *self.far.as_ref()?;
+        let PeerMemory { ep, pass, .. } = *self.far.as_ref()?;
         self.sent += 1;
         Some((ep, Envelope { pass, number: self.sent - 1 }.as_bytes().into()))
     }
@@ -184,50 +184,50 @@ mod tests {
     use super::*;
     use crate::transport::close_on_fork::CloseOnFork;
 
-    fn line() -> Line {
-        Line::new(
-            Lifeline::new(CloseOnFork::adopt(std::os::unix::net::UnixStream::pair().unwrap().0)),
+    fn conn() -> UcxConnection {
+        UcxConnection::new(
+            ControlSocket::new(CloseOnFork::adopt(std::os::unix::net::UnixStream::pair().unwrap().0)),
             WorkerId(1),
             0,
         )
     }
 
-    fn frames(line: &mut Line) -> Vec<Vec<u8>> {
+    fn frames(conn: &mut UcxConnection) -> Vec<Vec<u8>> {
         let mut frame = Vec::new();
-        std::iter::from_fn(|| line.read(&mut frame).unwrap().then(|| frame.clone())).collect()
+        std::iter::from_fn(|| conn.read(&mut frame).unwrap().then(|| frame.clone())).collect()
     }
 
     #[test]
     fn batches_and_envelopes_of_version_1_are_unchanged() {
-        let mut line = line();
-        assert!(line.write(&[b"ab", b"c"]) && line.write(&[b"d"]));
-        assert_eq!(line.outbox, [b"\x03\0\0\0abc\x01\0\0\0d"]);
-        let envelope = Envelope { pass: Pass { line: 1, secret: 2 }, number: 3 };
+        let mut conn = conn();
+        assert!(conn.write(&[b"ab", b"c"]) && conn.write(&[b"d"]));
+        assert_eq!(conn.outbox, [b"\x03\0\0\0abc\x01\0\0\0d"]);
+        let envelope = Envelope { pass: Pass { conn: 1, secret: 2 }, number: 3 };
         assert_eq!(envelope.as_bytes(), [1u64, 2, 0, 3].as_bytes());
     }
 
     #[test]
     fn messages_that_overtake_are_read_in_order() {
-        let mut line = line();
-        let mut file = |number, bytes: &[u8]| line.file(number, Item::Frames(bytes.into())).ok();
+        let mut conn = conn();
+        let mut file = |number, bytes: &[u8]| conn.file(number, Item::Frames(bytes.into())).ok();
         assert_eq!(file(2, b""), Some(false));
         assert_eq!(file(1, b"\x01\0\0\0c"), Some(false));
         assert_eq!((file(1, b"again"), file(1 << 40, b"far ahead")), (None, None));
         assert_eq!(file(0, b"\x01\0\0\0a\x01\0\0\0b"), Some(true));
         assert_eq!(file(0, b"again"), None);
-        assert_eq!(frames(&mut line), [b"a", b"b", b"c"]);
+        assert_eq!(frames(&mut conn), [b"a", b"b", b"c"]);
     }
 
     #[test]
     fn a_frame_that_overruns_its_batch_is_a_violation() {
-        let mut line = line();
-        assert!(line.file(0, Item::Frames(b"\x09\0\0\0a".into())).is_ok());
-        assert!(line.read(&mut Vec::new()).is_err());
+        let mut conn = conn();
+        assert!(conn.file(0, Item::Frames(b"\x09\0\0\0a".into())).is_ok());
+        assert!(conn.read(&mut Vec::new()).is_err());
     }
 
     #[test]
     fn the_outbox_is_bounded() {
-        let mut line = line();
-        assert_eq!((0..100).take_while(|_| line.write(&[&[0; 20_000]])).count(), 3 * MAX_WAITING);
+        let mut conn = conn();
+        assert_eq!((0..100).take_while(|_| conn.write(&[&[0; 20_000]])).count(), 3 * MAX_WAITING);
     }
 }
