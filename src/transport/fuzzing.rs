@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use super::bootstrap::handshake::{Caller, admit};
 use super::config::deadline_after;
 pub use super::core::feed_frames;
-use super::handshake::{Caller, admit};
 pub use super::lanes::fuzzing::{feed_packets, feed_ring};
 use super::lanes::ucx::{Call, ControlSocket};
 use super::protocol::WorkerId;

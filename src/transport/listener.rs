@@ -6,14 +6,14 @@ use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use super::bootstrap::TcpAcceptor;
+use super::bootstrap::handshake::{Admission, Caller};
 use super::config::deadline_after;
 use super::core::Outcome;
 use super::endpoint::Endpoint;
-use super::handshake::{Admission, Caller};
 use super::lanes::CONNECTION_DESCRIPTORS;
 use super::lanes::ucx::unguessable;
 use super::request::Request;
-use super::tcp_acceptor::TcpAcceptor;
 use super::worker::Worker;
 use crate::memory::RecvBuffer;
 use crate::{Error, Result, descriptors, process};

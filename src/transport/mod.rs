@@ -1,9 +1,9 @@
 //! Contexts, workers, endpoints and requests.
 
 mod address;
+mod bootstrap;
 mod close_on_fork;
 mod config;
-mod connect;
 mod context;
 mod context_info;
 mod core;
@@ -13,23 +13,19 @@ mod endpoint;
 mod fuzzing;
 mod group;
 mod group_latch;
-mod handshake;
 mod key;
 mod lanes;
 mod listener;
-mod lock;
 mod message;
 mod path;
-mod progress_thread;
 mod protocol;
 mod refusals;
 mod region;
 mod request;
 mod rma;
+mod runtime;
 mod secret;
-mod shared;
 mod signal;
-mod tcp_acceptor;
 mod wakeup;
 mod worker;
 
@@ -44,11 +40,11 @@ pub use lanes::ucx::UcxInfo;
 pub use listener::Listener;
 pub use message::{ActiveMessage, Received};
 pub use path::{Path, ProtocolRow};
-pub use progress_thread::progress_all;
 pub use protocol::{TagFilter, WorkerId};
 pub use region::Region;
 pub use request::{Failure, RecvRequest, Request};
 pub use rma::{At, Atomic, AtomicWord};
+pub use runtime::progress_thread::progress_all;
 pub use secret::Key;
 pub use wakeup::Wakeup;
 pub use worker::Worker;

@@ -4,16 +4,20 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::address::Address;
+use super::bootstrap::{self, TcpAcceptor};
 use super::config::deadline_after;
 use super::context::Context;
 use super::core::{ConnId, Op, OpId, Outcome, Role, State};
 use super::endpoint::Endpoint;
+use super::lanes::Lane;
+use super::lanes::ucx::ControlSocket;
 use super::message::{ActiveMessage, Received};
-use super::progress_thread;
 use super::protocol::{TagFilter, WorkerId};
 use super::request::{Finish, RecvRequest, Request};
-use super::shared::Shared;
+use super::runtime::{Shared, progress_thread};
 use crate::memory::{Description, RecvBuffer};
 use crate::{Error, Result, process};
 
@@ -39,6 +43,8 @@ pub struct Worker(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     context: Context,
+    /// Where peers with the key connect from any host, and the address that says so.
+    tcp: Mutex<Option<(TcpAcceptor, Address)>>,
 }
 
 impl Drop for Handle {
@@ -53,6 +59,7 @@ impl Drop for Handle {
                 State::watch,
             );
         }
+        *self.tcp.get_mut() = None;
         self.shared.lock().shut_down();
         self.shared.signal.kick();
     }
@@ -69,7 +76,7 @@ impl Worker {
         process::refuse_fork()?;
         let shared = Arc::new(Shared::new(context.info.clone())?);
         progress_thread::adopt(&shared)?;
-        Ok(Self(Arc::new(Handle { shared, context: context.clone() })))
+        Ok(Self(Arc::new(Handle { shared, context: context.clone(), tcp: Mutex::default() })))
     }
 
     #[inline]
@@ -118,7 +125,42 @@ impl Worker {
     /// With a [key](crate::ContextBuilder::key) it also opens a TCP port, for peers on any host that hold the key.
     pub fn address(&self) -> Result<Address> {
         process::refuse_fork()?;
-        self.publish()
+        let (shared, mut tcp) = (self.shared(), self.0.tcp.lock());
+        shared.lock().listen_on_unix()?;
+        if tcp.is_none() && shared.info.config.key.is_some() && shared.info.config.lanes.has(Lane::Ucx) {
+            *tcp = Some(TcpAcceptor::on_every_interface(shared)?);
+        }
+        drop(tcp);
+        Ok(self.known_address())
+    }
+
+    /// Its address, with a TCP port only if [`address`](Self::address) has opened one.
+    fn known_address(&self) -> Address {
+        self.0.tcp.lock().as_ref().map_or(&self.shared().address, |(_, address)| address).clone()
+    }
+
+    /// An endpoint to the worker with this address, which need not call anything for it.
+    ///
+    /// On one host it does not wait for the peer, except for up to a second if that may refuse for lack of file
+    /// descriptors. A later refusal fails the endpoint's requests. Between hosts it waits, for at most the
+    /// `connect_timeout`, until both have proved their [`Key`](crate::Key), and as long again for the peer's answer.
+    ///
+    /// Two workers may each connect to the other: their first endpoints then share a byte stream each way, as do their
+    /// second, and so on.
+    pub fn connect(&self, peer: &Address) -> Result<Endpoint> {
+        self.dial(peer, 0, None)
+    }
+
+    /// See [`bootstrap::connect`].
+    pub(super) fn dial(
+        &self,
+        peer: &Address,
+        token: u64,
+        control: Option<ControlSocket>,
+    ) -> Result<Endpoint> {
+        process::refuse_fork()?;
+        let conn = bootstrap::connect(self.shared(), self.known_address(), peer, token, control)?;
+        Endpoint::on(self, conn, true).ok_or(Error::Closed)
     }
 
     /// Receives the next message with a matching tag, from any peer.

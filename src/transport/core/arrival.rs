@@ -2,14 +2,14 @@
 
 use slotmap::Key;
 
+use super::State;
 use super::mapping::PeerMemory;
-use super::op::Phase;
-use super::{ConnId, MessageId, OpId, Outcome, Role, State};
+use super::state::{ConnId, MessageId, OpId, Outcome, Phase, Role};
+use crate::Error;
 use crate::memory::copy_bytes;
 use crate::topology::{PeerSysDevice, Protocol};
 use crate::transport::protocol::frame::{self, Channel, Finish, MAX_HEADER, Status, flag};
 use crate::transport::protocol::{Matcher, QueuedAt, Source, Violation, WorkerId, message_cost};
-use crate::{Error, Result};
 
 /// Data that is still with its sender.
 pub(super) struct Offered {
@@ -122,7 +122,7 @@ impl State {
             self.attach(reader, ConnId::null());
         }
         self.tags.unpost(at, reader);
-        self.wake(reader);
+        self.waiters.wake(&mut self.ops[reader].waker);
         true
     }
 
@@ -251,7 +251,7 @@ impl State {
             return self.turn_away(id);
         }
         self.messages[id].queued = Some(self.matcher(channel).queue(tag, source, order, id));
-        self.wake_watchers();
+        self.waiters.wake_watchers();
     }
 
     #[inline]

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use zerocopy::IntoBytes;
 
+use super::State;
 use super::leaving::Departure;
 use super::mapping::Mappings;
 use super::pairing::Pairings;
 use super::remote::Attachment;
 use super::staged::Pipeline;
 use super::stalled::Stalled;
+use super::state::{ConnId, Counters, MessageId, OpId};
 use super::wanting::Wanting;
-use super::{ConnId, Counters, MessageId, OpId, State};
 use crate::memory::Run;
 use crate::transport::config::Config;
 use crate::transport::lanes::{AccessEpochs, Link, RevocationEpoch};

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use super::State;
 use super::staged::Chunk;
-use super::{ConnId, OpId, Role, State};
+use super::state::{ConnId, OpId, Role};
 use crate::cuda::{AtomicEntry, Device, Engine, Piece, Pieces, Via};
 use crate::memory::{Allocation, Slot, Span, pair_up};
 use crate::topology::Protocol;

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{ConnId, Message, State, StreamKey};
+use super::State;
+use super::arrival::Message;
+use super::state::{ConnId, StreamKey};
 use crate::Error;
 use crate::transport::protocol::Source;
 
@@ -74,7 +76,7 @@ impl State {
         let conn = &mut self.conns[id];
         conn.is_shelved = true;
         let (source, cost, key) = (conn.source, conn.credits.held(), (conn.peer, conn.pair_index));
-        self.count_departed(source, cost, self.has_unread(key).then_some(key));
+        self.count_departed(source, cost, self.streams.has_unread(key).then_some(key));
     }
 
     pub(super) fn unshelve(&mut self, id: ConnId) {

@@ -1,6 +1,7 @@
 //! Reading a connection's frames, and passing each to its handler. Nothing in a frame is trusted.
 
-use super::{ConnId, State};
+use super::State;
+use super::state::ConnId;
 use crate::Error;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::Violation;

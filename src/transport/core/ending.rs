@@ -1,40 +1,26 @@
 //! How connections begin and end.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use slotmap::Key;
 
-use super::op::Phase;
-use super::{Conn, ConnId, Op, OpId, Origin, Role, State};
-use crate::transport::lanes::{Broken, Hello, Link, UnixAcceptor};
+use super::State;
+use super::connection::{Conn, Origin};
+use super::state::{ConnId, MAX_UNACCEPTED, Op, OpId, Phase, Role};
+use crate::transport::lanes::{Broken, Hello, Link};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::WorkerId;
 use crate::transport::protocol::frame::{Close, Farewell};
 use crate::transport::refusals;
 use crate::{Error, Result};
 
-/// Connections that a listener holds for `accept`. Further callers are turned away.
-const MAX_UNACCEPTED: usize = 4096;
 /// More frames than any ring holds.
 const LAST_FRAMES: usize = 1 << 17;
 
-/// A listener's connections that wait for an `accept`, and the reverse.
-#[derive(Default)]
-pub(super) struct AcceptQueue {
-    arrived: VecDeque<ConnId>,
-    waiting: VecDeque<OpId>,
-}
-
 impl State {
-    /// Lets other processes of this host connect.
-    pub fn listen_for_shm(&mut self) -> Result<()> {
-        let config = &self.info.config;
-        if self.unix_acceptor.is_none() && config.lanes.has_socket() {
-            self.unix_acceptor =
-                Some(UnixAcceptor::open(self.id, config.socket_dir.as_deref(), &self.signal)?);
-        }
-        Ok(())
+    /// Lets processes of this user and host connect, on any lane.
+    pub fn listen_on_unix(&mut self) -> Result<()> {
+        self.acceptors.listen(self.id, &self.info.config, &self.signal)
     }
 
     /// The pair index of the next endpoint to this address. Two workers' first endpoints to each other pair up, and so on.
@@ -74,9 +60,9 @@ impl State {
         link: Box<dyn Link>,
         carrier: Carrier,
     ) -> bool {
-        let has_room = |queue: &AcceptQueue| queue.arrived.len() < MAX_UNACCEPTED;
-        if self.shut_down || (token != 0 && !self.accept_queues.get(&token).is_some_and(has_room)) {
-            if self.accept_queues.contains_key(&token) {
+        let has_room = self.acceptors.has_room(token);
+        if self.shut_down || (token != 0 && has_room != Some(true)) {
+            if has_room.is_some() {
                 refusals::log(address, format_args!("{MAX_UNACCEPTED} callers already wait for `accept`"));
             }
             return false;
@@ -87,10 +73,10 @@ impl State {
             // It pairs with nothing, not even with its other end if a worker has called its own listener.
             _ => self.add_conn(link, path, crate::process::random() | 1 << 63, Origin::Accepted),
         };
-        if let Some(queue) = self.accept_queues.get_mut(&token) {
-            queue.arrived.push_back(id);
+        if token != 0 {
+            self.acceptors.add_connection(token, id);
             self.hand_over(token);
-            self.wake_watchers();
+            self.waiters.wake_watchers();
         } else if let Some(conn) = self.conns.get(id)
             && self
                 .conns
@@ -103,53 +89,42 @@ impl State {
     }
 
     pub(super) fn admit_callers(&mut self) {
-        let patience = self.info.config.connect_timeout;
-        let callers =
-            self.unix_acceptor.as_mut().map(|unix_acceptor| unix_acceptor.admit(&self.signal, patience));
-        for (hello, link) in callers.into_iter().flatten() {
+        for (hello, link) in self.acceptors.take_links(&self.signal, self.info.config.connect_timeout) {
             self.admit(hello, link, Carrier::Socket);
         }
     }
 
     pub fn open_accept_queue(&mut self, token: u64) {
-        self.accept_queues.insert(token, AcceptQueue::default());
+        self.acceptors.open_queue(token);
     }
 
     pub fn close_accept_queue(&mut self, token: u64) {
-        let Some(AcceptQueue { arrived, waiting }) = self.accept_queues.remove(&token) else { return };
+        let (waiting, arrived) = self.acceptors.close_queue(token);
         waiting.into_iter().for_each(|op| self.fail(op, Error::Closed));
         arrived.into_iter().for_each(|conn| self.drop_handle(conn));
     }
 
     pub fn post_accept(&mut self, token: u64) -> OpId {
         let id = self.add(Op::bare(Role::Accept));
-        if let Some(queue) = self.accept_queues.get_mut(&token) {
-            queue.waiting.retain(|&op| self.ops.get(op).is_some_and(|op| !op.has_ended()));
-            queue.waiting.push_back(id);
-        }
+        self.acceptors.add_request(token, id, |op| self.ops.get(op).is_some_and(|op| !op.has_ended()));
         self.hand_over(token);
         id
     }
 
     /// Puts back a connection whose `accept` was dropped unseen.
     pub(super) fn unaccept(&mut self, token: u64, conn: ConnId) {
-        match self.accept_queues.get_mut(&token) {
-            Some(queue) => queue.arrived.push_front(conn),
-            None => self.drop_handle(conn),
+        if !self.acceptors.return_connection(token, conn) {
+            self.drop_handle(conn);
         }
         self.hand_over(token);
     }
 
     fn hand_over(&mut self, token: u64) {
-        while let Some(queue) = self.accept_queues.get_mut(&token)
-            && let Some(&conn) = queue.arrived.front()
-            && let Some(id) = queue.waiting.pop_front()
+        while let Some((id, conn)) =
+            self.acceptors.next_match(token, |op| self.ops.get(op).is_some_and(|op| !op.has_ended()))
         {
-            if let Some(op) = self.ops.get_mut(id).filter(|op| !op.has_ended()) {
-                (op.outcome.conn, op.outcome.tag) = (conn, token);
-                queue.arrived.pop_front();
-                self.succeed(id);
-            }
+            (self.ops[id].outcome.conn, self.ops[id].outcome.tag) = (conn, token);
+            self.succeed(id);
         }
     }
 
@@ -261,11 +236,10 @@ impl State {
         } else if !pair_writes {
             self.end_stream(key, error);
         }
-        if origin == Origin::Accepted && self.accept_queues.values().any(|queue| queue.arrived.contains(&id))
-        {
+        if origin == Origin::Accepted && self.acceptors.is_unaccepted(id) {
             self.shelve(id);
         }
-        self.wake_watchers();
+        self.waiters.wake_watchers();
         self.drop_handle(id);
     }
 
@@ -294,7 +268,7 @@ impl State {
         let conn = &self.conns[id];
         // The paired connection may be opened later, to read what was written.
         let awaited = conn.origin == Origin::Incoming
-            && self.has_unread(key)
+            && self.streams.has_unread(key)
             && self.pair_counts.get(&key.0).is_none_or(|&next| next <= key.1);
         let paired = self
             .conns
@@ -324,8 +298,10 @@ impl State {
 
     /// The user has dropped everything. What is left waits for GPUs and peers to let go of buffers.
     pub fn shut_down(&mut self) {
-        (self.shut_down, self.dirty, self.unix_acceptor) = (true, true, None);
-        self.network.stop_listening();
+        self.shut_down = true;
+        self.waiters.mark_dirty();
+        self.acceptors.stop_listening();
+
         while let Some(&id) = self.live.last() {
             let writing = self
                 .ops

@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 use slotmap::Key;
 use zerocopy::IntoBytes;
 
-use super::op::Phase;
-use super::{Conn, ConnId, Message, MessageId, Op, OpId, Origin, Role, State, clock};
+use super::State;
+use super::arrival::Message;
+use super::connection::{Conn, Origin};
+use super::state::{ConnId, MessageId, Op, OpId, Phase, Role, clock};
 use crate::memory::RecvBuffer;
 use crate::transport::protocol::frame::{Channel, Close, Farewell, Head, Leave, Leaving, Status};
 use crate::{Error, Result};
@@ -247,7 +249,7 @@ impl State {
         let key = (conn.peer, conn.pair_index);
         self.pass_on_receives(id, &Error::Closed);
         self.end_stream(key, Error::Closed);
-        self.wake_watchers();
+        self.waiters.wake_watchers();
     }
 
     /// No more messages come on this connection. Its receives go on waiting only if some may come on the paired connection.

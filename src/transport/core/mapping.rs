@@ -4,7 +4,11 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
-use super::{Conn, ConnId, Op, OpId, Retry, Role, State};
+use super::State;
+use super::connection::Conn;
+use super::progress::Retry;
+use super::state::{ConnId, Op, OpId, Role};
+use crate::Error;
 use crate::cuda::{Device, reclaim};
 use crate::cuda_ipc::{Announcement, Exports, Imports, Place, method};
 use crate::memory::{Description, Span};
@@ -13,7 +17,6 @@ use crate::transport::group_latch::LatchHold;
 use crate::transport::lanes::{Lent, RevocationEpoch};
 use crate::transport::protocol::frame::{Export, Head, Release, Released};
 use crate::transport::protocol::{Violation, Why};
-use crate::{Error, Result};
 
 /// Within a process, the place of whatever was lent with the frame.
 const LENT: Place = Place { export: 1, offset: 0 };

@@ -7,19 +7,17 @@ use std::time::{Duration, Instant};
 use slotmap::SlotMap;
 use zerocopy::IntoBytes;
 
+use super::State;
 use super::copies::{Job, Plan, Step};
-use super::{ConnId, OpId, State, unwire, wire};
+use super::state::{ConnId, OpId, unwire, wire};
 use crate::memory::{Slot, Span};
 use crate::topology::Protocol;
-use crate::transport::address::Address;
 use crate::transport::lanes::ucx::{Call, ControlSocket, UcxHandle};
-use crate::transport::lanes::{Broken, Lane, UnixAcceptor};
+use crate::transport::lanes::{Broken, Lane};
 use crate::transport::path::Carrier;
 use crate::transport::protocol::frame::{Bulk, Head};
 use crate::transport::protocol::{Violation, Why};
 use crate::transport::refusals;
-use crate::transport::shared::Shared;
-use crate::transport::tcp_acceptor::TcpAcceptor;
 use crate::{Error, Result};
 
 /// How long UCX may keep memory that has to come back, before the connection is ended to get it.
@@ -49,8 +47,7 @@ pub(super) struct Network {
     ucx: Option<Arc<UcxHandle>>,
     /// Whether UCX is polled in every round. If not, its events raise the signal.
     active: bool,
-    /// Where peers with the key call, and the address that names it.
-    tcp_acceptor: Option<(TcpAcceptor, Address)>,
+
     transfers: SlotMap<TransferId, Transfer>,
 }
 
@@ -70,35 +67,9 @@ impl Network {
     pub fn wants_tick(&self) -> bool {
         self.ucx.as_ref().is_some_and(|ucx| ucx.is_closing_connections())
     }
-
-    pub fn stop_listening(&mut self) {
-        self.tcp_acceptor = None;
-    }
 }
 
 impl State {
-    /// Lets processes of this user and host connect, on any lane.
-    pub fn listen_on_unix(&mut self) -> Result<()> {
-        self.listen_for_shm()?;
-        if self.unix_acceptor.is_none() && self.info.config.lanes.has(Lane::Ucx) {
-            self.unix_acceptor = Some(UnixAcceptor::open(self.id, None, &self.signal)?);
-        }
-        Ok(())
-    }
-
-    /// Lets holders of the key connect from anywhere, if there is one. Returns the address that says how.
-    pub fn listen_on_tcp(&mut self, worker: &Arc<Shared>) -> Result<Address> {
-        let config = &self.info.config;
-        if self.network.tcp_acceptor.is_none() && config.key.is_some() && config.lanes.has(Lane::Ucx) {
-            self.network.tcp_acceptor = Some(TcpAcceptor::on_every_interface(worker)?);
-        }
-        Ok(self.published().unwrap_or(&worker.address).clone())
-    }
-
-    pub fn published(&self) -> Option<&Address> {
-        self.network.tcp_acceptor.as_ref().map(|(_, address)| address)
-    }
-
     /// Starts UCX on first use.
     pub fn ucx(&mut self) -> Result<Arc<UcxHandle>> {
         let ucx = self.network.ucx.take().map_or_else(|| UcxHandle::open(&self.info, &self.signal), Ok)?;
@@ -130,7 +101,7 @@ impl State {
     }
 
     pub(super) fn attend_network(&mut self, ready: &[RawFd]) {
-        for (control, call) in self.unix_acceptor.as_mut().map(UnixAcceptor::take_calls).unwrap_or_default() {
+        for (control, call) in self.acceptors.take_ucx_calls() {
             self.answer(control, call);
         }
         let Some(ucx) = &self.network.ucx else { return };

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use super::State;
 use super::arrival::{Body, Offered};
 use super::copies::{Job, Step};
 use super::mapping::PeerMemory;
-use super::op::Phase;
-use super::{OpId, State};
+use super::state::{OpId, Phase};
 use crate::Error;
 use crate::cuda::pointer::Class;
 use crate::cuda::{CompletionFlag, CudaError, Piece, StreamCopy, Via};

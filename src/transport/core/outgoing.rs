@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use zerocopy::IntoBytes;
 
-use super::op::Phase;
-use super::{ConnId, Op, OpId, Role, State, wire};
+use super::State;
+use super::state::{ConnId, Op, OpId, Phase, Role, wire};
 use crate::Result;
 use crate::memory::{Description, Span};
 use crate::topology::Protocol;
@@ -253,7 +253,7 @@ impl State {
         } else {
             if !op.is_ready() {
                 head.flags |= flag::LATE | if op.follows_others() { flag::FOLLOWS } else { 0 };
-                self.marked.push_back(id);
+                self.order.await_ready(id);
             }
             if op.span.layout.is_some() {
                 head.flags |= flag::SCATTERED;

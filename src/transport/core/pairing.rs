@@ -2,7 +2,7 @@
 
 use zerocopy::IntoBytes;
 
-use super::Conn;
+use super::connection::Conn;
 use super::mapping::PeerMemory;
 use super::outgoing::device_of;
 use crate::backoff::Backoff;

@@ -1,7 +1,7 @@
 //! Posting a receive, which takes a message that has arrived or waits for one.
 
-use super::op::Phase;
-use super::{ConnId, MessageId, Op, OpId, Outcome, Role, State};
+use super::State;
+use super::state::{ConnId, MessageId, Op, OpId, Outcome, Phase, Role};
 use crate::memory::Plain;
 use crate::transport::protocol::TagFilter;
 use crate::transport::protocol::frame::{Channel, Status};

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::op::Phase;
-use super::{ConnId, OpId, Role, State, StreamKey, clock};
+use super::State;
+use super::state::{ConnId, OpId, Phase, Role, StreamKey, clock};
 use crate::cuda::Engine;
 use crate::memory;
 use crate::transport::lanes::Broken;
@@ -115,7 +115,7 @@ impl State {
     #[inline]
     fn has_rare_work(&self) -> bool {
         self.has_polling_work()
-            || !self.ordered.is_empty()
+            || self.order.has_grouped()
             || memory::retirements() != self.retirements
             || self.has_too_much_departed()
     }
@@ -123,7 +123,7 @@ impl State {
     #[inline]
     fn has_polling_work(&self) -> bool {
         self.retries.len()
-            + self.marked.len()
+            + self.order.unready()
             + self.on_stream.len()
             + self.quarantine.len()
             + self.overdue.len()
@@ -134,7 +134,8 @@ impl State {
     fn do_rare_work(&mut self) -> bool {
         let mut busy = self.check_events() | self.reap_stream_copies();
         // An op that ends here may be what a fence, a close or a grant of credit waits for.
-        let waiting = |state: &Self| (state.retries.len(), state.quarantine.len(), state.next_deadline);
+        let waiting =
+            |state: &Self| (state.retries.len(), state.quarantine.len(), state.order.next_deadline());
         let before = waiting(self);
         for _ in 0..self.retries.len() {
             let op = match self.retries.pop_front() {
@@ -168,7 +169,7 @@ impl State {
         if !self.quarantine.is_empty() || !self.overdue.is_empty() {
             self.check_holds();
         }
-        if !self.ordered.is_empty() {
+        if self.order.has_grouped() {
             self.check_deadlines();
         }
         if self.has_too_much_departed() {
@@ -184,8 +185,8 @@ impl State {
     /// Moves on the ops whose streams have caught up with them.
     fn check_events(&mut self) -> bool {
         let (mut any, mut misses) = (false, 0);
-        for _ in 0..self.marked.len() {
-            let Some(id) = self.marked.pop_front() else { break };
+        for _ in 0..self.order.unready() {
+            let Some(id) = self.order.next_unready() else { break };
             let Some(op) = self.ops.get_mut(id).filter(|op| !op.has_ended()) else { continue };
             let has_passed = op.span.event.as_ref().map_or(Ok(true), |event| event.has_passed());
             match has_passed.map(|passed| passed && !op.follows_others()) {
@@ -200,7 +201,7 @@ impl State {
                     }
                 }
                 Ok(false) => {
-                    self.marked.push_back(id);
+                    self.order.await_ready(id);
                     misses += 1;
                     if misses == EVENTS_PER_ROUND {
                         break;
@@ -219,7 +220,7 @@ impl State {
     #[cold]
     fn attend(&mut self) {
         let ready = self.signal.lower();
-        if self.unix_acceptor.as_ref().is_some_and(|unix_acceptor| unix_acceptor.is_due(&ready)) {
+        if self.acceptors.is_due(&ready) {
             self.admit_callers();
         }
         self.attend_network(&ready);
@@ -241,8 +242,7 @@ impl State {
     pub fn rest(&mut self) -> Rest {
         self.engines.iter_mut().for_each(Engine::check_health);
         let mut quiet = !self.has_polling_work() && self.engines.iter().all(Engine::is_idle);
-        let mut wants_tick =
-            self.unix_acceptor.as_ref().is_some_and(|unix_acceptor| unix_acceptor.wants_tick());
+        let mut wants_tick = self.acceptors.wants_tick();
         quiet &= self.network.arm();
         wants_tick |= self.network.wants_tick();
         for &id in &self.live {
@@ -257,16 +257,19 @@ impl State {
             return Rest::Poll;
         }
         Rest::Sleep(
-            [wants_tick.then(|| self.last_tick + TICK), self.next_deadline].into_iter().flatten().min(),
+            [wants_tick.then(|| self.last_tick + TICK), self.order.next_deadline()]
+                .into_iter()
+                .flatten()
+                .min(),
         )
     }
 
     /// Posts a stream group's op. A receive within this process may then queue its copy on the group's stream.
     pub fn committing<T>(&mut self, post: impl FnOnce(&mut Self) -> T) -> T {
         self.progress();
-        self.committing = true;
+        self.order.set_committing(true);
         let result = post(self);
-        self.committing = false;
+        self.order.set_committing(false);
         result
     }
 }

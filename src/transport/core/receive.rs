@@ -2,12 +2,13 @@
 
 use slotmap::Key;
 
+use super::State;
 use super::arrival::{Body, Offered};
 use super::copies::{Job, Plan, Step};
 use super::mapping::PeerMemory;
-use super::op::Phase;
 use super::outgoing::device_of;
-use super::{ConnId, MessageId, OpId, Retry, Role, State, wire};
+use super::progress::Retry;
+use super::state::{ConnId, MessageId, OpId, Phase, Role, wire};
 use crate::cuda_ipc::Place;
 use crate::memory::Span;
 use crate::topology::Protocol;
@@ -35,7 +36,7 @@ impl State {
     #[inline]
     pub(super) fn receive(&mut self, id: OpId) {
         let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Matched) else { return };
-        if self.committing && op.latch_hold().is_some() && self.copy_on_stream(id) {
+        if self.order.is_committing() && op.latch_hold().is_some() && self.copy_on_stream(id) {
             return;
         }
         let op = &mut self.ops[id];
@@ -47,7 +48,7 @@ impl State {
                 op.phase = Phase::Receiving;
                 self.check_arrival(id);
             }
-            _ if !op.is_ready() => self.marked.push_back(id),
+            _ if !op.is_ready() => self.order.await_ready(id),
             _ if op.would_block() => self.retries.push_back(Retry::Receive(id)),
             Body::Bytes(bytes) => {
                 let data = Span::from(&bytes[message.taken..][..op.segment]);

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use zerocopy::FromBytes;
 
+use super::State;
+use super::connection::Conn;
 use super::copies::{Job, Plan, Step};
-use super::op::Phase;
 use super::outgoing::device_of;
 use super::remote::{get_cost, select};
-use super::{Conn, ConnId, MessageId, Op, OpId, Role, State};
+use super::state::{ConnId, MessageId, Op, OpId, Phase, Rights, Role};
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Run, Span};
 use crate::transport::protocol::frame::{
@@ -16,40 +17,6 @@ use crate::transport::protocol::frame::{
 };
 use crate::transport::protocol::{Violation, message_cost};
 use crate::{Error, Refusal};
-
-/// What peers may do with a region. Atomics need both rights.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Rights(pub(crate) u8);
-
-impl Rights {
-    /// Gets.
-    pub const READ: Self = Self(1);
-    /// Puts.
-    pub const WRITE: Self = Self(2);
-    /// Gets, puts and atomics.
-    pub const READ_WRITE: Self = Self(3);
-
-    /// Whether these include all of `other`.
-    #[inline]
-    pub const fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-
-    #[inline]
-    pub(crate) fn check(self, needed: Self) -> Result<(), Refusal> {
-        if self.contains(needed) { Ok(()) } else { Err(Refusal::NoRight) }
-    }
-}
-
-pub(super) struct RegionEntry {
-    /// Keeps the buffer, and is held by every access.
-    op: OpId,
-    rights: Rights,
-    /// The peers that asked where it is, and whether each was shown.
-    attached: Vec<(ConnId, bool)>,
-    /// Set while the owner waits to copy from or to it, with the accesses that have arrived meanwhile.
-    paused: Option<Vec<OpId>>,
-}
 
 impl Conn {
     pub(super) fn on_runs(&mut self, head: Runs, payload: &[u8]) -> Result<(), Violation> {
@@ -71,13 +38,13 @@ impl State {
     /// Returns the op that keeps the buffer. `region` is what peers name it by, so it must be hard to guess.
     pub fn register(&mut self, region: u64, buffer: Description, rights: Rights) -> OpId {
         let op = self.add(Op::new(Role::Region, buffer));
-        self.regions.insert(region, RegionEntry { op, rights, attached: Vec::new(), paused: None });
+        self.regions.insert(region, op, rights);
         op
     }
 
     /// Revokes the key. The region's op is done once no access is in flight.
     pub fn deregister(&mut self, region: u64) {
-        let Some(RegionEntry { op, attached, .. }) = self.regions.remove(&region) else { return };
+        let Some((op, attached)) = self.regions.remove(region) else { return };
         self.ops[op].holds += 1;
         for (conn, mapped) in attached {
             self.revoke(op, conn, Revoked::Region, region, mapped);
@@ -90,12 +57,7 @@ impl State {
 
     /// A connection has ended, but its peer's copies may not have.
     pub(super) fn detach_regions(&mut self, conn: ConnId) {
-        let mut mapped = Vec::new();
-        for entry in self.regions.values_mut() {
-            let gone = entry.attached.extract_if(.., |&mut (peer, _)| peer == conn);
-            mapped.extend(gone.filter(|&(_, exported)| exported).map(|_| entry.op));
-        }
-        mapped.sort_unstable();
+        let mapped = self.regions.detach(conn);
         if let Some(epoch) = self.conns[conn].epoch.clone() {
             mapped.into_iter().for_each(|op| self.hold_until_safe(op, epoch.clone(), epoch.close()));
         }
@@ -103,18 +65,14 @@ impl State {
 
     pub(super) fn on_attach(&mut self, id: ConnId, region: u64) {
         let (mut head, conn) = (Attached { region, ..Attached::default() }, &mut self.conns[id]);
-        if let Some(entry) = self.regions.get_mut(&region) {
-            let op = &self.ops[entry.op];
-            // As with a receive buffer, only what we can keep for as long as it takes is mapped.
+        if let Some((op, rights)) = self.regions.get(region) {
+            let op = &self.ops[op];
+            // A peer may map only a buffer that we can keep from the user for as long as it takes that peer to let go.
             let safe = op.owned && (conn.local || conn.epoch.as_ref().is_some_and(|epoch| epoch.sees_exit()));
             let place = (safe && !op.span.is_host()).then(|| conn.export(&op.span, None)).flatten();
-            // A peer asks again after it has failed to map the region.
-            match entry.attached.iter_mut().find(|(peer, _)| *peer == id) {
-                Some((_, exported)) => *exported |= place.is_some(),
-                None => entry.attached.push((id, place.is_some())),
-            }
+            self.regions.attach(region, id, place.is_some());
             let (place, len) = (place.unwrap_or_default(), op.span.len as u64);
-            (head.rights, head.device, head.len) = (entry.rights.0, device_of(&op.span), len);
+            (head.rights, head.device, head.len) = (rights.0, device_of(&op.span), len);
             (head.export, head.offset) = (place.export, place.offset);
         }
         self.send(id, head);
@@ -130,16 +88,16 @@ impl State {
         len: usize,
         runs: Vec<Run>,
     ) -> Result<Op, Refusal> {
-        let entry = self.regions.get(&region).ok_or(Refusal::UnknownKey)?;
-        entry.rights.check(needed)?;
+        let (owner, rights) = self.regions.get(region).ok_or(Refusal::UnknownKey)?;
+        rights.check(needed)?;
         let layout = (!runs.is_empty())
             .then(|| Layout::from_runs(runs))
             .transpose()
             .map_err(|_| Refusal::OutOfBounds)?;
-        let whole = &self.ops[entry.op];
+        let whole = &self.ops[owner];
         let span = select(whole.span.clone(), at, len, layout.as_ref())?;
         let mut op = Op::new(role, Description { owned: whole.owned, ..Description::owned(span) });
-        (op.orphan, op.rare().parent) = (true, entry.op);
+        (op.orphan, op.rare().parent) = (true, owner);
         Ok(op)
     }
 
@@ -148,8 +106,7 @@ impl State {
         op.rare().cost = cost;
         self.ops[op.rare().parent].holds += 1;
         let id = self.add(op);
-        if let Some(paused) = self.regions.get_mut(&region).and_then(|entry| entry.paused.as_mut()) {
-            paused.push(id);
+        if self.regions.hold_back(region, id) {
             self.ops[id].rare().waits_for = 1;
         }
         id
@@ -161,13 +118,13 @@ impl State {
     /// A worker of this process copies under its own lock and a GPU under none, and other peers' accesses take
     /// several steps. So holding this worker's lock is not enough.
     pub fn may_copy(&mut self, region: u64, part: &Span, writes: bool, patient: bool) -> bool {
-        let Some(entry) = self.regions.get_mut(&region) else { return true };
+        let Some((owner, _)) = self.regions.get(region) else { return true };
         let conflicts = |op: &Op| {
-            op.rare.as_ref().is_some_and(|rare| rare.parent == entry.op && rare.waits_for == 0)
+            op.rare.as_ref().is_some_and(|rare| rare.parent == owner && rare.waits_for == 0)
                 && (writes || op.role == Role::Recv)
                 && op.span.overlaps(part)
         };
-        let in_flight = self.ops.iter().take_while(|_| self.ops[entry.op].holds > 0);
+        let in_flight = self.ops.iter().take_while(|_| self.ops[owner].holds > 0);
         let in_flight: Vec<OpId> = in_flight.filter(|(_, op)| conflicts(op)).map(|(id, _)| id).collect();
         let mut is_free = true;
         for id in in_flight {
@@ -178,12 +135,13 @@ impl State {
             is_free &= op.rare().is_overlooked;
         }
         if !is_free {
-            entry.paused.get_or_insert_default();
+            self.regions.pause(region);
+            return false;
         }
-        for id in entry.paused.take_if(|_| is_free).into_iter().flatten() {
+        for id in self.regions.resume(region) {
             self.ops.get_mut(id).into_iter().for_each(|op| op.rare().waits_for = 0);
         }
-        is_free
+        true
     }
 
     fn refuse(&mut self, conn: ConnId, op: u64, refusal: Refusal, cost: u32) {

@@ -5,10 +5,10 @@
 
 use zerocopy::IntoBytes;
 
+use super::State;
 use super::copies::{Job, Plan, Step};
 use super::mapping::PeerMemory;
-use super::op::Phase;
-use super::{ConnId, OpId, Rights, Role, State, Target, wire};
+use super::state::{ConnId, OpId, Phase, Rights, Role, Target, wire};
 use crate::backoff::Backoff;
 use crate::cuda::Device;
 use crate::memory::{Run, Span};
@@ -53,7 +53,7 @@ impl State {
         let op = &mut self.ops[id];
         if op.span.event.is_some() {
             // It steps out of the line: the work that it follows may wait for a message behind it.
-            self.marked.push_back(id);
+            self.order.await_ready(id);
             self.count_for_fences(conn, id);
             return true;
         }

@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use slotmap::Key;
 
+use super::State;
 use super::arrival::{Body, Message};
 use super::copies::{Job, Plan, Step};
-use super::op::Phase;
-use super::{Collected, ConnId, MessageId, Op, OpId, Retry, Role, State};
+use super::progress::Retry;
+use super::state::{Collected, ConnId, MessageId, Op, OpId, Phase, Role};
 use crate::cuda::Via;
 use crate::memory::{Span, pair_up};
 use crate::transport::protocol::frame::{Channel, MAX_DATA};

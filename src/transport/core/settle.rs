@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use slotmap::Key;
 
-use super::op::Phase;
-use super::{ConnId, Op, OpId, Retry, Role, State, clock, wire};
+use super::State;
+use super::progress::Retry;
+use super::state::{ConnId, Op, OpId, Phase, Role, clock, unwire, wire};
 use crate::Error;
 use crate::cuda::is_mps_client;
 use crate::cuda::pointer::Class;
-use crate::memory::Description;
-use crate::memory::{Span, drop_later};
+use crate::memory::{Description, Span, drop_later};
 use crate::transport::lanes::RevocationEpoch;
 use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status};
 
@@ -48,8 +48,7 @@ impl State {
         let deadline = op.latch_hold().map(|latch_hold| latch_hold.latch.deadline);
         let id = self.ops.insert_with(|| op);
         if let Some(deadline) = deadline {
-            self.ordered.push_back((deadline, id));
-            self.next_deadline = Some(self.next_deadline.map_or(deadline, |next| next.min(deadline)));
+            self.order.add_grouped(id, deadline);
         }
         id
     }
@@ -94,7 +93,7 @@ impl State {
     /// The op that a frame from `conn` names, unless it has ended.
     #[inline]
     pub(super) fn named(&self, conn: ConnId, number: u64) -> Option<OpId> {
-        let id = super::unwire(number);
+        let id = unwire(number);
         self.ops.get(id).filter(|op| op.conn == conn && !op.has_ended()).map(|_| id)
     }
 
@@ -238,7 +237,7 @@ impl State {
         if !conn.is_null() {
             self.attach(id, ConnId::null());
         }
-        self.wake(id);
+        self.waiters.wake(&mut self.ops[id].waker);
         if orphan {
             self.free(id);
         }
@@ -282,8 +281,7 @@ impl State {
         self.ops.remove(id);
         match kept {
             Some((buffer, None)) if span.class == Class::Pageable && span.event.is_none() => {
-                self.after_unlock.trash.push(buffer);
-                self.dirty = true;
+                self.waiters.drop_after_unlock(buffer)
             }
             Some((buffer, freed_on)) => drop_later(buffer, span, freed_on),
             None => {}
@@ -302,7 +300,7 @@ impl State {
                 Some(_) if now < due => break,
                 Some(op) => {
                     op.overdue = true;
-                    self.wake(id);
+                    self.waiters.wake(&mut self.ops[id].waker);
                 }
                 None => {}
             }
@@ -312,22 +310,12 @@ impl State {
 
     /// Fails the ops for which a stream has waited too long.
     pub(super) fn check_deadlines(&mut self) {
-        let is_open =
-            |ops: &super::Table<OpId, Op>, id| ops.get(id).is_some_and(|op| op.phase != Phase::Done);
-        while self.ordered.front().is_some_and(|&(_, id)| !is_open(&self.ops, id)) {
-            self.ordered.pop_front();
+        let had_waiting_stream = self.order.has_waiting_stream();
+        for id in self.order.late(|id| self.ops.get(id).is_none_or(|op| op.phase == Phase::Done)) {
+            self.fail(id, Error::Timeout);
         }
-        let now = clock::now();
-        if self.next_deadline.is_some_and(|next| next <= now) {
-            self.ordered.retain(|&(_, id)| is_open(&self.ops, id));
-            self.next_deadline = self.ordered.iter().map(|&(due, _)| due).filter(|&due| due > now).min();
-            let late: Vec<OpId> =
-                self.ordered.iter().filter(|&&(due, _)| due <= now).map(|&(_, id)| id).collect();
-            late.into_iter().for_each(|id| self.fail(id, Error::Timeout));
-        }
-        if self.ordered.is_empty() {
-            self.dirty |= std::mem::take(&mut self.stream_waits);
-            self.next_deadline = None;
+        if had_waiting_stream != self.order.has_waiting_stream() {
+            self.waiters.mark_dirty();
         }
     }
 }

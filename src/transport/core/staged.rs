@@ -9,11 +9,12 @@ use std::ops::Range;
 use slotmap::SlotMap;
 use zerocopy::IntoBytes;
 
+use super::State;
 use super::copies::{Job, Plan, Step};
 use super::mapping::PeerMemory;
-use super::op::Phase;
 use super::outgoing::device_of;
-use super::{ConnId, OpId, Retry, State, unwire, wire};
+use super::progress::Retry;
+use super::state::{ConnId, OpId, Phase, unwire, wire};
 use crate::backoff::Backoff;
 use crate::memory::{Slot, Span, Staging};
 use crate::transport::protocol::frame::{self, Bulk, ChunkDone, Data, Fetch, Head, MAX_DATA, Mode};

@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::op::Phase;
+use super::State;
+use super::state::{ConnId, OpId, Phase, Role, clock};
 use super::wanting::MAX_WANTS;
-use super::{ConnId, OpId, Role, State, clock};
 use crate::Error;
 use crate::topology::Protocol;
 use crate::transport::protocol::Violation;

@@ -1,8 +1,8 @@
 //! The receiving side of a staged message: its chunks, and data that comes in frames.
 
+use super::State;
 use super::copies::{Job, Plan, Step};
-use super::op::Phase;
-use super::{ConnId, OpId, State};
+use super::state::{ConnId, OpId, Phase};
 use crate::memory::Span;
 use crate::topology::Protocol;
 use crate::transport::protocol::frame::{self, ChunkDone, Data};

@@ -2,36 +2,11 @@
 
 use std::task::Waker;
 
-use super::op::{Outcome, Phase};
-use super::{AfterUnlock, Collected, Op, OpId, Role, State};
+use super::State;
+use super::state::{AfterUnlock, Collected, Op, OpId, Outcome, Phase, Role};
 use crate::Error;
 
 impl State {
-    #[inline]
-    pub(super) fn wake(&mut self, id: OpId) {
-        if self.awaited > 0 || !self.watchers.is_empty() {
-            self.wake_sleepers(id);
-        }
-    }
-
-    #[cold]
-    fn wake_sleepers(&mut self, id: OpId) {
-        if let Some(waker) = self.ops[id].waker.take() {
-            self.awaited -= 1;
-            self.after_unlock.wakers.push(waker);
-            self.dirty = true;
-        }
-        self.wake_watchers();
-    }
-
-    #[inline]
-    pub(super) fn wake_watchers(&mut self) {
-        if !self.watchers.is_empty() {
-            self.after_unlock.wakers.extend(self.watchers.drain(..));
-            self.dirty = true;
-        }
-    }
-
     /// The result of a request's op, once there is one. The op is then gone, unless it is still held.
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Collected> {
@@ -76,35 +51,37 @@ impl State {
     }
 
     pub fn set_waker(&mut self, id: OpId, waker: Option<&Waker>) {
-        let slot = &mut self.ops[id].waker;
-        if !matches!((&*slot, waker), (Some(old), Some(new)) if old.will_wake(new)) {
-            self.awaited = self.awaited + usize::from(waker.is_some()) - usize::from(slot.is_some());
-            self.after_unlock
-                .trash
-                .extend(std::mem::replace(slot, waker.cloned()).map(|old| Box::new(old) as _));
-            self.dirty = true;
-        }
+        self.waiters.set_waker(&mut self.ops[id].waker, waker);
     }
 
     /// Has the next completion or message wake `waker`, or with `on` false no longer.
     pub fn watch(&mut self, waker: &Waker, on: bool) {
-        self.watchers.retain(|known| !known.will_wake(waker));
-        self.watchers.extend(on.then(|| waker.clone()));
-        self.dirty = true;
+        self.waiters.watch(waker, on);
     }
 
     /// A stream now waits for some of the ordered ops.
     pub fn note_waiting_stream(&mut self) {
-        (self.stream_waits, self.dirty) = (!self.ordered.is_empty(), true);
+        self.order.note_waiting_stream();
+        self.waiters.mark_dirty();
     }
 
     /// Whether a task, a thread or a stream waits for this worker without polling it.
     pub fn is_wanted(&self) -> bool {
-        self.awaited > 0 || self.stream_waits || !self.watchers.is_empty() || self.shut_down
+        self.waiters.any() || self.order.has_waiting_stream() || self.shut_down
+    }
+
+    /// Whether the unlock has more to do than release the lock.
+    #[inline]
+    pub fn needs_slow_unlock(&self) -> bool {
+        self.waiters.needs_slow_unlock()
+    }
+
+    /// Notes whether the progress thread sleeps until the next frame, and returns the earlier value.
+    pub fn set_armed(&mut self, armed: bool) -> bool {
+        self.waiters.set_armed(armed)
     }
 
     pub fn take_after_unlock(&mut self) -> AfterUnlock {
-        self.dirty = false;
-        std::mem::take(&mut self.after_unlock)
+        self.waiters.take_after_unlock()
     }
 }

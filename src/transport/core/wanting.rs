@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::op::Phase;
-use super::{ConnId, State, clock};
+use super::State;
+use super::state::{ConnId, Phase, clock};
 use crate::Error;
 use crate::transport::protocol::frame::{Channel, Credit, Offer, Verdict, Want};
 use crate::transport::protocol::{Source, TagFilter};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use super::super::{ConnId, Origin, Rest, State, clock};
+use super::super::state::clock;
+use super::super::{ConnId, Origin, Rest, State};
 use crate::transport::address::{Address, Fields};
 use crate::transport::lanes::Link;
 use crate::transport::lanes::mock::Wire;
@@ -82,15 +83,18 @@ impl Node {
             ("conns", state.conns.len()),
             ("live", state.live.len()),
             ("messages", state.messages.iter().count()),
-            ("streams", state.streams.len()),
-            ("regions", state.regions.len()),
-            ("marked", state.marked.len()),
+            ("streams", state.streams.keys().count()),
+            ("unready ops", state.order.unready()),
             ("retries", state.retries.len()),
             ("quarantine", state.quarantine.len()),
             ("overdue", state.overdue.len()),
             ("full", state.full.len()),
-            ("awaited", state.awaited),
         ];
-        sizes.into_iter().filter(|&(_, size)| size > 0).collect()
+        sizes
+            .into_iter()
+            .chain(state.regions.sizes())
+            .chain(state.waiters.sizes())
+            .filter(|&(_, size)| size > 0)
+            .collect()
     }
 }

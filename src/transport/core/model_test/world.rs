@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use hashbrown::HashMap;
 
-use super::super::{ConnId, OpId, clock};
+use super::super::state::clock;
+use super::super::{ConnId, OpId};
 use super::actions::Intent;
 use super::ledger::Ledger;
 use super::memory::{Lease, Memory};
@@ -223,7 +224,10 @@ impl World {
             }
             for handle in self.handles.clone() {
                 let state = &self.nodes[handle.node].state;
-                if state.has_unread((state.conns[handle.conn].peer, state.conns[handle.conn].pair_index)) {
+                if state
+                    .streams
+                    .has_unread((state.conns[handle.conn].peer, state.conns[handle.conn].pair_index))
+                {
                     self.read(handle, 1 << 20, false);
                 }
             }
@@ -249,7 +253,7 @@ impl World {
         {
             // What a peer wrote is kept for an endpoint that may yet be opened to it.
             let state = &node.state;
-            let unread: Vec<_> = state.streams.keys().copied().filter(|&key| state.has_unread(key)).collect();
+            let unread: Vec<_> = state.streams.keys().filter(|&key| state.streams.has_unread(key)).collect();
             node.call(|state| unread.into_iter().for_each(|key| state.forget_stream(key)));
             if self.dropped.contains(&index) {
                 assert!(node.state.is_finished(), "a dropped worker lingers");

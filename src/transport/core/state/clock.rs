@@ -5,11 +5,11 @@ use std::time::Instant;
 #[cfg(test)]
 thread_local! {
     /// The time of this thread's workers, if it is virtual.
-    pub(super) static VIRTUAL: std::cell::Cell<Option<Instant>> = const { std::cell::Cell::new(None) };
+    pub static VIRTUAL: std::cell::Cell<Option<Instant>> = const { std::cell::Cell::new(None) };
 }
 
 #[inline]
-pub(super) fn now() -> Instant {
+pub fn now() -> Instant {
     #[cfg(test)]
     if let Some(now) = VIRTUAL.get() {
         return now;

@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{self, SocketFlags};
 
-use super::address::{Address, MAX_TCP_ADDRESSES};
-use super::close_on_fork::CloseOnFork;
-use super::config::{deadline_after, variable};
-use super::context_info::ContextInfo;
 use super::handshake;
-use super::lanes::CONNECTION_DESCRIPTORS;
-use super::lanes::ucx::{Call, ControlSocket, record};
-use super::refusals;
-use super::shared::Shared;
+use crate::transport::address::{Address, MAX_TCP_ADDRESSES};
+use crate::transport::close_on_fork::CloseOnFork;
+use crate::transport::config::{deadline_after, variable};
+use crate::transport::context_info::ContextInfo;
+use crate::transport::lanes::CONNECTION_DESCRIPTORS;
+use crate::transport::lanes::ucx::{Call, ControlSocket, record};
+use crate::transport::refusals;
+use crate::transport::runtime::Shared;
 use crate::{Error, Result, descriptors, process};
 
 /// Handshakes at one acceptor. Further callers wait in the kernel's queue.
@@ -28,7 +28,7 @@ const SLOW: Duration = Duration::from_secs(1);
 const BACKLOG: i32 = 4096;
 
 #[derive(Debug)]
-pub(super) struct TcpAcceptor {
+pub(crate) struct TcpAcceptor {
     sockets: Arc<[CloseOnFork]>,
     thread: Option<JoinHandle<()>>,
 }

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::core::{Rest, TICK};
-use super::protocol::WorkerId;
 use super::shared::Shared;
-use super::signal::Poller;
+use crate::transport::core::{Rest, TICK};
+use crate::transport::protocol::WorkerId;
+use crate::transport::signal::Poller;
 use crate::{Error, Result, process};
 
 /// A worker is taken over once its user has left it alone for this long.
@@ -29,7 +29,7 @@ struct Registry {
 static REGISTRY: Mutex<Registry> =
     Mutex::new(Registry { workers: Vec::new(), newcomers: Vec::new(), started: false });
 
-pub(super) fn adopt(worker: &Arc<Shared>) -> Result<()> {
+pub(crate) fn adopt(worker: &Arc<Shared>) -> Result<()> {
     let (poller, mut registry) = (Poller::get()?, REGISTRY.lock());
     if !registry.started {
         let thread = std::thread::Builder::new().name("gpulane-progress".into());
@@ -47,7 +47,7 @@ fn workers() -> Vec<Arc<Shared>> {
     REGISTRY.lock().workers.iter().filter_map(Weak::upgrade).collect()
 }
 
-pub(super) fn find(id: WorkerId) -> Option<Arc<Shared>> {
+pub(crate) fn find(id: WorkerId) -> Option<Arc<Shared>> {
     workers().into_iter().find(|worker| worker.address.worker() == id)
 }
 
@@ -147,7 +147,7 @@ impl WorkerSchedule {
         let Some(mut state) = self.worker.try_lock(false) else {
             return Some(now + BACKOFF[0].min((now - self.last_work) / 8));
         };
-        state.armed = false;
+        state.set_armed(false);
         if state.progress() {
             (0..ROUNDS_PER_VISIT).all(|_| state.progress());
             self.last_work = now;
@@ -161,7 +161,7 @@ impl WorkerSchedule {
             Rest::Poll if quiet < spin => Some(now),
             Rest::Poll => Some(now + (quiet / 8).clamp(BACKOFF[0], BACKOFF[1])),
             Rest::Sleep(until) => {
-                state.armed = true;
+                state.set_armed(true);
                 until.map(|until| until.max(now + BACKOFF[0]))
             }
         }

@@ -13,10 +13,10 @@ const SPINS: u32 = 200;
 const YIELDS: u32 = 400;
 const NAP: Duration = Duration::from_micros(50);
 
-pub(super) type Mutex<T> = lock_api::Mutex<RawLock, T>;
-pub(super) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
+pub(crate) type Mutex<T> = lock_api::Mutex<RawLock, T>;
+pub(crate) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 
-pub(super) struct RawLock {
+pub(crate) struct RawLock {
     locked: AtomicBool,
     contenders: AtomicU32,
 }

@@ -7,15 +7,15 @@ use std::task::{Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use super::address::Address;
-use super::config::deadline_after;
-use super::context_info::ContextInfo;
-use super::core::{AfterUnlock, GRACE, State};
 use super::lock::{Mutex, MutexGuard};
-use super::protocol::WorkerId;
-use super::signal::Signal;
 use crate::cuda::keeping_context;
 use crate::memory::{Borrower, Lender};
+use crate::transport::address::Address;
+use crate::transport::config::deadline_after;
+use crate::transport::context_info::ContextInfo;
+use crate::transport::core::{AfterUnlock, GRACE, State};
+use crate::transport::protocol::WorkerId;
+use crate::transport::signal::Signal;
 use crate::{Result, process};
 
 /// Rounds of progress for each time that a waiter takes the lock, and locks for each look at the clock.
@@ -24,7 +24,7 @@ const LOCKS_PER_LOOK: u32 = 8;
 /// After this long without news a waiter yields, in case the peer needs its core. A GPU copy takes less.
 const YIELD_AFTER: Duration = Duration::from_micros(20);
 
-pub(super) struct Shared {
+pub(crate) struct Shared {
     pub info: Arc<ContextInfo>,
     pub address: Address,
     pub signal: Arc<Signal>,
@@ -42,7 +42,7 @@ pub(super) struct Shared {
 }
 
 /// The lock. Releasing it wakes peers and tasks, and keeps the progress thread informed.
-pub(super) struct Locked<'a> {
+pub(crate) struct Locked<'a> {
     state: Option<MutexGuard<'a, State>>,
     shared: &'a Shared,
     by_user: bool,
@@ -68,7 +68,7 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         self.commit();
-        if self.dirty || self.armed {
+        if self.needs_slow_unlock() {
             self.unlock_and_wake();
         }
     }
@@ -77,18 +77,18 @@ impl Drop for Locked<'_> {
 impl Locked<'_> {
     #[cold]
     fn unlock_and_wake(&mut self) {
-        let (AfterUnlock { wakers, trash }, wanted) = (self.take_after_unlock(), self.is_wanted());
+        let (AfterUnlock { wakers, to_drop }, wanted) = (self.take_after_unlock(), self.is_wanted());
         let was_wanted = self.shared.wanted.swap(wanted, Ordering::SeqCst);
         // The user may have started something that the sleeping monitor has to poll.
-        let kick = self.by_user && (std::mem::take(&mut self.armed) || (wanted && !was_wanted));
+        let kick = self.by_user && (self.set_armed(false) || (wanted && !was_wanted));
         self.state = None;
         if kick {
             self.shared.signal.kick();
         }
         wakers.into_iter().for_each(Waker::wake);
-        if !trash.is_empty() {
+        if !to_drop.is_empty() {
             // A buffer's owner may call CUDA, on a thread that is capturing or while another is.
-            keeping_context(|| drop(trash));
+            keeping_context(|| drop(to_drop));
         }
     }
 }

@@ -6,8 +6,7 @@
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
-use super::keys::Word;
-use super::unwire;
+use super::keys::{Word, unwire};
 
 struct Slot<T> {
     /// The key of its value, or while it is vacant of its next one.
@@ -19,7 +18,7 @@ struct Slot<T> {
 const FIRST_VERSION: u64 = 1 << 32;
 const VERSION_STEP: u64 = 2 << 32;
 
-pub(super) struct Table<K, T> {
+pub struct Table<K, T> {
     slots: Vec<Slot<T>>,
     vacant: Vec<u32>,
     keys: PhantomData<K>,
@@ -113,7 +112,7 @@ impl<K: Word, T> IndexMut<K> for Table<K, T> {
 mod tests {
     use slotmap::Key;
 
-    use super::super::OpId;
+    use super::super::keys::OpId;
     use super::*;
 
     #[test]

@@ -6,7 +6,7 @@ use std::task::Waker;
 use cudarc::driver::CudaStream;
 use slotmap::Key;
 
-use super::{ConnId, MessageId, OpId};
+use super::keys::{ConnId, MessageId, OpId};
 use crate::Error;
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Lender, Span};
@@ -55,7 +55,7 @@ pub(crate) enum Role {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Phase {
+pub enum Phase {
     /// In a backlog or another queue, unknown to the peer.
     Queued,
     Posted(PostedAt),
@@ -114,65 +114,65 @@ pub(crate) struct Rare {
     pub notification: Option<(u64, Vec<u8>)>,
     pub atomic: Option<AtomicEntry>,
     pub latch_hold: Option<Arc<LatchHold>>,
-    pub(super) lender: Option<Arc<Lender>>,
+    pub lender: Option<Arc<Lender>>,
     /// The buffer, once no request owns it.
-    pub(super) keep: Option<Box<dyn Send>>,
+    pub keep: Option<Box<dyn Send>>,
     /// The region that it serves.
-    pub(super) parent: OpId,
+    pub parent: OpId,
     /// What must end before it touches its memory: puts and gets of its stream group, or a copy by its region's owner.
-    pub(super) waits_for: u32,
+    pub waits_for: u32,
     /// Whether the region's owner has stopped waiting for it.
-    pub(super) is_overlooked: bool,
+    pub is_overlooked: bool,
     /// The sends of its stream group that wait for it.
-    pub(super) followers: Vec<OpId>,
+    pub followers: Vec<OpId>,
     /// For a notification: its put.
-    pub(super) announces: OpId,
+    pub announces: OpId,
     /// For a dropped receive: the message that stands for its own until that has arrived whole.
-    pub(super) stand_in: MessageId,
+    pub stand_in: MessageId,
     /// For a read: where its bytes do not follow each other in the stream, and the position from there on.
-    pub(super) seams: Vec<(usize, u64)>,
+    pub seams: Vec<(usize, u64)>,
     /// For a read: whether it ends with the write that it is taking, as its deadline has passed.
-    pub(super) is_late: bool,
+    pub is_late: bool,
     /// Credit to free when it is done.
-    pub(super) cost: u32,
+    pub cost: u32,
 }
 
 pub(crate) struct Op {
-    pub(super) span: Span,
-    pub(super) role: Role,
-    pub(super) phase: Phase,
+    pub span: Span,
+    pub role: Role,
+    pub phase: Phase,
     /// Null while it depends on no connection.
-    pub(super) conn: ConnId,
+    pub conn: ConnId,
     /// The message that it is receiving.
-    pub(super) message: MessageId,
+    pub message: MessageId,
     /// What it takes to give a tagged or active message back: whose it was, and its place among the arrivals. For a
     /// read, `order` is the stream's position at its first byte.
-    pub(super) source: Option<Source>,
-    pub(super) order: u64,
-    pub(super) outcome: Outcome,
-    pub(super) error: Option<Box<Error>>,
+    pub source: Option<Source>,
+    pub order: u64,
+    pub outcome: Outcome,
+    pub error: Option<Box<Error>>,
     /// Receiving: the bytes that it takes of its message. Sending: where the last fetch ended.
     /// Flushing: the messages before it.
-    pub(super) segment: usize,
+    pub segment: usize,
     /// The bytes that have not arrived, or that the peer has not taken.
-    pub(super) left: usize,
+    pub left: usize,
     /// Our own copies in flight.
-    pub(super) copies: u32,
+    pub copies: u32,
     /// Other things that may touch the buffer: a peer, or the ops that serve a region.
-    pub(super) holds: u32,
-    pub(super) owned: bool,
+    pub holds: u32,
+    pub owned: bool,
     /// Whether a fence waits for it.
-    pub(super) fenced: bool,
+    pub fenced: bool,
     /// Whether it has read a peer's memory, which may have been revoked meanwhile.
-    pub(super) has_read: bool,
+    pub has_read: bool,
     /// No request waits for it.
-    pub(super) orphan: bool,
+    pub orphan: bool,
     /// Its request need not wait for the holds any longer.
-    pub(super) overdue: bool,
-    pub(super) waker: Option<Waker>,
+    pub overdue: bool,
+    pub waker: Option<Waker>,
     /// The stream on which dropping the buffer queues work.
-    pub(super) freed_on: Option<Arc<CudaStream>>,
-    pub(super) rare: Option<Box<Rare>>,
+    pub freed_on: Option<Arc<CudaStream>>,
+    pub rare: Option<Box<Rare>>,
 }
 
 impl Op {
@@ -183,7 +183,7 @@ impl Op {
     }
 
     #[inline(always)]
-    pub(super) fn of(role: Role, span: Span, owned: bool) -> Self {
+    pub fn of(role: Role, span: Span, owned: bool) -> Self {
         Self {
             span,
             role,
@@ -220,13 +220,13 @@ impl Op {
 
     /// Whether this posted receive is done as soon as `len` bytes are copied into it, with nothing to tell or let go.
     #[inline(always)]
-    pub(super) fn is_plain_for(&self, len: usize) -> bool {
+    pub fn is_plain_for(&self, len: usize) -> bool {
         self.span.is_plain() && self.span.len >= len && self.rare.is_none() && !self.orphan
     }
 
     /// Whether dropping it would do nothing.
     #[inline(always)]
-    pub(super) fn owns_nothing(&self) -> bool {
+    pub fn owns_nothing(&self) -> bool {
         let Span { layout, allocation, event, ptr: _, len: _, class: _, device: _ } = &self.span;
         layout.is_none()
             & allocation.is_none()
@@ -239,48 +239,48 @@ impl Op {
 
     /// Whether it waits for more than the work on a stream.
     #[inline]
-    pub(super) fn follows_others(&self) -> bool {
+    pub fn follows_others(&self) -> bool {
         self.rare.as_ref().is_some_and(|rare| rare.waits_for > 0)
     }
 
     /// Whether its memory may be touched now.
     #[inline]
-    pub(super) fn is_ready(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
         self.span.event.is_none() && !self.follows_others()
     }
 
     /// Whether mapping or allocating memory for it would block now, and its worker with it.
     #[inline]
-    pub(super) fn would_block(&self) -> bool {
+    pub fn would_block(&self) -> bool {
         self.span.device.is_some_and(|device| device.is_draining())
     }
 
     #[inline]
-    pub(super) fn is_notification(&self) -> bool {
+    pub fn is_notification(&self) -> bool {
         self.rare.as_ref().is_some_and(|rare| !rare.announces.is_null())
     }
 
     #[inline]
-    pub(super) fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         matches!(self.phase, Phase::Ended | Phase::Done)
     }
 
     #[inline]
-    pub(crate) fn latch_hold(&self) -> Option<&Arc<LatchHold>> {
+    pub fn latch_hold(&self) -> Option<&Arc<LatchHold>> {
         self.rare.as_ref()?.latch_hold.as_ref()
     }
 
-    pub(crate) fn lender(&self) -> Option<&Arc<Lender>> {
+    pub fn lender(&self) -> Option<&Arc<Lender>> {
         self.rare.as_ref()?.lender.as_ref()
     }
 
     #[inline]
-    pub(super) fn remote_layout(&self) -> Option<&Layout> {
+    pub fn remote_layout(&self) -> Option<&Layout> {
         self.rare.as_ref()?.layout.as_ref()
     }
 
     #[inline]
-    pub(super) fn header(&self) -> &[u8] {
+    pub fn header(&self) -> &[u8] {
         self.rare.as_ref().map_or(&[], |rare| &rare.header)
     }
 }

@@ -12,7 +12,7 @@ macro_rules! counters {
         }
 
         impl Counters {
-            pub(super) fn plus(self, other: &Self) -> Self {
+            pub(crate) fn plus(self, other: &Self) -> Self {
                 Self { $($name: self.$name + other.$name,)* }
             }
         }
@@ -45,7 +45,7 @@ counters! {
 
 impl Counters {
     #[inline]
-    pub(super) fn count_sent(&mut self, len: usize, protocol: Protocol) {
+    pub(crate) fn count_sent(&mut self, len: usize, protocol: Protocol) {
         self.sent += 1;
         self.bytes_sent += len as u64;
         self.count(len, protocol);
@@ -53,7 +53,7 @@ impl Counters {
 
     /// `whole` is false for all but the last part of a stream write.
     #[inline]
-    pub(super) fn count_received(&mut self, len: usize, protocol: Protocol, whole: bool) {
+    pub(crate) fn count_received(&mut self, len: usize, protocol: Protocol, whole: bool) {
         self.received += u64::from(whole);
         self.bytes_received += len as u64;
         self.count(len, protocol);

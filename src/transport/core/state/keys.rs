@@ -42,7 +42,7 @@ macro_rules! keys {
 }
 
 /// A key that is stored as its [`wire`] form, which a table's look-up can then read without converting it.
-pub(super) trait Word: Key {
+pub trait Word: Key {
     fn word(self) -> u64;
 }
 
@@ -50,11 +50,11 @@ keys!(OpId, ConnId, MessageId);
 
 /// A key as the wire carries it. It is never 0.
 #[inline(always)]
-pub(super) fn wire(key: impl Key) -> u64 {
+pub fn wire(key: impl Key) -> u64 {
     key.data().as_ffi()
 }
 
 #[inline(always)]
-pub(super) fn unwire<K: Key>(number: u64) -> K {
+pub fn unwire<K: Key>(number: u64) -> K {
     KeyData::from_ffi(number).into()
 }

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::address::{Address, TRUNCATED, check_preamble};
-use super::config::Config;
-use super::lanes::ucx::{ControlSocket, record, unguessable};
-use super::protocol::{VERSION, WorkerId};
-use super::secret::{Key, Proof};
+use crate::transport::address::{Address, TRUNCATED, check_preamble};
+use crate::transport::config::Config;
+use crate::transport::lanes::ucx::{ControlSocket, record, unguessable};
+use crate::transport::protocol::{VERSION, WorkerId};
+use crate::transport::secret::{Key, Proof};
 use crate::{Error, Result};
 
 const MAGIC: [u8; 4] = *b"GPLG";
@@ -48,7 +48,7 @@ struct Response {
 }
 
 /// What a caller has once an acceptor has admitted it.
-pub(super) struct Admission {
+pub(crate) struct Admission {
     pub address: Address,
     pub token: u64,
     /// Set if both sides have proved the key, so that a connection can begin on it.
@@ -56,14 +56,14 @@ pub(super) struct Admission {
 }
 
 /// The acceptor's side, when it has no descriptors for a connection.
-pub(super) fn refuse(control: &ControlSocket, worker: WorkerId) {
+pub(crate) fn refuse(control: &ControlSocket, worker: WorkerId) {
     let greeting =
         Greeting { magic: MAGIC, version: VERSION, terms: terms::FULL, worker: worker.0, nonce: [0; 32] };
     let _ = control.write(greeting.as_bytes(), Instant::now());
 }
 
 /// The acceptor's side. Says whether the caller has proved the key, which it need not if there is none.
-pub(super) fn admit(
+pub(crate) fn admit(
     control: &mut ControlSocket,
     key: Option<&Key>,
     token: u64,
@@ -91,7 +91,7 @@ pub(super) fn admit(
 }
 
 /// The caller's side.
-pub(super) struct Caller {
+pub(crate) struct Caller {
     /// How errors name the peer.
     pub peer: String,
     /// The worker that must answer, if it is known.
@@ -198,4 +198,4 @@ impl Caller {
     }
 }
 
-pub(super) const NO_KEY: &str = "it needs a key, and this side has none; set GPULANE_KEY or GPULANE_KEY_FILE";
+pub(crate) const NO_KEY: &str = "it needs a key, and this side has none; set GPULANE_KEY or GPULANE_KEY_FILE";
