@@ -199,10 +199,7 @@ impl Worker {
             B::sink,
             Received::with,
             #[inline(always)]
-            |state, sink| {
-                let op = state.add_new(Role::Recv, sink);
-                Ok(Some(state.match_recv(op, filter, from)))
-            },
+            |state, sink| Ok(Some(state.post_tagged_recv(sink, filter, from))),
         )
     }
 

@@ -3,92 +3,12 @@
 use slotmap::Key;
 
 use super::State;
-use super::mapping::PeerMemory;
-use super::state::{ConnId, MessageId, OpId, Outcome, Phase, Role};
+use super::state::{Body, ConnId, Message, MessageId, Offered, OpId, Outcome, Phase, Role};
 use crate::Error;
 use crate::memory::copy_bytes;
-use crate::topology::{PeerSysDevice, Protocol};
+use crate::topology::Protocol;
 use crate::transport::protocol::frame::{self, Channel, Finish, MAX_HEADER, Status, flag};
-use crate::transport::protocol::{Matcher, QueuedAt, Source, Violation, WorkerId, message_cost};
-
-/// Data that is still with its sender.
-pub(super) struct Offered {
-    pub device: Option<PeerSysDevice>,
-    pub memory: PeerMemory,
-    pub late: bool,
-    pub follows: bool,
-    pub scattered: bool,
-}
-
-pub(super) enum Body {
-    Bytes(Vec<u8>),
-    Offered(Offered),
-    /// In the buffer of this dropped receive, which it holds.
-    Kept(OpId),
-    /// On its way into the buffer of a dropped receive.
-    Coming,
-    /// A claimed active message, or part of a stream, that its sender took back.
-    Gone(Box<Error>),
-}
-
-/// A message, from its arrival until all of it is received.
-pub(super) struct Message {
-    pub conn: ConnId,
-    pub peer: WorkerId,
-    pub source: Source,
-    /// Its place among the arrivals, or the position of its first byte in its stream.
-    pub order: u64,
-    /// Whether a receive has given it back.
-    pub is_returned: bool,
-    pub channel: Channel,
-    pub tag: u64,
-    pub len: usize,
-    /// What stream reads have taken.
-    pub taken: usize,
-    /// The sender's op, or 0 if it waits for no answer.
-    pub op: u64,
-    pub cost: u32,
-    pub header: Vec<u8>,
-    pub body: Body,
-    pub queued: Option<QueuedAt>,
-    pub reader: OpId,
-}
-
-impl Message {
-    /// One that nothing has been done with, and whose sender waits for no answer.
-    #[inline(always)]
-    pub fn new(
-        conn: ConnId,
-        (peer, source): (WorkerId, Source),
-        channel: Channel,
-        tag: u64,
-        len: usize,
-        body: Body,
-    ) -> Self {
-        let (header, queued, reader) = (Vec::new(), None, OpId::null());
-        Self {
-            conn,
-            peer,
-            source,
-            order: 0,
-            is_returned: false,
-            channel,
-            tag,
-            len,
-            taken: 0,
-            op: 0,
-            cost: 0,
-            header,
-            body,
-            queued,
-            reader,
-        }
-    }
-
-    pub(super) fn outcome(&self) -> Outcome {
-        Outcome { len: self.len, tag: self.tag, peer: self.peer, conn: self.conn, ..Outcome::default() }
-    }
-}
+use crate::transport::protocol::{Violation, message_cost};
 
 fn split_header(payload: &[u8], len: u16) -> Result<(&[u8], &[u8]), Violation> {
     let fits = usize::from(len) <= MAX_HEADER;
@@ -100,10 +20,12 @@ impl State {
     /// says so.
     #[inline(always)]
     pub(super) fn take_at_once(&mut self, id: ConnId) -> bool {
-        let Some((tag, data)) = frame::Eager::as_tagged(&self.frame) else { return false };
+        let Some((tag, data)) = frame::Eager::as_tagged(self.progress.frame()) else { return false };
         let conn = &mut self.conns[id];
-        let Some(reader) = self.tags.receive_for(tag, conn.source) else { return false };
-        let op = &mut self.ops[reader];
+        let Some(reader) = self.inbox.matcher(Channel::Tag).receive_for(tag, conn.source) else {
+            return false;
+        };
+        let op = &mut self.requests[reader];
         let Phase::Posted(at) = op.phase else { return false };
         let is_ours = op.conn == id;
         if !op.is_plain_for(data.len()) || !conn.credits.pass(message_cost(data.len())) {
@@ -113,16 +35,15 @@ impl State {
         unsafe { copy_bytes(data, op.span.ptr as *mut u8) };
         op.outcome = Outcome { len: data.len(), tag, peer: conn.peer, conn: id, ..op.outcome };
         (op.phase, op.span.allocation) = (Phase::Done, None);
-        self.arrivals += 1;
-        (op.source, op.order) = (Some(conn.source), self.arrivals);
+        (op.source, op.order) = (Some(conn.source), self.inbox.next_arrival());
         conn.counters.count_received(data.len(), Protocol::Eager, true);
         if is_ours {
             (op.conn, conn.ops) = (ConnId::null(), conn.ops - 1);
         } else if !op.conn.is_null() {
             self.attach(reader, ConnId::null());
         }
-        self.tags.unpost(at, reader);
-        self.waiters.wake(&mut self.ops[reader].waker);
+        self.inbox.matcher_mut(Channel::Tag).unpost(at, reader);
+        self.waiters.wake(&mut self.requests[reader].waker);
         true
     }
 
@@ -142,7 +63,7 @@ impl State {
         };
         conn.counters.count_received(data.len(), Protocol::Eager, true);
         let (header, body, len) = (header.to_vec(), Body::Bytes(data.to_vec()), data.len());
-        let message = self.messages.insert_with(|| Message {
+        let message = self.inbox.insert_with(|| Message {
             cost,
             header,
             ..Message::new(id, peer, channel, tag, len, body)
@@ -188,16 +109,16 @@ impl State {
         }
         let conn = &mut self.conns[id];
         let (peer, header) = ((conn.peer, conn.source), header.to_vec());
-        let message = self.messages.insert_with(
+        let message = self.inbox.insert_with(
             #[inline(always)]
             || Message { op, cost, header, ..Message::new(id, peer, channel, head.tag, len, body) },
         );
         if is_wanted && head.flags & flag::INLINE != 0 {
             // The verdict has completed its send, as if it had been eager.
             conn.counters.count_received(len, Protocol::Eager, true);
-            self.messages[message].op = 0;
+            self.inbox[message].op = 0;
         } else if op == 0 || conn.offers.try_insert(op, message).is_err() {
-            self.messages.remove(message);
+            self.inbox.remove(message);
             return Err("an offer without a name of its own");
         }
         match channel {
@@ -208,13 +129,13 @@ impl State {
 
     #[inline]
     fn deliver(&mut self, id: MessageId) -> Result<(), Violation> {
-        let &Message { conn, peer, channel, tag, len, .. } = &self.messages[id];
+        let &Message { conn, peer, channel, tag, len, .. } = &self.inbox[id];
         match channel {
-            Channel::Stream if self.messages[id].op != 0 && self.conns[conn].declines_offers() => {
+            Channel::Stream if self.inbox[id].op != 0 && self.conns[conn].declines_offers() => {
                 self.turn_away(id)
             }
             Channel::Stream => self.extend_stream((peer, self.conns[conn].pair_index), id),
-            Channel::Reply => match self.named(conn, tag).map(|op| (op, &self.ops[op])) {
+            Channel::Reply => match self.requests.named(conn, tag).map(|op| (op, &self.requests[op])) {
                 Some((op, get))
                     if matches!(get.role, Role::Get(_)) && get.phase == Phase::Waiting && get.copies == 0 =>
                 {
@@ -227,8 +148,7 @@ impl State {
                 _ => self.discard(id, Status::Aborted),
             },
             _ => {
-                self.arrivals += 1;
-                self.messages[id].order = self.arrivals;
+                self.inbox[id].order = self.inbox.next_arrival();
                 self.match_message(id);
             }
         }
@@ -238,10 +158,10 @@ impl State {
     /// Gives a tagged or active message to the earliest receive that takes it, or queues it.
     #[inline(always)]
     pub(super) fn match_message(&mut self, id: MessageId) {
-        let &Message { conn, source, order, channel, tag, op, .. } = &self.messages[id];
-        while let Some(reader) = self.matcher(channel).receive_for(tag, source) {
-            if let Phase::Posted(at) = std::mem::replace(&mut self.ops[reader].phase, Phase::Queued) {
-                self.matcher(channel).unpost(at, reader);
+        let &Message { conn, source, channel, tag, op, .. } = &self.inbox[id];
+        while let Some(reader) = self.inbox.matcher(channel).receive_for(tag, source) {
+            if let Phase::Posted(at) = std::mem::replace(&mut self.requests[reader].phase, Phase::Queued) {
+                self.inbox.matcher_mut(channel).unpost(at, reader);
             }
             if self.give(reader, id) {
                 return;
@@ -250,19 +170,14 @@ impl State {
         if op != 0 && self.conns[conn].declines_offers() {
             return self.turn_away(id);
         }
-        self.messages[id].queued = Some(self.matcher(channel).queue(tag, source, order, id));
+        self.inbox.queue(id);
         self.waiters.wake_watchers();
-    }
-
-    #[inline]
-    pub(super) fn matcher(&mut self, channel: Channel) -> &mut Matcher<OpId, MessageId> {
-        if channel == Channel::Active { &mut self.active } else { &mut self.tags }
     }
 
     /// Gives a message to a receive. If that is too short it fails, and the message stays for the next.
     #[inline]
     pub(super) fn give(&mut self, reader: OpId, id: MessageId) -> bool {
-        let (op, message) = (&mut self.ops[reader], &mut self.messages[id]);
+        let (op, message) = (&mut self.requests[reader], &mut self.inbox[id]);
         let (needed, capacity, claim) = (message.len, op.span.len, op.role == Role::Claim);
         if !claim && needed > capacity {
             self.fail(reader, Error::TooShort { needed, capacity });
@@ -275,10 +190,7 @@ impl State {
         if (claim || message.channel == Channel::Tag) && op.latch_hold().is_none() {
             (op.source, op.order) = (Some(message.source), message.order);
         }
-        if let Some(at) = message.queued.take() {
-            let channel = message.channel;
-            self.matcher(channel).unqueue(at);
-        }
+        self.inbox.unqueue(id);
         if claim {
             self.succeed(reader)
         } else {
@@ -289,7 +201,7 @@ impl State {
 
     /// Forgets a message, if there is one, and tells its sender why.
     pub fn discard(&mut self, id: MessageId, status: Status) {
-        let Some(&Message { conn, op, .. }) = self.messages.get(id) else { return };
+        let Some(&Message { conn, op, .. }) = self.inbox.get(id) else { return };
         self.forget(id);
         if op != 0 {
             self.send(conn, Finish { status: status as u8, op, value: 0 });
@@ -298,18 +210,15 @@ impl State {
 
     #[inline]
     pub(super) fn forget(&mut self, id: MessageId) {
-        let Some(&Message { conn, source, channel, op, cost, queued, ref body, .. }) = self.messages.get(id)
-        else {
+        let Some(&Message { conn, source, channel, op, cost, ref body, .. }) = self.inbox.get(id) else {
             return;
         };
         let keeper = if let Body::Kept(keeper) = *body { Some(keeper) } else { None };
-        self.messages.remove(id);
-        if let Some(at) = queued {
-            self.matcher(channel).unqueue(at);
-        }
+        self.inbox.remove(id);
+
         let conn = self.conns.get_mut(conn);
         if conn.as_ref().is_none_or(|conn| conn.is_shelved) {
-            self.departed.free(source, cost);
+            self.inbox.departed_mut().free(source, cost);
         }
         if let Some(conn) = conn {
             conn.credits_for(channel as u8).free(cost);
@@ -324,7 +233,7 @@ impl State {
 
     /// The sender has taken a message back, or is gone.
     pub(super) fn withdraw(&mut self, id: MessageId, error: Error) {
-        let Some(message) = self.messages.get_mut(id) else { return };
+        let Some(message) = self.inbox.get_mut(id) else { return };
         if !message.reader.is_null() {
             let reader = message.reader;
             self.fail(reader, error);
@@ -339,7 +248,7 @@ impl State {
     }
 
     pub(super) fn on_ready(&mut self, conn: ConnId, op: u64) {
-        let Some(message) = self.conns[conn].offers.get(&op).map(|&id| &mut self.messages[id]) else {
+        let Some(message) = self.conns[conn].offers.get(&op).map(|&id| &mut self.inbox[id]) else {
             return;
         };
         if let Body::Offered(offered) = &mut message.body

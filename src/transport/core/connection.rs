@@ -278,7 +278,7 @@ impl State {
                 &mut fallback.insert((why, reason)).1
             }
         };
-        if self.info.config.strict { Err(Error::SlowPath { reason: reason.clone() }) } else { Ok(()) }
+        if self.env.config().strict { Err(Error::SlowPath { reason: reason.clone() }) } else { Ok(()) }
     }
 
     fn pair(&self, id: ConnId) -> impl Iterator<Item = &Conn> {

@@ -118,14 +118,14 @@ impl State {
     #[inline]
     fn engine(&mut self, device: &'static Device) -> usize {
         self.engines.iter().position(|engine| engine.device == device).unwrap_or_else(|| {
-            self.engines.push(Engine::new(device, !self.info.config.copy_engines_only));
+            self.engines.push(Engine::new(device, !self.env.config().copy_engines_only));
             self.engines.len() - 1
         })
     }
 
     #[inline(always)]
     pub(super) fn run(&mut self, plan: Plan, job: Job) {
-        let op = &mut self.ops[job.op];
+        let op = &mut self.requests[job.op];
         op.copies += 1;
         let engine = match plan {
             Plan::Done => return self.job_done(job, Ok(0)),
@@ -196,7 +196,7 @@ impl State {
             self.fail(id, error);
             0
         });
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         op.copies -= 1;
         let (running, role, len) = (!op.has_ended(), op.role, op.span.len);
         match step {
@@ -206,7 +206,7 @@ impl State {
             Step::Reclaimed { keeper } => self.release(keeper),
             Step::Filled(chunk) => {
                 // The op may be done by the time this returns.
-                self.ops[id].holds += 1;
+                self.requests[id].holds += 1;
                 self.ship(conn, chunk);
                 return self.release(id);
             }

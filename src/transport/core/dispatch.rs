@@ -19,7 +19,7 @@ impl State {
             let Some(link) = self.conns.get_mut(conn).and_then(|conn| conn.link.as_mut()) else {
                 return Some(count);
             };
-            match link.recv(&mut self.frame) {
+            match link.recv(self.progress.frame()) {
                 Ok(false) => return Some(count),
                 Ok(true) if !self.take_at_once(conn) => self.on_frame(conn),
                 Ok(true) if hasty && count == 0 => return None,
@@ -32,11 +32,11 @@ impl State {
 
     #[inline(never)]
     fn on_frame(&mut self, conn: ConnId) {
-        let frame = std::mem::take(&mut self.frame);
+        let frame = std::mem::take(self.progress.frame());
         if let Err(violation) = self.handle(conn, &frame) {
             self.end_broken(conn, Broken::Violation(violation));
         }
-        self.frame = frame;
+        *self.progress.frame() = frame;
     }
 
     #[inline]
@@ -91,7 +91,7 @@ impl State {
                 }
             }
             Revoked::Sink => {
-                if let Some(op) = self.named(conn, id) {
+                if let Some(op) = self.requests.named(conn, id) {
                     self.fail(op, Error::Aborted);
                 }
             }

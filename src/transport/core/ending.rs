@@ -20,7 +20,7 @@ const LAST_FRAMES: usize = 1 << 17;
 impl State {
     /// Lets processes of this user and host connect, on any lane.
     pub fn listen_on_unix(&mut self) -> Result<()> {
-        self.acceptors.listen(self.id, &self.info.config, &self.signal)
+        self.acceptors.listen(self.env.id(), self.env.config(), self.env.signal())
     }
 
     /// The pair index of the next endpoint to this address. Two workers' first endpoints to each other pair up, and so on.
@@ -46,7 +46,7 @@ impl State {
         origin: Origin,
     ) -> ConnId {
         tracing::debug!(peer = %path.peer(), lane = %path.lane(), ?origin, "connected");
-        let id = self.conns.insert(Conn::new(link, path, pair_index, origin, &self.info.config));
+        let id = self.conns.insert(Conn::new(link, path, pair_index, origin, self.env.config()));
         self.live.push(id);
         self.join_pair(id);
         self.service_conn(id);
@@ -61,13 +61,13 @@ impl State {
         carrier: Carrier,
     ) -> bool {
         let has_room = self.acceptors.has_room(token);
-        if self.shut_down || (token != 0 && has_room != Some(true)) {
+        if self.progress.is_shut_down() || (token != 0 && has_room != Some(true)) {
             if has_room.is_some() {
                 refusals::log(address, format_args!("{MAX_UNACCEPTED} callers already wait for `accept`"));
             }
             return false;
         }
-        let path = Arc::new(Path::new(&self.info, address, carrier));
+        let path = Arc::new(Path::new(self.env.info(), address, carrier));
         let id = match token {
             0 => self.add_conn(link, path, pair_index, Origin::Incoming),
             // It pairs with nothing, not even with its other end if a worker has called its own listener.
@@ -89,7 +89,7 @@ impl State {
     }
 
     pub(super) fn admit_callers(&mut self) {
-        for (hello, link) in self.acceptors.take_links(&self.signal, self.info.config.connect_timeout) {
+        for (hello, link) in self.acceptors.take_links(self.env.signal(), self.env.config().connect_timeout) {
             self.admit(hello, link, Carrier::Socket);
         }
     }
@@ -106,7 +106,7 @@ impl State {
 
     pub fn post_accept(&mut self, token: u64) -> OpId {
         let id = self.add(Op::bare(Role::Accept));
-        self.acceptors.add_request(token, id, |op| self.ops.get(op).is_some_and(|op| !op.has_ended()));
+        self.acceptors.add_request(token, id, |op| self.requests.is_running(op));
         self.hand_over(token);
         id
     }
@@ -120,10 +120,8 @@ impl State {
     }
 
     fn hand_over(&mut self, token: u64) {
-        while let Some((id, conn)) =
-            self.acceptors.next_match(token, |op| self.ops.get(op).is_some_and(|op| !op.has_ended()))
-        {
-            (self.ops[id].outcome.conn, self.ops[id].outcome.tag) = (conn, token);
+        while let Some((id, conn)) = self.acceptors.next_match(token, |op| self.requests.is_running(op)) {
+            (self.requests[id].outcome.conn, self.requests[id].outcome.tag) = (conn, token);
             self.succeed(id);
         }
     }
@@ -213,9 +211,8 @@ impl State {
             self.admit_callers();
         }
         self.pass_on_receives(id, &error);
-        let mine: Vec<OpId> = self.ops.iter().filter(|(_, op)| op.conn == id).map(|(op, _)| op).collect();
-        for op in mine {
-            match self.ops.get(op).map(|op| (op.phase, op.role, op.message)) {
+        for op in self.requests.select(|op| op.conn == id) {
+            match self.requests.get(op).map(|op| (op.phase, op.role, op.message)) {
                 Some((Phase::Queued, Role::Read { .. }, message)) if message.is_null() => {
                     self.attach(op, ConnId::null())
                 }
@@ -291,21 +288,21 @@ impl State {
     /// Whether frames or small messages still wait for room on a link.
     pub fn has_unsent(&self) -> bool {
         let is_notification =
-            |id: OpId| self.ops.get(id).is_some_and(|op| op.is_notification() && !op.has_ended());
+            |id: OpId| self.requests.get(id).is_some_and(|op| op.is_notification() && !op.has_ended());
         let unsent = |conn: &Conn| !conn.overflow.is_empty() || conn.stalled_sends.ops().any(is_notification);
         self.live.iter().any(|&id| unsent(&self.conns[id]))
     }
 
     /// The user has dropped everything. What is left waits for GPUs and peers to let go of buffers.
     pub fn shut_down(&mut self) {
-        self.shut_down = true;
+        self.progress.shut_down();
         self.waiters.mark_dirty();
         self.acceptors.stop_listening();
 
         while let Some(&id) = self.live.last() {
             let writing = self
-                .ops
-                .values()
+                .requests
+                .iter()
                 .any(|op| op.conn == id && !op.has_ended() && matches!(op.role, Role::Send { .. }));
             self.conns[id].closing = true;
             self.send(
@@ -320,6 +317,6 @@ impl State {
 
     /// Whether it can be dropped.
     pub fn is_finished(&self) -> bool {
-        self.shut_down && !self.any_in_use(|_| true) && !self.network.is_active()
+        self.progress.is_shut_down() && !self.requests.any_in_use(|_| true) && !self.network.is_active()
     }
 }

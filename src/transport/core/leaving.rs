@@ -12,9 +12,8 @@ use slotmap::Key;
 use zerocopy::IntoBytes;
 
 use super::State;
-use super::arrival::Message;
 use super::connection::{Conn, Origin};
-use super::state::{ConnId, MessageId, Op, OpId, Phase, Role, clock};
+use super::state::{ConnId, Message, MessageId, Op, OpId, Phase, Role, clock};
 use crate::memory::RecvBuffer;
 use crate::transport::protocol::frame::{Channel, Close, Farewell, Head, Leave, Leaving, Status};
 use crate::{Error, Result};
@@ -97,10 +96,11 @@ impl State {
         let paired = self.conns.iter().find(|&(other, paired)| other != id && paired.is_paired_with(conn));
         let pair = paired.map_or_else(Pair::default, |(_, paired)| paired.departure.pair);
         // One that has gone and whose messages were all taken had nothing to do with this one.
-        let is_late =
-            conn.origin == Origin::Dialled && paired.is_none() && self.departed.awaits_pair(conn.source);
+        let is_late = conn.origin == Origin::Dialled
+            && paired.is_none()
+            && self.inbox.departed().awaits_pair(conn.source);
         self.conns[id].departure.pair = pair;
-        self.departed.claim(self.conns[id].source);
+        self.inbox.departed_mut().claim(self.conns[id].source);
         if is_late {
             self.note_peer_done(id);
         }
@@ -132,13 +132,9 @@ impl State {
             let is_unwanted = |message: &Message| {
                 message.queued.is_some() || (message.channel == Channel::Stream && message.reader.is_null())
             };
-            let mut unwanted: Vec<_> = conn
-                .offers
-                .values()
-                .copied()
-                .filter(|&message| is_unwanted(&self.messages[message]))
-                .collect();
-            unwanted.sort_by_key(|&message| self.messages[message].order);
+            let mut unwanted: Vec<_> =
+                conn.offers.values().copied().filter(|&message| is_unwanted(&self.inbox[message])).collect();
+            unwanted.sort_by_key(|&message| self.inbox[message].order);
             unwanted.into_iter().for_each(|message| self.turn_away(message));
         }
     }
@@ -146,9 +142,9 @@ impl State {
     /// Frees the sender of an offer that no endpoint is left to take.
     #[cold]
     pub(super) fn turn_away(&mut self, id: MessageId) {
-        let Some(&Message { conn, channel, len, .. }) = self.messages.get(id) else { return };
+        let Some(&Message { conn, channel, len, .. }) = self.inbox.get(id) else { return };
         let conn = &self.conns[conn];
-        let room = (self.info.config.receive_window / 4).saturating_sub(conn.credits.held());
+        let room = (self.env.config().receive_window / 4).saturating_sub(conn.credits.held());
         if channel == Channel::Tag && !conn.closing && len <= room {
             return self.keep_for_the_worker(id, vec![0; len]);
         }
@@ -161,9 +157,9 @@ impl State {
     /// Fetches a message as a receive that is dropped at once does, so that `Worker::recv` can still take it.
     fn keep_for_the_worker(&mut self, message: MessageId, mut bytes: Vec<u8>) {
         let Ok(sink) = bytes.sink() else { return self.discard(message, Status::Closed) };
-        let id = self.add_new(Role::Recv, sink);
+        let id = self.requests.create(Role::Recv, sink);
         self.give(id, message);
-        if self.ops[id].phase == Phase::Matched {
+        if self.requests[id].phase == Phase::Matched {
             self.fail(id, Error::Closed);
         }
         self.detach(id, Box::new(bytes));
@@ -194,9 +190,9 @@ impl State {
         for id in self.live.clone() {
             let Some(conn) = self.conns.get(id).filter(|conn| conn.awaits_last_chance()) else { continue };
             // A worker that has connected to itself is still there to receive.
-            let is_held = (conn.peer == self.id && self.paired_incoming(id).is_some())
+            let is_held = (conn.peer == self.env.id() && self.paired_incoming(id).is_some())
                 || (!conn.closing
-                    && (self.is_reading(id) || self.ops.values().any(|op| op.conn == id && !op.orphan)));
+                    && (self.is_reading(id) || self.requests.iter().any(|op| op.conn == id && !op.orphan)));
             let since = &mut self.conns[id].departure.unheld_since;
             *since = (!is_held).then(|| since.unwrap_or_else(clock::now));
             if since.is_some_and(|since| clock::now() - since >= LAST_CHANCE) {
@@ -237,7 +233,7 @@ impl State {
         match ours.filter(|&ours| self.conns.contains_key(ours)) {
             Some(ours) if ends_pair => self.note_peer_done(ours),
             None if ends_pair && was_closed => {
-                self.departed.note_closed(source, farewell == Farewell::Unused)
+                self.inbox.departed_mut().note_closed(source, farewell == Farewell::Unused)
             }
             _ => {}
         }
@@ -256,8 +252,7 @@ impl State {
     pub(super) fn pass_on_receives(&mut self, id: ConnId, error: &Error) {
         let is_waiting = |op: &Op| op.conn == id && matches!(op.phase, Phase::Posted(_));
         let Ok(successor) = self.source_of(id) else { return self.fail_all(is_waiting, error) };
-        let waiting: Vec<OpId> = self.ops.iter().filter(|(_, op)| is_waiting(op)).map(|(op, _)| op).collect();
-        waiting.into_iter().for_each(|op| self.attach(op, successor));
+        self.requests.select(is_waiting).into_iter().for_each(|op| self.attach(op, successor));
     }
 
     /// Ends a draining connection if nothing is left to do on it.
@@ -279,8 +274,8 @@ impl State {
     fn finish_close(&mut self, id: ConnId) {
         let Conn { ops, departure, .. } = &self.conns[id];
         let is_dropped = |op: &Op| op.conn == id && op.orphan && op.role != Role::Close;
-        let is_clean = *ops == 1 || (departure.peer_closes && !self.ops.values().any(is_dropped));
-        if is_clean && !departure.has_lost_send && self.is_running(departure.close) {
+        let is_clean = *ops == 1 || (departure.peer_closes && !self.requests.iter().any(is_dropped));
+        if is_clean && !departure.has_lost_send && self.requests.is_running(departure.close) {
             self.succeed(departure.close);
         }
     }

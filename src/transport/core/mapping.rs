@@ -6,8 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::State;
 use super::connection::Conn;
-use super::progress::Retry;
-use super::state::{ConnId, Op, OpId, Role};
+use super::state::{ConnId, Op, OpId, PeerMemory, Retry, Role};
 use crate::Error;
 use crate::cuda::{Device, reclaim};
 use crate::cuda_ipc::{Announcement, Exports, Imports, Place, method};
@@ -20,21 +19,6 @@ use crate::transport::protocol::{Violation, Why};
 
 /// Within a process, the place of whatever was lent with the frame.
 const LENT: Place = Place { export: 1, offset: 0 };
-
-/// A peer's memory, as a frame named it.
-#[derive(Clone)]
-pub(super) enum PeerMemory {
-    None,
-    Placed(Place),
-    Local(Box<Lent>),
-}
-
-impl PeerMemory {
-    #[inline]
-    pub fn placed(export: u64, offset: u64) -> Self {
-        if export == 0 { Self::None } else { Self::Placed(Place { export, offset }) }
-    }
-}
 
 pub(super) struct Mappings {
     exports: Exports,
@@ -206,7 +190,7 @@ impl State {
     }
 
     pub(super) fn unmap(&mut self, id: OpId) {
-        let Some(span) = self.ops.get(id).filter(|op| !op.has_ended()).map(|op| op.span.clone()) else {
+        let Some(span) = self.requests.running(id).map(|op| op.span.clone()) else {
             return;
         };
         let mut is_mapped =
@@ -218,12 +202,12 @@ impl State {
             }
             is_mapped |= self.conns[conn].mappings.exports.covers(&span);
         }
-        if is_mapped { self.retries.push_back(Retry::Unmap(id)) } else { self.succeed(id) }
+        if is_mapped { self.deferred.retry(Retry::Unmap(id)) } else { self.succeed(id) }
     }
 
     /// Readies a connection for a transfer of this GPU's memory that a stream will wait for.
     pub fn make_contact(&mut self, conn: ConnId, device: &'static Device) {
-        self.conns[conn].make_contact(device, self.info.machine.visible().get(device.ordinal));
+        self.conns[conn].make_contact(device, self.env.info().machine.visible().get(device.ordinal));
     }
 
     /// Has peers close the allocations that were freed: those of our allocator, or any.

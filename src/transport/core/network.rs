@@ -72,15 +72,19 @@ impl Network {
 impl State {
     /// Starts UCX on first use.
     pub fn ucx(&mut self) -> Result<Arc<UcxHandle>> {
-        let ucx = self.network.ucx.take().map_or_else(|| UcxHandle::open(&self.info, &self.signal), Ok)?;
+        let ucx = self
+            .network
+            .ucx
+            .take()
+            .map_or_else(|| UcxHandle::open(self.env.info(), self.env.signal()), Ok)?;
         self.network.active = true;
         Ok(self.network.ucx.insert(ucx).clone())
     }
 
     /// Takes the connection of a caller that has been admitted. The signal already watches its control socket.
     pub fn answer(&mut self, control: ControlSocket, call: Call) {
-        let ucx = match self.info.config.lanes.has(Lane::Ucx) {
-            _ if self.shut_down => Err(Error::Closed),
+        let ucx = match self.env.config().lanes.has(Lane::Ucx) {
+            _ if self.progress.is_shut_down() => Err(Error::Closed),
             true => self.ucx(),
             false => Err(Error::invalid("its GPULANE_LANES leaves out ucx")),
         };
@@ -109,7 +113,7 @@ impl State {
         let now = Instant::now();
         for (id, transfer) in &mut self.network.transfers {
             // An owned buffer can stay in quarantine. A borrowed one keeps its scope from ending.
-            let op = &self.ops[transfer.op];
+            let op = &self.requests[transfer.op];
             let is_needed = op.error.is_some() && !op.owned && transfer.slot.is_none();
             if (is_needed || self.conns.get(transfer.conn).is_none_or(|conn| conn.ended.is_some()))
                 && now - *transfer.unwanted_since.get_or_insert(now) > STUCK_AFTER
@@ -131,7 +135,7 @@ impl State {
     }
 
     fn begin(&mut self, transfer: Transfer) -> TransferId {
-        self.ops[transfer.op].copies += 1;
+        self.requests[transfer.op].copies += 1;
         self.network.transfers.insert(transfer)
     }
 
@@ -145,7 +149,7 @@ impl State {
             return Ok(());
         };
         let link = self.conns[conn].link.as_mut().and_then(|link| link.bulk()).ok_or(UNSUITED)?;
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         let at = op.outcome.len + head.at as usize;
         let (into, slot) = match (link.reaches(&op.span)
             && op.span.device.is_none_or(|gpu| gpu.takes_remote_writes()))
@@ -154,7 +158,7 @@ impl State {
         {
             Some(direct) => (direct, None),
             None => {
-                let slot = self.staging.take_host(len, self.info.config.host_staging);
+                let slot = self.env.host_slot(len);
                 (slot.span.clone(), Some(slot))
             }
         };
@@ -188,13 +192,14 @@ impl State {
             (Direction::Out { len, from_gpu }, _) => {
                 self.conns.get_mut(conn).into_iter().for_each(|conn| conn.pipeline.uncount(len, from_gpu))
             }
-            (Direction::In { at }, Some(slot)) if result.is_ok() && self.is_running(op) => {
+            (Direction::In { at }, Some(slot)) if result.is_ok() && self.requests.is_running(op) => {
                 // SAFETY: the request keeps its memory valid and holds the range, and the job keeps the slot.
-                let plan = unsafe { Plan::new(&self.ops[op].span, at, &slot.span, 0, slot.span.len, None) };
+                let plan =
+                    unsafe { Plan::new(&self.requests[op].span, at, &slot.span, 0, slot.span.len, None) };
                 self.run(plan, Job::new(op, conn, Step::Uploaded(Box::new(slot))));
             }
             (Direction::In { .. }, None) if result.is_ok() => {
-                if let Some(Err(error)) = self.ops[op].span.device.map(|gpu| gpu.flush_remote_writes()) {
+                if let Some(Err(error)) = self.requests[op].span.device.map(|gpu| gpu.flush_remote_writes()) {
                     self.fail(op, error.into());
                 }
             }

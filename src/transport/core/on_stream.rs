@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use super::State;
-use super::arrival::{Body, Offered};
 use super::copies::{Job, Step};
-use super::mapping::PeerMemory;
-use super::state::{OpId, Phase};
+use super::state::{Body, Offered, OpId, PeerMemory, Phase};
 use crate::Error;
 use crate::cuda::pointer::Class;
 use crate::cuda::{CompletionFlag, CudaError, Piece, StreamCopy, Via};
@@ -16,8 +14,8 @@ use crate::topology::Protocol;
 impl State {
     /// Queues the copy for a receive that is being committed and has its message, or says that it cannot.
     pub(super) fn copy_on_stream(&mut self, id: OpId) -> bool {
-        let op = &mut self.ops[id];
-        let (message, Some(latch_hold)) = (&self.messages[op.message], op.latch_hold().cloned()) else {
+        let op = &mut self.requests[id];
+        let (message, Some(latch_hold)) = (&self.inbox[op.message], op.latch_hold().cloned()) else {
             return false;
         };
         let Body::Offered(Offered {
@@ -55,7 +53,7 @@ impl State {
         }
         // The group's own buffers are still borrowed, so the driver knows them.
         let needs_kernel = same_group.is_none() && source.is_async_freeable();
-        let suits_kernel = !self.info.config.copy_engines_only && CompletionFlag::suits(op.segment);
+        let suits_kernel = !self.env.config().copy_engines_only && CompletionFlag::suits(op.segment);
         let by_kernel = via == Via::Device && (needs_kernel || suits_kernel);
         let completion = by_kernel.then(|| CompletionFlag::take(stream.device)).flatten();
         if needs_kernel && completion.is_none() {

@@ -14,9 +14,6 @@ use crate::transport::protocol::frame::{
 };
 use crate::transport::protocol::{Violation, message_cost};
 
-/// A program that only sends still has to read its credits.
-const POSTS_PER_PROGRESS: u32 = 256;
-
 /// The sys_device of a span's memory.
 #[inline]
 pub(super) fn device_of(span: &Span) -> u16 {
@@ -41,7 +38,7 @@ fn gather(span: &Span) -> Vec<u8> {
 impl State {
     #[inline]
     pub(super) fn fits_frame(&self, op @ Op { span, .. }: &Op) -> bool {
-        let is_small = span.is_host() && span.event.is_none() && span.len <= self.info.config.eager_limit;
+        let is_small = span.is_host() && span.event.is_none() && span.len <= self.env.config().eager_limit;
         (span.len == 0 || is_small || op.is_notification()) && !op.follows_others()
     }
 
@@ -54,7 +51,8 @@ impl State {
 
     #[inline(never)]
     fn queue_plain_send(&mut self, conn: ConnId, tag: u64, data: &[u8]) -> OpId {
-        let id = self.add_new(Role::Send { channel: Channel::Tag, tag }, Description::owned(data.into()));
+        let id =
+            self.requests.create(Role::Send { channel: Channel::Tag, tag }, Description::owned(data.into()));
         match self.conns[conn].check_open() {
             Ok(()) => _ = self.take_turn(conn, id),
             Err(error) => self.fail(id, error),
@@ -72,11 +70,12 @@ impl State {
         header: &[u8],
         data: Option<&[u8]>,
     ) -> bool {
-        self.posts = self.posts.wrapping_add(1);
-        if self.posts.is_multiple_of(POSTS_PER_PROGRESS) {
+        if self.progress.count_send() {
             self.progress();
         }
-        let Some(data) = data.filter(|data| data.len() <= self.info.config.eager_limit) else { return false };
+        let Some(data) = data.filter(|data| data.len() <= self.env.config().eager_limit) else {
+            return false;
+        };
         let conn = &self.conns[id];
         conn.backlog.is_empty()
             && !conn.closing
@@ -113,12 +112,12 @@ impl State {
         self.conns[conn].check_open()?;
         let id = self.add(op);
         for access in earlier {
-            if let Some(error) = self.ops[access].error.clone() {
+            if let Some(error) = self.requests[access].error.clone() {
                 self.fail(id, *error);
                 return Ok(id);
-            } else if self.ops[access].phase != Phase::Done {
-                self.ops[access].rare().followers.push(id);
-                self.ops[id].rare().waits_for += 1;
+            } else if self.requests[access].phase != Phase::Done {
+                self.requests[access].rare().followers.push(id);
+                self.requests[id].rare().waits_for += 1;
             }
         }
         Ok(self.take_turn(conn, id))
@@ -140,9 +139,9 @@ impl State {
         source: Description,
     ) -> Result<OpId> {
         self.conns[conn].check_open()?;
-        let id = self.add_new(role, source);
+        let id = self.requests.create(role, source);
         if !header.is_empty() {
-            self.ops[id].rare().header = header.to_vec();
+            self.requests[id].rare().header = header.to_vec();
         }
         Ok(self.take_turn(conn, id))
     }
@@ -159,7 +158,7 @@ impl State {
     /// Sends the notification of a put whose bytes have landed, ahead of what waits for that put, and says whether it
     /// has gone. If not, the put ends with it, so that a full window holds its user back.
     pub(super) fn notify(&mut self, put: OpId, tag: u64, bytes: Vec<u8>) -> bool {
-        let conn = self.ops[put].conn;
+        let conn = self.requests[put].conn;
         if self.conns[conn].has_credit() && self.send_eager(conn, Channel::Tag, tag, &[], &bytes) {
             return true;
         }
@@ -169,7 +168,7 @@ impl State {
         op.rare().announces = put;
         let id = self.add(op);
         self.attach(id, conn);
-        let (put, conn) = (&mut self.ops[put], &mut self.conns[conn]);
+        let (put, conn) = (&mut self.requests[put], &mut self.conns[conn]);
         conn.stalled_sends.push(id, role);
         // Nothing that befalls the region concerns it any more.
         (put.role, put.phase) = (Role::Fence, Phase::Waiting);
@@ -179,7 +178,7 @@ impl State {
 
     pub(super) fn issue_backlog(&mut self, conn: ConnId) {
         while let Some(id) = self.conns.get_mut(conn).and_then(|conn| conn.backlog.pop_front()) {
-            if self.is_running(id) && !self.issue(conn, id) {
+            if self.requests.is_running(id) && !self.issue(conn, id) {
                 return self.conns[conn].backlog.push_front(id);
             }
         }
@@ -188,7 +187,7 @@ impl State {
     /// Starts an op whose turn it is, or says that it has to wait.
     #[inline]
     fn issue(&mut self, conn: ConnId, id: OpId) -> bool {
-        let (role, state) = (self.ops[id].role, &mut self.conns[conn]);
+        let (role, state) = (self.requests[id].role, &mut self.conns[conn]);
         match role {
             Role::Fence | Role::Flush if state.fenced > 0 => return false,
             Role::Send { .. } if !state.has_credit() => state.stalled_sends.push(id, role),
@@ -201,7 +200,7 @@ impl State {
     /// The same for one that no fence holds back, and that has credit if it needs any.
     #[inline(always)]
     pub(super) fn issue_in_turn(&mut self, conn: ConnId, id: OpId) -> bool {
-        let (op, state) = (&self.ops[id], &self.conns[conn]);
+        let (op, state) = (&self.requests[id], &self.conns[conn]);
         match op.role {
             Role::Send { .. } if !state.overflow.is_empty() => return false,
             Role::Send { channel, tag } if self.fits_frame(op) => {
@@ -221,7 +220,7 @@ impl State {
             }
             Role::Close if state.ops > 1 => return false,
             Role::Flush | Role::Close if state.flushed != state.messages => {
-                (self.ops[id].phase, self.ops[id].segment) = (Phase::Waiting, state.messages);
+                (self.requests[id].phase, self.requests[id].segment) = (Phase::Waiting, state.messages);
                 self.send(conn, Flush { op: wire(id) });
             }
             _ => self.flushed(conn, id),
@@ -230,9 +229,9 @@ impl State {
     }
 
     fn flushed(&mut self, conn: ConnId, id: OpId) {
-        if self.ops[id].role == Role::Close {
+        if self.requests[id].role == Role::Close {
             // The end of the connection completes it.
-            (self.ops[id].phase, self.conns[conn].draining) = (Phase::Waiting, true);
+            (self.requests[id].phase, self.conns[conn].draining) = (Phase::Waiting, true);
         } else {
             self.succeed(id);
         }
@@ -241,8 +240,8 @@ impl State {
     /// Completes `head` from the op, and sends it. `extra` bytes of runs went ahead of it.
     #[inline]
     pub(super) fn offer(&mut self, conn: ConnId, id: OpId, mut head: Offer, extra: usize) {
-        let inline = self.fits_frame(&self.ops[id]);
-        let (op, state) = (&mut self.ops[id], &mut self.conns[conn]);
+        let inline = self.fits_frame(&self.requests[id]);
+        let (op, state) = (&mut self.requests[id], &mut self.conns[conn]);
         (op.phase, op.left) = (Phase::Offered, op.span.len);
         (head.header, head.device) = (op.header().len() as u16, device_of(&op.span));
         (head.len, head.op) = (op.span.len as u64, wire(id));
@@ -276,8 +275,8 @@ impl State {
     /// Answers a get. The peer has asked for it, so it needs no credit and does not wait its turn.
     pub(super) fn reply(&mut self, conn: ConnId, id: OpId, tag: u64) {
         self.attach(id, conn);
-        let span = &self.ops[id].span;
-        if self.fits_frame(&self.ops[id]) {
+        let span = &self.requests[id].span;
+        if self.fits_frame(&self.requests[id]) {
             let data = bytes_of(span);
             self.send_with(conn, Eager { channel: Channel::Reply as u8, header: 0, tag }, &data, &[]);
             self.conns[conn].counters.count_sent(data.len(), Protocol::Eager);
@@ -289,13 +288,13 @@ impl State {
 
     /// The work that an offer followed has ended.
     pub(super) fn announce_ready(&mut self, id: OpId) {
-        self.send(self.ops[id].conn, Ready { op: wire(id) });
+        self.send(self.requests[id].conn, Ready { op: wire(id) });
     }
 
     #[inline]
     pub(super) fn on_finish(&mut self, conn: ConnId, finish: frame::Finish) -> Result<(), Violation> {
-        let Some(id) = self.named(conn, finish.op) else { return Ok(()) };
-        let (result, op) = (Status::decode(finish.status)?.result(), &mut self.ops[id]);
+        let Some(id) = self.requests.named(conn, finish.op) else { return Ok(()) };
+        let (result, op) = (Status::decode(finish.status)?.result(), &mut self.requests[id]);
         match (op.phase, op.role, result) {
             (Phase::Offered | Phase::Waiting, _, Err(error)) => self.fail(id, error),
             (Phase::Offered, _, Ok(protocol)) => return self.taken(id, finish.value as usize, protocol),
@@ -316,7 +315,7 @@ impl State {
     /// The receiver has `len` more bytes of an offer.
     #[inline]
     pub(super) fn taken(&mut self, id: OpId, len: usize, protocol: Protocol) -> Result<(), Violation> {
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         op.left = op.left.checked_sub(len).ok_or("it took more than was offered")?;
         if op.left == 0 {
             self.conns[op.conn].counters.count_sent(op.span.len, protocol);

@@ -3,8 +3,8 @@
 use zerocopy::IntoBytes;
 
 use super::connection::Conn;
-use super::mapping::PeerMemory;
 use super::outgoing::device_of;
+use super::state::PeerMemory;
 use crate::backoff::Backoff;
 use crate::cuda::Device;
 use crate::cuda_ipc::check::{self, SCRATCH_BYTES};

@@ -2,7 +2,7 @@
 
 use super::State;
 use super::state::{ConnId, MessageId, Op, OpId, Outcome, Phase, Role};
-use crate::memory::Plain;
+use crate::memory::{Description, Plain};
 use crate::transport::protocol::TagFilter;
 use crate::transport::protocol::frame::{Channel, Status};
 
@@ -17,23 +17,32 @@ impl State {
     /// The same for a tagged receive into plain memory that its request owns.
     #[inline(never)]
     pub fn post_plain_recv(&mut self, sink: Plain, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
-        let id = self.ops.insert_with(
-            #[inline(always)]
-            || Op::of(Role::Recv, sink.span(), true),
-        );
+        let id = self.requests.create_plain_recv(sink);
         self.post_or_match(id, false, filter, endpoint)
+    }
+
+    /// The same for a tagged receive into any memory.
+    #[inline(always)]
+    pub fn post_tagged_recv(
+        &mut self,
+        sink: Description,
+        filter: TagFilter,
+        endpoint: Option<ConnId>,
+    ) -> OpId {
+        let id = self.requests.create(Role::Recv, sink);
+        self.match_recv(id, filter, endpoint)
     }
 
     /// The same for an op that was just added.
     #[inline(never)]
-    pub fn match_recv(&mut self, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
-        self.post_or_match(id, self.ops[id].role == Role::Claim, filter, endpoint)
+    fn match_recv(&mut self, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
+        self.post_or_match(id, self.requests[id].role == Role::Claim, filter, endpoint)
     }
 
     #[inline(always)]
     fn post_or_match(&mut self, id: OpId, claim: bool, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
-        let (op, conn) = (&mut self.ops[id], endpoint.map(|conn| &mut self.conns[conn]));
-        let matcher = if claim { &mut self.active } else { &mut self.tags };
+        let (op, conn) = (&mut self.requests[id], endpoint.map(|conn| &mut self.conns[conn]));
+        let matcher = self.inbox.matcher_mut(if claim { Channel::Active } else { Channel::Tag });
         let from = conn.as_ref().map(|conn| conn.source);
         if let Some(message) = matcher.message_for(filter, from) {
             self.take_queued(id, message);
@@ -45,7 +54,7 @@ impl State {
             Some((endpoint, _)) => self.follow_successor(id, endpoint),
             None => {}
         }
-        if !self.full.is_empty() && self.is_running(id) {
+        if !self.full.is_empty() && self.requests.is_running(id) {
             self.want(if claim { Channel::Active } else { Channel::Tag }, filter, from);
         }
         id
@@ -66,12 +75,15 @@ impl State {
     }
 
     pub fn probe(&self, filter: TagFilter, endpoint: Option<ConnId>) -> Option<Outcome> {
-        let message = self.tags.message_for(filter, endpoint.map(|conn| self.conns[conn].source))?;
-        Some(self.messages[message].outcome())
+        let message = self
+            .inbox
+            .matcher(Channel::Tag)
+            .message_for(filter, endpoint.map(|conn| self.conns[conn].source))?;
+        Some(self.inbox[message].outcome())
     }
 
     pub fn take_header(&mut self, claimed: MessageId) -> Vec<u8> {
-        std::mem::take(&mut self.messages[claimed].header)
+        std::mem::take(&mut self.inbox[claimed].header)
     }
 
     /// Receives the payload of a claimed active message. If the buffer is too short, the message is declined.

@@ -1,29 +1,17 @@
 //! One round of progress, and deciding when a worker can sleep.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::State;
-use super::state::{ConnId, OpId, Phase, Role, StreamKey, clock};
+use super::state::{ConnId, Phase, Retry, Role};
 use crate::cuda::Engine;
-use crate::memory;
 use crate::transport::lanes::Broken;
-use crate::transport::protocol::frame::{AccessCredit, Fetch};
+use crate::transport::protocol::frame::AccessCredit;
 
 /// Frames from one peer in one round. A waiter gets to post its next receives before the rest are read.
 const FRAMES_PER_ROUND: usize = 32;
 /// Streams that are asked in one round. Each question costs 0.2 µs.
 const EVENTS_PER_ROUND: usize = 16;
-/// How often exported memory is checked for frees that nobody told us of.
-pub(crate) const TICK: Duration = Duration::from_millis(200);
-
-/// Work that has to wait for the next round.
-pub(super) enum Retry {
-    Receive(OpId),
-    Verify(OpId),
-    Unmap(OpId),
-    Push(OpId, Box<Fetch>),
-    Stream(StreamKey),
-}
 
 /// What a worker with nothing to do needs.
 pub(crate) enum Rest {
@@ -43,7 +31,7 @@ impl State {
     /// As [`progress`](Self::progress). With `hasty`, a round whose first news is a small message that completes a
     /// receive ends there, as its waiter may have a reply to send. The next round must not be hasty.
     pub fn round(&mut self, hasty: bool) -> bool {
-        if self.signal.is_raised() {
+        if self.env.signal().is_raised() {
             self.attend();
         }
         let mut busy = self.reap_copies();
@@ -116,29 +104,26 @@ impl State {
     fn has_rare_work(&self) -> bool {
         self.has_polling_work()
             || self.order.has_grouped()
-            || memory::retirements() != self.retirements
+            || self.progress.has_retirements()
             || self.has_too_much_departed()
     }
 
     #[inline]
     fn has_polling_work(&self) -> bool {
-        self.retries.len()
-            + self.order.unready()
-            + self.on_stream.len()
-            + self.quarantine.len()
-            + self.overdue.len()
-            > 0
+        self.deferred.retries() + self.order.unready() + self.on_stream.len() > 0
+            || self.requests.needs_polling()
     }
 
     #[inline(never)]
     fn do_rare_work(&mut self) -> bool {
         let mut busy = self.check_events() | self.reap_stream_copies();
         // An op that ends here may be what a fence, a close or a grant of credit waits for.
-        let waiting =
-            |state: &Self| (state.retries.len(), state.quarantine.len(), state.order.next_deadline());
+        let waiting = |state: &Self| {
+            (state.deferred.retries(), state.requests.quarantined(), state.order.next_deadline())
+        };
         let before = waiting(self);
-        for _ in 0..self.retries.len() {
-            let op = match self.retries.pop_front() {
+        for _ in 0..self.deferred.retries() {
+            let op = match self.deferred.next_retry() {
                 Some(Retry::Receive(op)) => {
                     self.receive(op);
                     op
@@ -162,11 +147,11 @@ impl State {
                 }
                 None => break,
             };
-            if let Some(op) = self.ops.get(op) {
+            if let Some(op) = self.requests.get(op) {
                 self.check_revoked(op.conn);
             }
         }
-        if !self.quarantine.is_empty() || !self.overdue.is_empty() {
+        if self.requests.needs_polling() {
             self.check_holds();
         }
         if self.order.has_grouped() {
@@ -175,8 +160,7 @@ impl State {
         if self.has_too_much_departed() {
             self.drop_oldest_departed();
         }
-        let retirements = memory::retirements();
-        if std::mem::replace(&mut self.retirements, retirements) != retirements {
+        if self.progress.take_retirements() {
             self.withdraw_freed(true);
         }
         busy || waiting(self) != before
@@ -187,7 +171,7 @@ impl State {
         let (mut any, mut misses) = (false, 0);
         for _ in 0..self.order.unready() {
             let Some(id) = self.order.next_unready() else { break };
-            let Some(op) = self.ops.get_mut(id).filter(|op| !op.has_ended()) else { continue };
+            let Some(op) = self.requests.get_mut(id).filter(|op| !op.has_ended()) else { continue };
             let has_passed = op.span.event.as_ref().map_or(Ok(true), |event| event.has_passed());
             match has_passed.map(|passed| passed && !op.follows_others()) {
                 Ok(true) => {
@@ -219,7 +203,7 @@ impl State {
     /// Looks at the descriptors that are ready, and does the periodic chores.
     #[cold]
     fn attend(&mut self) {
-        let ready = self.signal.lower();
+        let ready = self.env.signal().lower();
         if self.acceptors.is_due(&ready) {
             self.admit_callers();
         }
@@ -230,8 +214,7 @@ impl State {
                 self.lose(id, broken);
             }
         }
-        if clock::now() - self.last_tick >= TICK / 2 {
-            self.last_tick = clock::now();
+        if self.progress.take_tick() {
             self.withdraw_freed(false);
             self.note_abandoned();
             self.log_stalls();
@@ -257,7 +240,7 @@ impl State {
             return Rest::Poll;
         }
         Rest::Sleep(
-            [wants_tick.then(|| self.last_tick + TICK), self.order.next_deadline()]
+            [wants_tick.then(|| self.progress.next_tick()), self.order.next_deadline()]
                 .into_iter()
                 .flatten()
                 .min(),

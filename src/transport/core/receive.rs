@@ -3,12 +3,9 @@
 use slotmap::Key;
 
 use super::State;
-use super::arrival::{Body, Offered};
 use super::copies::{Job, Plan, Step};
-use super::mapping::PeerMemory;
 use super::outgoing::device_of;
-use super::progress::Retry;
-use super::state::{ConnId, MessageId, OpId, Phase, Role, wire};
+use super::state::{Body, ConnId, MessageId, Offered, OpId, PeerMemory, Phase, Retry, Role, wire};
 use crate::cuda_ipc::Place;
 use crate::memory::Span;
 use crate::topology::Protocol;
@@ -19,7 +16,7 @@ impl State {
     /// Has `reader` receive a message, or as much of a stream's as it has room for.
     #[inline]
     pub(super) fn bind(&mut self, reader: OpId, id: MessageId) {
-        let (op, message) = (&mut self.ops[reader], &mut self.messages[id]);
+        let (op, message) = (&mut self.requests[reader], &mut self.inbox[id]);
         (op.phase, op.message, message.reader) = (Phase::Matched, id, reader);
         (op.outcome.tag, op.outcome.peer, op.outcome.conn) = (message.tag, message.peer, message.conn);
         op.segment = (message.len - message.taken).min(op.span.len - op.outcome.len);
@@ -35,12 +32,12 @@ impl State {
     /// Starts to move the data, if both buffers are ready.
     #[inline]
     pub(super) fn receive(&mut self, id: OpId) {
-        let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Matched) else { return };
+        let Some(op) = self.requests.get(id).filter(|op| op.phase == Phase::Matched) else { return };
         if self.order.is_committing() && op.latch_hold().is_some() && self.copy_on_stream(id) {
             return;
         }
-        let op = &mut self.ops[id];
-        let message = &self.messages[op.message];
+        let op = &mut self.requests[id];
+        let message = &self.inbox[op.message];
         match &message.body {
             Body::Gone(error) => self.fail(id, (**error).clone()),
             Body::Offered(Offered { late: true, .. }) | Body::Coming => {}
@@ -49,7 +46,7 @@ impl State {
                 self.check_arrival(id);
             }
             _ if !op.is_ready() => self.order.await_ready(id),
-            _ if op.would_block() => self.retries.push_back(Retry::Receive(id)),
+            _ if op.would_block() => self.deferred.retry(Retry::Receive(id)),
             Body::Bytes(bytes) => {
                 let data = Span::from(&bytes[message.taken..][..op.segment]);
                 (op.phase, op.outcome.protocol) = (Phase::Receiving, Protocol::Eager);
@@ -62,7 +59,7 @@ impl State {
 
     /// Copies host memory that is only valid during this call to `at` bytes into the segment, which has room.
     pub(super) fn land(&mut self, id: OpId, at: usize, data: &Span) {
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         op.left -= data.len;
         let (at, mut job) = (op.outcome.len + at, Job::new(id, op.conn, Step::Landed { chunk: 0 }));
         // SAFETY: the request keeps its memory valid. A GPU reads from the slot, which the job keeps.
@@ -70,7 +67,7 @@ impl State {
             if op.span.is_host() {
                 Plan::new(&op.span, at, data, 0, data.len, None)
             } else {
-                let slot = self.staging.take_host(data.len, self.info.config.host_staging);
+                let slot = self.env.host_slot(data.len);
                 slot.span.copy_from(0, data, 0, data.len);
                 let plan = Plan::new(&op.span, at, &slot.span, 0, data.len, None);
                 job.step = Step::Uploaded(Box::new(slot));
@@ -82,8 +79,8 @@ impl State {
 
     #[inline(always)]
     fn route(&mut self, id: OpId) {
-        let op = &self.ops[id];
-        let Body::Offered(offered) = &self.messages[op.message].body else { return };
+        let op = &self.requests[id];
+        let Body::Offered(offered) = &self.inbox[op.message].body else { return };
         let conn = &mut self.conns[op.conn];
         let (Some(ours), Some(theirs)) = (op.span.device, offered.device) else {
             // One end is host memory. Within a process, the CPU or a GPU reaches it unless it is pageable.
@@ -91,7 +88,7 @@ impl State {
                 (Some(gpu), None) => op.span.is_pinned_for(gpu),
                 (None, Some(gpu)) => lent.span.is_pinned_for(gpu),
                 // Only a region's owner can keep its puts and atomics from racing with the CPU's copy.
-                _ => self.messages[op.message].channel != Channel::Reply,
+                _ => self.inbox[op.message].channel != Channel::Reply,
             });
             if !direct || self.pull(id).is_err() {
                 self.fetch(id, Mode::Stage, Why::Natural, Place::default());
@@ -122,7 +119,7 @@ impl State {
                     Err(why) => (case.can_pull, case.obstacle) = (false, why),
                 },
                 Route::Push => {
-                    let op = &self.ops[id];
+                    let op = &self.requests[id];
                     match self.conns[conn].export(&op.span, None) {
                         Some(Place { export, offset }) => {
                             let place = Place { export, offset: offset + op.outcome.len as u64 };
@@ -143,8 +140,8 @@ impl State {
     /// Copies straight from the send buffer, or says why that cannot be done.
     #[inline]
     fn pull(&mut self, id: OpId) -> Result<(), Why> {
-        let op = &mut self.ops[id];
-        let (message, conn) = (&self.messages[op.message], &mut self.conns[op.conn]);
+        let op = &mut self.requests[id];
+        let (message, conn) = (&self.inbox[op.message], &mut self.conns[op.conn]);
         let Body::Offered(offered) = &message.body else { return Err(Why::Natural) };
         let source = conn.import(&offered.memory, offered.device, message.len, op.span.device)?;
         let mut job = Job::new(id, op.conn, Step::Landed { chunk: 0 });
@@ -155,7 +152,7 @@ impl State {
             }
             job.access = conn.begin_access();
             if job.access.is_none() {
-                self.retries.push_back(Retry::Receive(id));
+                self.deferred.retry(Retry::Receive(id));
                 return Ok(());
             }
         }
@@ -173,12 +170,12 @@ impl State {
     /// Asks the sender to move the data.
     #[inline]
     fn fetch(&mut self, id: OpId, mode: Mode, why: Why, Place { export, offset }: Place) {
-        let conn = self.ops[id].conn;
+        let conn = self.requests[id].conn;
         if let Err(error) = self.note_staging(conn, why) {
             return self.fail(id, error);
         }
-        let op = &mut self.ops[id];
-        let message = &self.messages[op.message];
+        let op = &mut self.requests[id];
+        let message = &self.inbox[op.message];
         (op.phase, op.outcome.protocol) = match mode {
             Mode::Push => (Phase::Exposed, Protocol::ZeroCopy),
             Mode::Stage => (Phase::Receiving, Protocol::HostStaging),
@@ -191,8 +188,8 @@ impl State {
 
     #[inline]
     pub(super) fn on_pushed(&mut self, conn: ConnId, reader: u64) -> Result<(), Violation> {
-        let Some(id) = self.named(conn, reader) else { return Ok(()) };
-        if self.ops[id].phase != Phase::Exposed {
+        let Some(id) = self.requests.named(conn, reader) else { return Ok(()) };
+        if self.requests[id].phase != Phase::Exposed {
             return Err("a push that was not asked for");
         }
         self.segment_done(id, false);
@@ -203,21 +200,21 @@ impl State {
     #[inline]
     pub(super) fn check_arrival(&mut self, id: OpId) {
         let Some(op) =
-            self.ops.get(id).filter(|op| op.phase == Phase::Receiving && op.left == 0 && op.copies == 0)
+            self.requests.get(id).filter(|op| op.phase == Phase::Receiving && op.left == 0 && op.copies == 0)
         else {
             return;
         };
         if op.has_read && self.conns.get(op.conn).is_some_and(|conn| !conn.knows_all_revocations()) {
-            return self.retries.push_back(Retry::Verify(id));
+            return self.deferred.retry(Retry::Verify(id));
         }
         self.segment_done(id, true);
     }
 
     #[inline]
     fn segment_done(&mut self, id: OpId, answer: bool) {
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         let (message_id, len, protocol) = (std::mem::take(&mut op.message), op.segment, op.outcome.protocol);
-        let message = &mut self.messages[message_id];
+        let message = &mut self.inbox[message_id];
         (op.phase, op.has_read, message.reader) = (Phase::Queued, false, OpId::null());
         op.outcome.len += len;
         message.taken += len;
@@ -234,7 +231,7 @@ impl State {
             self.forget(message_id);
         }
         match role {
-            Role::Read { peer, pair_index, .. } => self.retries.push_back(Retry::Stream((peer, pair_index))),
+            Role::Read { peer, pair_index, .. } => self.deferred.retry(Retry::Stream((peer, pair_index))),
             _ if has_stand_in => self.fill_stand_in(id),
             _ => self.succeed(id),
         }

@@ -45,12 +45,12 @@ impl State {
     /// Revokes the key. The region's op is done once no access is in flight.
     pub fn deregister(&mut self, region: u64) {
         let Some((op, attached)) = self.regions.remove(region) else { return };
-        self.ops[op].holds += 1;
+        self.requests[op].holds += 1;
         for (conn, mapped) in attached {
             self.revoke(op, conn, Revoked::Region, region, mapped);
         }
-        if !self.ops[op].has_ended() {
-            self.ops[op].phase = Phase::Draining;
+        if !self.requests[op].has_ended() {
+            self.requests[op].phase = Phase::Draining;
         }
         self.release(op);
     }
@@ -59,14 +59,14 @@ impl State {
     pub(super) fn detach_regions(&mut self, conn: ConnId) {
         let mapped = self.regions.detach(conn);
         if let Some(epoch) = self.conns[conn].epoch.clone() {
-            mapped.into_iter().for_each(|op| self.hold_until_safe(op, epoch.clone(), epoch.close()));
+            mapped.into_iter().for_each(|op| self.requests.quarantine(op, epoch.clone(), epoch.close()));
         }
     }
 
     pub(super) fn on_attach(&mut self, id: ConnId, region: u64) {
         let (mut head, conn) = (Attached { region, ..Attached::default() }, &mut self.conns[id]);
         if let Some((op, rights)) = self.regions.get(region) {
-            let op = &self.ops[op];
+            let op = &self.requests[op];
             // A peer may map only a buffer that we can keep from the user for as long as it takes that peer to let go.
             let safe = op.owned && (conn.local || conn.epoch.as_ref().is_some_and(|epoch| epoch.sees_exit()));
             let place = (safe && !op.span.is_host()).then(|| conn.export(&op.span, None)).flatten();
@@ -94,7 +94,7 @@ impl State {
             .then(|| Layout::from_runs(runs))
             .transpose()
             .map_err(|_| Refusal::OutOfBounds)?;
-        let whole = &self.ops[owner];
+        let whole = &self.requests[owner];
         let span = select(whole.span.clone(), at, len, layout.as_ref())?;
         let mut op = Op::new(role, Description { owned: whole.owned, ..Description::owned(span) });
         (op.orphan, op.rare().parent) = (true, owner);
@@ -104,10 +104,10 @@ impl State {
     /// Adds an op that holds its region, and `cost` of the peer's credit.
     fn adopt(&mut self, mut op: Op, region: u64, cost: u32) -> OpId {
         op.rare().cost = cost;
-        self.ops[op.rare().parent].holds += 1;
+        self.requests[op.rare().parent].holds += 1;
         let id = self.add(op);
         if self.regions.hold_back(region, id) {
-            self.ops[id].rare().waits_for = 1;
+            self.requests[id].rare().waits_for = 1;
         }
         id
     }
@@ -124,11 +124,11 @@ impl State {
                 && (writes || op.role == Role::Recv)
                 && op.span.overlaps(part)
         };
-        let in_flight = self.ops.iter().take_while(|_| self.ops[owner].holds > 0);
-        let in_flight: Vec<OpId> = in_flight.filter(|(_, op)| conflicts(op)).map(|(id, _)| id).collect();
+        let in_flight =
+            if self.requests[owner].holds > 0 { self.requests.select(conflicts) } else { Vec::new() };
         let mut is_free = true;
         for id in in_flight {
-            let op = &mut self.ops[id];
+            let op = &mut self.requests[id];
             let is_remote = self.conns.get(op.conn).is_some_and(|conn| !conn.local);
             // A peer that is stopped must not hold up every later copy too.
             op.rare().is_overlooked |= is_remote && !patient;
@@ -139,7 +139,7 @@ impl State {
             return false;
         }
         for id in self.regions.resume(region) {
-            self.ops.get_mut(id).into_iter().for_each(|op| op.rare().waits_for = 0);
+            self.requests.get_mut(id).into_iter().for_each(|op| op.rare().waits_for = 0);
         }
         true
     }
@@ -150,7 +150,7 @@ impl State {
     }
 
     pub(super) fn serve_put(&mut self, id: MessageId, at: u64, runs: Vec<Run>) -> Result<(), Violation> {
-        let message = &self.messages[id];
+        let message = &self.inbox[id];
         match self.serving(Role::Recv, message.tag, Rights::WRITE, at, message.len, runs) {
             Ok(op) => {
                 let reader = self.adopt(op, message.tag, 0);

@@ -7,8 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::State;
 use super::copies::{Job, Plan, Step};
-use super::mapping::PeerMemory;
-use super::state::{ConnId, OpId, Phase, Rights, Role, Target, wire};
+use super::state::{ConnId, OpId, PeerMemory, Phase, Rights, Role, Target, wire};
 use crate::backoff::Backoff;
 use crate::cuda::Device;
 use crate::memory::{Run, Span};
@@ -50,7 +49,7 @@ impl State {
     /// As [`issue`](Self::issue).
     #[inline]
     pub(super) fn issue_remote(&mut self, conn: ConnId, id: OpId, target: Target) -> bool {
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         if op.span.event.is_some() {
             // It steps out of the line: the work that it follows may wait for a message behind it.
             self.order.await_ready(id);
@@ -64,7 +63,7 @@ impl State {
             }
             may_send
         });
-        if issued && self.is_running(id) {
+        if issued && self.requests.is_running(id) {
             self.count_for_fences(conn, id);
             self.start_copies();
         }
@@ -73,7 +72,7 @@ impl State {
 
     #[inline]
     fn count_for_fences(&mut self, conn: ConnId, id: OpId) {
-        if !std::mem::replace(&mut self.ops[id].fenced, true) {
+        if !std::mem::replace(&mut self.requests[id].fenced, true) {
             self.conns[conn].fenced += 1;
         }
     }
@@ -83,14 +82,14 @@ impl State {
     fn copier(&self, span: &Span) -> Option<&'static Device> {
         span.device.or_else(|| {
             let pinned = span.class == crate::cuda::pointer::Class::Pinned;
-            Device::get(self.info.gpu.filter(|_| pinned)?.cuda_ordinal()?).ok()
+            Device::get(self.env.info().gpu.filter(|_| pinned)?.cuda_ordinal()?).ok()
         })
     }
 
     /// Whether the op was issued, or `None` if its owner has to do it.
     #[inline]
     fn issue_direct(&mut self, id: ConnId, op_id: OpId, target: Target) -> Option<bool> {
-        let op = &self.ops[op_id];
+        let op = &self.requests[op_id];
         if !target.on_gpu || op.span.len == 0 || !self.conns[id].path.maps {
             return None;
         }
@@ -131,7 +130,7 @@ impl State {
         let (dst, src) = if is_put { (&remote, &op.span) } else { (&op.span, &remote) };
         // SAFETY: the request keeps its memory valid. The job keeps the mapping, and the pin the region.
         let plan = unsafe { Plan::new(dst, 0, src, 0, op.span.len, Some(ours)) };
-        self.ops[op_id].phase = Phase::Waiting;
+        self.requests[op_id].phase = Phase::Waiting;
         self.run(
             plan,
             Job { access: Some(access), mapping: remote.allocation, ..Job::new(op_id, id, Step::Direct) },
@@ -140,12 +139,12 @@ impl State {
     }
 
     fn ask_owner(&mut self, conn: ConnId, id: OpId, Target { region, at, .. }: Target) {
-        let layout = self.ops[id].remote_layout().cloned();
+        let layout = self.requests[id].remote_layout().cloned();
         let runs = layout.as_ref().map_or(&[][..], |layout| layout.runs());
         for part in runs.chunks(MAX_DATA / size_of::<Run>()) {
             self.send_with(conn, Runs { count: part.len() as u32 }, part.as_bytes(), &[]);
         }
-        let (op, flags) = (&mut self.ops[id], if runs.is_empty() { 0 } else { flag::RUNS });
+        let (op, flags) = (&mut self.requests[id], if runs.is_empty() { 0 } else { flag::RUNS });
         let (credits, len) = (&mut self.conns[conn].access_credits, op.span.len);
         op.phase = Phase::Waiting;
         match (op.role, op.rare.as_ref().and_then(|rare| rare.atomic)) {

@@ -10,10 +10,8 @@ use std::sync::Arc;
 use slotmap::Key;
 
 use super::State;
-use super::arrival::{Body, Message};
 use super::copies::{Job, Plan, Step};
-use super::progress::Retry;
-use super::state::{Collected, ConnId, MessageId, Op, OpId, Phase, Role};
+use super::state::{Body, Collected, ConnId, Message, MessageId, Op, OpId, Phase, Retry, Role};
 use crate::cuda::Via;
 use crate::memory::{Span, pair_up};
 use crate::transport::protocol::frame::{Channel, MAX_DATA};
@@ -56,26 +54,25 @@ impl State {
     /// As [`collect`](Self::collect), for a result that may go unseen. An op that has taken something stays, so that
     /// [`detach`](Self::detach) can give that back.
     pub fn collect_unless_taken(&mut self, id: OpId) -> Option<Collected> {
-        if self.ops[id].has_taken() { None } else { self.collect(id) }
+        if self.requests[id].has_taken() { None } else { self.collect(id) }
     }
 
     /// Whether a sender's data is on its way into the op's buffer, so that ending the op now would fail that sender.
     fn is_receiving(&self, op: &Op) -> bool {
-        op.phase != Phase::Matched && self.messages.get(op.message).is_some_and(|message| message.op != 0)
+        op.phase != Phase::Matched && self.inbox.get(op.message).is_some_and(|message| message.op != 0)
     }
 
     /// Whether a GPU is copying a returned message into the op's buffer. Each receive that is given up meanwhile starts
     /// that afresh, so a loop of short timeouts would never get the message.
     pub fn is_reclaiming(&self, id: OpId) -> bool {
-        let op = &self.ops[id];
-        op.phase == Phase::Receiving
-            && self.messages.get(op.message).is_some_and(|message| message.is_returned)
+        let op = &self.requests[id];
+        op.phase == Phase::Receiving && self.inbox.get(op.message).is_some_and(|message| message.is_returned)
     }
 
     /// Ends the wait for an op that [`time_out`](Self::time_out) has spared. If it can keep its buffer it goes on, as if
     /// its request had been dropped.
     pub fn stop_waiting(&mut self, id: OpId) -> Option<Collected> {
-        let op = &self.ops[id];
+        let op = &self.requests[id];
         if op.owned && op.has_taken() && self.is_receiving(op) {
             return Some(Collected::Held(Box::new(Error::Timeout)));
         }
@@ -85,7 +82,10 @@ impl State {
 
     /// Fails an op unless it has been matched with a message.
     pub fn cancel(&mut self, id: OpId) {
-        if self.ops.get(id).is_some_and(|op| op.message.is_null() && (op.outcome.len == 0 || op.has_taken()))
+        if self
+            .requests
+            .get(id)
+            .is_some_and(|op| op.message.is_null() && (op.outcome.len == 0 || op.has_taken()))
         {
             self.fail(id, Error::Cancelled);
         }
@@ -93,10 +93,10 @@ impl State {
 
     /// Fails an op whose deadline has passed, unless it is receiving: then it says so.
     pub fn time_out(&mut self, id: OpId) -> bool {
-        let is_spared =
-            self.ops[id].has_taken() && (self.is_receiving(&self.ops[id]) || self.is_reclaiming(id));
+        let is_spared = self.requests[id].has_taken()
+            && (self.is_receiving(&self.requests[id]) || self.is_reclaiming(id));
         if is_spared {
-            self.ops[id].rare().is_late = true
+            self.requests[id].rare().is_late = true
         } else {
             self.fail(id, Error::Timeout)
         }
@@ -118,7 +118,7 @@ impl State {
 
     /// Gives back what an op [has taken](Op::has_taken). It has its buffer, and no request.
     pub(super) fn give_back(&mut self, id: OpId) {
-        let op = &self.ops[id];
+        let op = &self.requests[id];
         match op.role {
             Role::Accept => self.unaccept(op.outcome.tag, op.outcome.conn),
             Role::Claim => self.requeue(op.outcome.message),
@@ -133,9 +133,9 @@ impl State {
 
     /// Ends an op that its user has given up so that its data stays for the next, and says whether that was possible.
     pub(super) fn stop_without_loss(&mut self, id: OpId, error: &Error) -> bool {
-        let op = &self.ops[id];
+        let op = &self.requests[id];
         let is_tagged_and_here = |message: &Message| message.channel == Channel::Tag && message.op == 0;
-        let has_data = op.has_taken() || self.messages.get(op.message).is_some_and(is_tagged_and_here);
+        let has_data = op.has_taken() || self.inbox.get(op.message).is_some_and(is_tagged_and_here);
         match op.role {
             _ if !has_data || self.is_receiving(op) => return false,
             Role::Read { .. } => self.stop_read(id, error.clone()),
@@ -151,13 +151,13 @@ impl State {
 
     /// Parts a receive from a message that is still whole.
     fn unbind(&mut self, id: OpId) -> MessageId {
-        let message = std::mem::take(&mut self.ops[id].message);
-        self.messages.get_mut(message).into_iter().for_each(|message| message.reader = OpId::null());
+        let message = std::mem::take(&mut self.requests[id].message);
+        self.inbox.get_mut(message).into_iter().for_each(|message| message.reader = OpId::null());
         message
     }
 
     fn requeue(&mut self, id: MessageId) {
-        match self.messages[id].body {
+        match self.inbox[id].body {
             Body::Gone(_) => self.forget(id),
             _ => self.match_message(id),
         }
@@ -172,24 +172,24 @@ impl State {
         order: u64,
         len: usize,
     ) -> MessageId {
-        let outcome = self.ops[id].outcome;
+        let outcome = self.requests[id].outcome;
         // Not all of a long one counts, or the sender could send nothing else until it has been received.
-        let cost = message_cost(len.min(self.info.config.receive_window / 4));
+        let cost = message_cost(len.min(self.env.config().receive_window / 4));
         let message =
             Message::new(outcome.conn, (outcome.peer, source), channel, outcome.tag, len, Body::Coming);
         match self.conns.get_mut(outcome.conn) {
             Some(conn) => conn.credits.hold(cost),
             None => self.count_departed(source, cost as usize, None),
         }
-        self.messages.insert_with(|| Message { order, cost, is_returned: true, ..message })
+        self.inbox.insert_with(|| Message { order, cost, is_returned: true, ..message })
     }
 
     fn leave_stand_in(&mut self, id: OpId) {
-        let op = &self.ops[id];
+        let op = &self.requests[id];
         let (Some(source), is_done) = (op.source, op.has_ended()) else { return };
         let len = if is_done { op.outcome.len } else { op.segment };
         let stand_in = self.add_returned(id, source, Channel::Tag, op.order, len);
-        self.ops[id].rare().stand_in = stand_in;
+        self.requests[id].rare().stand_in = stand_in;
         if is_done {
             self.fill_stand_in(id);
         }
@@ -198,17 +198,17 @@ impl State {
 
     /// Ends a dropped receive whose message has arrived whole.
     pub(super) fn fill_stand_in(&mut self, id: OpId) {
-        let stand_in = std::mem::take(&mut self.ops[id].rare().stand_in);
+        let stand_in = std::mem::take(&mut self.requests[id].rare().stand_in);
         self.fill(stand_in, id);
         self.retire_keeper(id);
-        if let Some(message) = self.messages.get(stand_in) {
+        if let Some(message) = self.inbox.get(stand_in) {
             self.receive(message.reader);
         }
     }
 
     /// Makes the op's buffer, or a copy of it, the body of a returned message.
     fn fill(&mut self, message: MessageId, id: OpId) {
-        let (Some(message), op) = (self.messages.get_mut(message), &mut self.ops[id]) else { return };
+        let (Some(message), op) = (self.inbox.get_mut(message), &mut self.requests[id]) else { return };
         if op.orphan && op.owned && (!op.span.is_host() || message.len > MAX_DATA) {
             (message.body, op.holds) = (Body::Kept(id), op.holds + 1);
         } else {
@@ -220,16 +220,16 @@ impl State {
 
     /// It now only keeps its buffer, for as long as messages hold it, and no connection waits for it.
     fn retire_keeper(&mut self, id: OpId) {
-        self.ops[id].phase = Phase::Ended;
+        self.requests[id].phase = Phase::Ended;
         self.attach(id, ConnId::null());
         self.try_complete(id);
     }
 
     /// Ends a read that is not receiving, and puts the bytes that it has back into its stream.
     pub(super) fn stop_read(&mut self, id: OpId, error: Error) {
-        let Role::Read { peer, pair_index, .. } = self.ops[id].role else { return };
+        let Role::Read { peer, pair_index, .. } = self.requests[id].role else { return };
         self.unbind(id);
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         let (mut end, mut parts) =
             (std::mem::take(&mut op.outcome.len), std::mem::take(&mut op.rare().seams));
         parts.insert(0, (0, op.order));
@@ -237,20 +237,20 @@ impl State {
             if start < end {
                 let order = position.wrapping_sub(start as u64);
                 let part = self.add_returned(id, Source::new(peer, pair_index), Channel::Stream, order, end);
-                self.messages[part].taken = start;
+                self.inbox[part].taken = start;
                 self.fill(part, id);
                 self.put_back((peer, pair_index), part);
             }
             end = end.min(start);
         }
-        self.retries.push_back(Retry::Stream((peer, pair_index)));
-        if self.ops[id].orphan { self.retire_keeper(id) } else { self.fail(id, error) }
+        self.deferred.retry(Retry::Stream((peer, pair_index)));
+        if self.requests[id].orphan { self.retire_keeper(id) } else { self.fail(id, error) }
     }
 
     /// Receives from the buffer of a dropped receive.
     pub(super) fn copy_kept(&mut self, id: OpId, keeper: OpId) {
-        let (op, kept) = (&self.ops[id], &self.ops[keeper]);
-        let message = &mut self.messages[op.message];
+        let (op, kept) = (&self.requests[id], &self.requests[keeper]);
+        let message = &mut self.inbox[op.message];
         if op
             .span
             .device
@@ -269,8 +269,8 @@ impl State {
             Plan::new(&op.span, op.outcome.len, &kept.span, message.taken, op.segment, op.span.device)
         };
         let protocol = kept.outcome.protocol;
-        self.ops[keeper].holds += 1;
-        let op = &mut self.ops[id];
+        self.requests[keeper].holds += 1;
+        let op = &mut self.requests[id];
         (op.phase, op.left, op.outcome.protocol) = (Phase::Receiving, 0, protocol);
         let job = Job::new(id, op.conn, Step::Reclaimed { keeper });
         self.run(plan, job);
@@ -278,7 +278,9 @@ impl State {
 
     /// Frees the buffers that returned messages hold, as no receive can follow.
     pub(super) fn forget_kept(&mut self) {
-        let kept = self.messages.iter().filter(|(_, message)| matches!(message.body, Body::Kept(_)));
-        kept.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.forget(id));
+        self.inbox
+            .select(|message| matches!(message.body, Body::Kept(_)))
+            .into_iter()
+            .for_each(|id| self.forget(id));
     }
 }

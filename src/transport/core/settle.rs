@@ -1,74 +1,21 @@
 //! How ops end, and when their buffers may be handed back.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-
 use slotmap::Key;
 
 use super::State;
-use super::progress::Retry;
-use super::state::{ConnId, Op, OpId, Phase, Role, clock, unwire, wire};
+use super::state::{ConnId, Op, OpId, Phase, Retry, Role, wire};
 use crate::Error;
-use crate::cuda::is_mps_client;
 use crate::cuda::pointer::Class;
-use crate::memory::{Description, Span, drop_later};
-use crate::transport::lanes::RevocationEpoch;
+use crate::memory::{Span, drop_later};
 use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status};
-
-/// How long a failed request waits for its buffer. A killed process takes up to 76 ms to let go of an H200, and a
-/// failure must be reported within 100 ms.
-pub(crate) const GRACE: Duration = Duration::from_millis(80);
-
-/// Under MPS a client's work belongs to the server, and may go on after the client has exited. A peer has only copies
-/// queued, which wait for nothing, and in this time a GPU copies all its memory many times over.
-const MPS_AFTERLIFE: Duration = Duration::from_secs(5);
-
-/// An op whose buffer a peer may still touch.
-pub(super) struct Quarantine {
-    op: OpId,
-    epoch: RevocationEpoch,
-    revocation: u64,
-    /// Under MPS: when the peer was first seen to have exited.
-    exited_at: Option<Instant>,
-}
-
-impl Quarantine {
-    fn is_over(&mut self, on_gpu: bool) -> bool {
-        let is_safe = self.epoch.is_safe(self.revocation);
-        if !is_safe || !on_gpu || self.epoch.has_left(self.revocation) || !is_mps_client() {
-            return is_safe;
-        }
-        clock::now() >= *self.exited_at.get_or_insert_with(clock::now) + MPS_AFTERLIFE
-    }
-}
 
 impl State {
     #[inline]
     pub(super) fn add(&mut self, op: Op) -> OpId {
         let deadline = op.latch_hold().map(|latch_hold| latch_hold.latch.deadline);
-        let id = self.ops.insert_with(|| op);
+        let id = self.requests.insert(op);
         if let Some(deadline) = deadline {
             self.order.add_grouped(id, deadline);
-        }
-        id
-    }
-
-    /// As [`add`](Self::add) of a new op, which is built in its place.
-    #[inline(always)]
-    pub fn add_new(
-        &mut self,
-        role: Role,
-        Description { span, owned, lender, freed_on }: Description,
-    ) -> OpId {
-        let id = self.ops.insert_with(
-            #[inline(always)]
-            || Op::of(role, span, owned),
-        );
-        if lender.is_some() {
-            self.ops[id].rare().lender = lender;
-        }
-        if freed_on.is_some() {
-            self.ops[id].freed_on = freed_on;
         }
         id
     }
@@ -76,7 +23,7 @@ impl State {
     /// Makes an op depend on this connection, or on none.
     #[inline(always)]
     pub(super) fn attach(&mut self, op: OpId, to: ConnId) {
-        let from = std::mem::replace(&mut self.ops[op].conn, to);
+        let from = std::mem::replace(&mut self.requests[op].conn, to);
         if from != to {
             if let Some(conn) = self.conns.get_mut(to) {
                 conn.ops += 1;
@@ -90,21 +37,9 @@ impl State {
         }
     }
 
-    /// The op that a frame from `conn` names, unless it has ended.
-    #[inline]
-    pub(super) fn named(&self, conn: ConnId, number: u64) -> Option<OpId> {
-        let id = unwire(number);
-        self.ops.get(id).filter(|op| op.conn == conn && !op.has_ended()).map(|_| id)
-    }
-
-    #[inline]
-    pub(super) fn is_running(&self, id: OpId) -> bool {
-        self.ops.get(id).is_some_and(|op| !op.has_ended())
-    }
-
     #[inline]
     pub(super) fn succeed(&mut self, id: OpId) {
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         op.phase = Phase::Ended;
         let notification = op.rare.as_mut().and_then(|rare| rare.notification.take());
         if notification.is_none_or(|(tag, bytes)| self.notify(id, tag, bytes)) {
@@ -115,10 +50,10 @@ impl State {
     /// Ends an op now, whatever it is doing, and tells the peer.
     pub fn fail(&mut self, id: OpId, error: Error) {
         let is_given_up = matches!(error, Error::Timeout | Error::Cancelled);
-        if !self.is_running(id) || (is_given_up && self.stop_without_loss(id, &error)) {
+        if !self.requests.is_running(id) || (is_given_up && self.stop_without_loss(id, &error)) {
             return;
         }
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         let (phase, role, conn, message) = (op.phase, op.role, op.conn, op.message);
         let (status, has_data) = (Status::of(Err(&error)), op.outcome.len > 0 || !message.is_null());
         tracing::debug!(?role, %error, "a request failed");
@@ -126,11 +61,13 @@ impl State {
         // It must not be done before the steps below are.
         op.holds += 1;
         match phase {
-            Phase::Posted(at) if role == Role::Claim => self.active.unpost(at, id),
-            Phase::Posted(at) => self.tags.unpost(at, id),
+            Phase::Posted(at) if role == Role::Claim => {
+                self.inbox.matcher_mut(Channel::Active).unpost(at, id)
+            }
+            Phase::Posted(at) => self.inbox.matcher_mut(Channel::Tag).unpost(at, id),
             // A reader in another process finds out after its copy. One in this process must not read freed memory.
             Phase::Offered => self.revoke(id, conn, Revoked::Offer, wire(id), self.conns[conn].local),
-            Phase::Exposed => self.revoke(id, conn, Revoked::Sink, self.messages[message].op, true),
+            Phase::Exposed => self.revoke(id, conn, Revoked::Sink, self.inbox[message].op, true),
             _ => {}
         }
         if matches!(role, Role::Send { channel: Channel::Stream, .. })
@@ -139,9 +76,10 @@ impl State {
         {
             self.mark_gap(id);
         }
-        self.ops[id].message = Key::null();
+        self.requests[id].message = Key::null();
         self.discard(message, status);
-        if let Some(stand_in) = self.ops[id].rare.as_mut().map(|rare| std::mem::take(&mut rare.stand_in)) {
+        if let Some(stand_in) = self.requests[id].rare.as_mut().map(|rare| std::mem::take(&mut rare.stand_in))
+        {
             let cause = self.conns.get(conn).and_then(|conn| conn.ended.clone());
             self.withdraw(stand_in, cause.unwrap_or(Error::Aborted));
         }
@@ -149,7 +87,7 @@ impl State {
             Role::Read { peer, pair_index, .. } if has_data => {
                 self.break_stream((peer, pair_index), Error::Aborted)
             }
-            Role::Read { peer, pair_index, .. } => self.retries.push_back(Retry::Stream((peer, pair_index))),
+            Role::Read { peer, pair_index, .. } => self.deferred.retry(Retry::Stream((peer, pair_index))),
             Role::Region => {
                 self.fail_all(|op| op.rare.as_ref().is_some_and(|rare| rare.parent == id), &REVOKED)
             }
@@ -160,30 +98,24 @@ impl State {
         if let Some(conn) = self.conns.get_mut(conn) {
             conn.counters.failures += 1;
             let is_lost =
-                self.ops[id].orphan && status == Status::Closed && matches!(role, Role::Send { .. });
+                self.requests[id].orphan && status == Status::Closed && matches!(role, Role::Send { .. });
             if is_lost
-                && self.ops[id].rare().parent.is_null()
+                && self.requests[id].rare().parent.is_null()
                 && !std::mem::replace(&mut conn.departure.has_lost_send, true)
                 && !conn.aborted
             {
                 tracing::warn!(peer = %conn.path.peer(), "a dropped send was lost: the connection closed before a receive took it");
             }
         }
-        let op = &self.ops[id];
+        let op = &self.requests[id];
         if op.copies + op.holds > 1 {
-            self.overdue.push_back((clock::now() + GRACE, id));
+            self.requests.start_grace(id);
         }
         self.release(id);
     }
 
     pub fn fail_all(&mut self, doomed: impl Fn(&Op) -> bool, error: &Error) {
-        let ids: Vec<OpId> = self.ops.iter().filter(|(_, op)| doomed(op)).map(|(id, _)| id).collect();
-        ids.into_iter().for_each(|id| self.fail(id, error.clone()));
-    }
-
-    /// Whether one of these ops may still touch its buffer.
-    pub fn any_in_use(&self, which: impl Fn(&Op) -> bool) -> bool {
-        self.ops.values().any(|op| op.phase != Phase::Done && which(op))
+        self.requests.select(doomed).into_iter().for_each(|id| self.fail(id, error.clone()));
     }
 
     /// Takes memory back from the peer. If it `may_be_in_use`, the op is held until the peer cannot touch it.
@@ -191,23 +123,15 @@ impl State {
         if let Some(epoch) = self.conns[conn].epoch.clone() {
             let revocation = epoch.revoke();
             if may_be_in_use {
-                self.hold_until_safe(op, epoch, revocation);
+                self.requests.quarantine(op, epoch, revocation);
             }
         }
         self.send(conn, Revoke { what: what as u8, id });
     }
 
-    pub(super) fn hold_until_safe(&mut self, op: OpId, epoch: RevocationEpoch, revocation: u64) {
-        let mut held = Quarantine { op, epoch, revocation, exited_at: None };
-        if !held.is_over(!self.ops[op].span.is_host()) {
-            self.ops[op].holds += 1;
-            self.quarantine.push(held);
-        }
-    }
-
     /// Drops one hold.
     pub(super) fn release(&mut self, id: OpId) {
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         op.holds -= 1;
         if op.phase == Phase::Draining && op.holds == 0 {
             op.phase = Phase::Ended;
@@ -218,7 +142,7 @@ impl State {
     /// Makes an op done, if it has ended and nothing holds it.
     #[inline]
     pub(super) fn try_complete(&mut self, id: OpId) {
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         if op.phase != Phase::Ended || op.copies + op.holds > 0 {
             return;
         }
@@ -237,7 +161,7 @@ impl State {
         if !conn.is_null() {
             self.attach(id, ConnId::null());
         }
-        self.waiters.wake(&mut self.ops[id].waker);
+        self.waiters.wake(&mut self.requests[id].waker);
         if orphan {
             self.free(id);
         }
@@ -245,7 +169,7 @@ impl State {
 
     #[cold]
     fn complete_rare(&mut self, id: OpId) {
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         let Some(rare) = &mut op.rare else { return };
         if let Some(latch_hold) = rare.latch_hold.take() {
             if let Some(error) = &op.error {
@@ -258,14 +182,14 @@ impl State {
         }
         let (parent, followers, error) = (rare.parent, std::mem::take(&mut rare.followers), op.error.clone());
         match (rare.announces, &error) {
-            (put, None) if self.is_running(put) => self.succeed(put),
+            (put, None) if self.requests.is_running(put) => self.succeed(put),
             (put, Some(error)) => self.fail(put, (**error).clone()),
             _ => {}
         }
         for follower in followers {
             match &error {
                 Some(error) => self.fail(follower, (**error).clone()),
-                None => self.ops.get_mut(follower).into_iter().for_each(|op| op.rare().waits_for -= 1),
+                None => self.requests.get_mut(follower).into_iter().for_each(|op| op.rare().waits_for -= 1),
             }
         }
         if !parent.is_null() {
@@ -275,10 +199,10 @@ impl State {
 
     #[inline(never)]
     pub(super) fn free(&mut self, id: OpId) {
-        let Some(op) = self.ops.get_mut(id) else { return };
+        let Some(op) = self.requests.get_mut(id) else { return };
         let (span, rare) = (std::mem::replace(&mut op.span, Span::EMPTY), op.rare.as_mut());
         let kept = rare.and_then(|rare| Some((rare.keep.take()?, op.freed_on.take())));
-        self.ops.remove(id);
+        self.requests.remove(id);
         match kept {
             Some((buffer, None)) if span.class == Class::Pageable && span.event.is_none() => {
                 self.waiters.drop_after_unlock(buffer)
@@ -290,28 +214,18 @@ impl State {
 
     /// Lets go of what peers can no longer touch, and of requests that have waited long enough for that.
     pub(super) fn check_holds(&mut self) {
-        let safe = self.quarantine.extract_if(.., |held| held.is_over(!self.ops[held.op].span.is_host()));
-        for op in safe.map(|held| held.op).collect::<Vec<_>>() {
+        for op in self.requests.end_quarantines() {
             self.release(op);
         }
-        let now = clock::now();
-        while let Some(&(due, id)) = self.overdue.front() {
-            match self.ops.get_mut(id).filter(|op| op.phase == Phase::Ended) {
-                Some(_) if now < due => break,
-                Some(op) => {
-                    op.overdue = true;
-                    self.waiters.wake(&mut self.ops[id].waker);
-                }
-                None => {}
-            }
-            self.overdue.pop_front();
+        while let Some(op) = self.requests.next_overdue() {
+            self.waiters.wake(&mut op.waker);
         }
     }
 
     /// Fails the ops for which a stream has waited too long.
     pub(super) fn check_deadlines(&mut self) {
         let had_waiting_stream = self.order.has_waiting_stream();
-        for id in self.order.late(|id| self.ops.get(id).is_none_or(|op| op.phase == Phase::Done)) {
+        for id in self.order.late(|id| self.requests.get(id).is_none_or(|op| op.phase == Phase::Done)) {
             self.fail(id, Error::Timeout);
         }
         if had_waiting_stream != self.order.has_waiting_stream() {
@@ -321,14 +235,3 @@ impl State {
 }
 
 pub(super) const REVOKED: Error = Error::Refused(crate::Refusal::UnknownKey);
-
-impl Op {
-    /// Whether it belongs to this scope or stream group.
-    pub fn belongs_to<T>(&self, group: &Arc<T>) -> bool {
-        let group = Arc::as_ptr(group);
-        self.lender().is_some_and(|lender| std::ptr::addr_eq(Arc::as_ptr(lender), group))
-            || self
-                .latch_hold()
-                .is_some_and(|latch_hold| std::ptr::addr_eq(Arc::as_ptr(&latch_hold.latch), group))
-    }
-}

@@ -11,10 +11,8 @@ use zerocopy::IntoBytes;
 
 use super::State;
 use super::copies::{Job, Plan, Step};
-use super::mapping::PeerMemory;
 use super::outgoing::device_of;
-use super::progress::Retry;
-use super::state::{ConnId, OpId, Phase, unwire, wire};
+use super::state::{ConnId, OpId, PeerMemory, Phase, Retry, unwire, wire};
 use crate::backoff::Backoff;
 use crate::memory::{Slot, Span, Staging};
 use crate::transport::protocol::frame::{self, Bulk, ChunkDone, Data, Fetch, Head, MAX_DATA, Mode};
@@ -145,8 +143,8 @@ impl State {
     #[inline]
     pub(super) fn on_fetch(&mut self, conn: ConnId, fetch: Fetch) -> Result<(), Violation> {
         let (mode, why) = (Mode::decode(fetch.mode)?, Why::decode(fetch.why)?);
-        let Some(id) = self.named(conn, fetch.op) else { return Ok(()) };
-        let op = &mut self.ops[id];
+        let Some(id) = self.requests.named(conn, fetch.op) else { return Ok(()) };
+        let op = &mut self.requests[id];
         if op.phase != Phase::Offered || !op.is_ready() {
             return Err("a fetch of something that is not on offer");
         }
@@ -167,9 +165,9 @@ impl State {
 
     #[inline]
     pub(super) fn push(&mut self, id: OpId, fetch: Fetch) {
-        let Some(op) = self.ops.get(id).filter(|op| !op.has_ended()) else { return };
+        let Some(op) = self.requests.running(id) else { return };
         if op.would_block() {
-            return self.retries.push_back(Retry::Push(id, Box::new(fetch)));
+            return self.deferred.retry(Retry::Push(id, Box::new(fetch)));
         }
         let (conn, len) = (&mut self.conns[op.conn], fetch.len as usize);
         let memory = PeerMemory::placed(fetch.export, fetch.offset);
@@ -178,7 +176,7 @@ impl State {
             Err(why) => return self.stage(id, fetch, Way::Host, why),
         };
         let Some(access) = conn.begin_access() else {
-            return self.retries.push_back(Retry::Push(id, Box::new(fetch)));
+            return self.deferred.retry(Retry::Push(id, Box::new(fetch)));
         };
         // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
         let plan = unsafe { Plan::new(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
@@ -187,7 +185,7 @@ impl State {
     }
 
     fn stage(&mut self, op: OpId, fetch: Fetch, way: Way, why: Why) {
-        let conn = self.ops[op].conn;
+        let conn = self.requests[op].conn;
         if let Err(error) = self.note_staging(conn, why) {
             return self.fail(op, error);
         }
@@ -210,11 +208,11 @@ impl State {
 
     pub(super) fn advance_pipeline(&mut self, conn: ConnId) {
         while let Some(part) = self.conns.get_mut(conn).and_then(|conn| conn.pipeline.parts.pop_front()) {
-            if self.ops.get(part.op).is_some_and(|op| op.would_block()) {
+            if self.requests.get(part.op).is_some_and(|op| op.would_block()) {
                 self.conns[conn].pipeline.parts.push_front(part);
                 self.conns[conn].stalled = true;
                 break;
-            } else if self.is_running(part.op) && !self.fill_next(conn, part) {
+            } else if self.requests.is_running(part.op) && !self.fill_next(conn, part) {
                 break;
             }
         }
@@ -223,7 +221,7 @@ impl State {
 
     /// Starts to fill the next chunk of `part`, or puts it back if too much is in flight.
     fn fill_next(&mut self, id: ConnId, mut part: Part) -> bool {
-        let (span, conn, config) = (&self.ops[part.op].span, &mut self.conns[id], &self.info.config);
+        let (span, conn, config) = (&self.requests[part.op].span, &mut self.conns[id], self.env.config());
         if part.way == Way::Bulk
             && conn.link.as_mut().and_then(|link| link.bulk()).is_some_and(|link| link.reaches(span))
         {
@@ -248,7 +246,7 @@ impl State {
             };
             let len = part.range.len().min(even).min(Staging::largest(device, budget).max(SMALLEST_CHUNK));
             let slot = (in_flight + len <= DEPTH * largest)
-                .then(|| self.staging.take(device, conn.local && device.is_some(), len, budget))
+                .then(|| self.env.staging().take(device, conn.local && device.is_some(), len, budget))
                 .flatten();
             match slot {
                 Some(slot) => break slot,
@@ -274,7 +272,7 @@ impl State {
 
     /// Has the link read the next piece of `part` from the send buffer, or puts it back if too much is in flight.
     fn lend_next(&mut self, id: ConnId, part: Part) -> bool {
-        let (span, pipeline) = (&self.ops[part.op].span, &mut self.conns[id].pipeline);
+        let (span, pipeline) = (&self.requests[part.op].span, &mut self.conns[id].pipeline);
         let (len, on_gpu) = (part.range.len().min(LARGEST_BULK), !span.is_host());
         if pipeline.in_flight[usize::from(on_gpu)] + len > DEPTH * LARGEST_BULK {
             pipeline.parts.push_front(part);
@@ -288,7 +286,7 @@ impl State {
 
     /// Passes on a chunk that has been filled.
     pub(super) fn ship(&mut self, id: ConnId, chunk: Box<Chunk>) {
-        let (running, conn) = (self.is_running(chunk.part.op), &mut self.conns[id]);
+        let (running, conn) = (self.requests.is_running(chunk.part.op), &mut self.conns[id]);
         if !running {
             return conn.pipeline.retire(&chunk);
         }
@@ -337,7 +335,7 @@ impl State {
         while let Some(conn) = self.conns.get_mut(id)
             && let Some(chunk) = conn.pipeline.streaming.pop_front()
         {
-            let running = self.ops.get(chunk.part.op).is_some_and(|op| !op.has_ended());
+            let running = self.requests.is_running(chunk.part.op);
             let (Part { reader, why, .. }, mut at) = (chunk.part.clone(), conn.pipeline.streamed);
             let rest = &chunk.slot.bytes()[at..];
             let mut send = |data: &[u8]| {

@@ -118,14 +118,14 @@ impl State {
         while let Some(state) = self.conns.get(conn).filter(|conn| conn.stalled_sends.proposed.is_none())
             && let Some((&place, &(id, name))) = state.stalled_sends.line.first_key_value()
         {
-            let is_blocked = self.is_running(id) && name.is_some() && !state.credits.may_send();
+            let is_blocked = self.requests.is_running(id) && name.is_some() && !state.credits.may_send();
             if is_blocked && !state.peer_declines() {
                 return self.propose(conn);
             }
             if is_blocked {
                 self.conns[conn].stalled_sends.remove(place);
                 self.fail(id, Error::Closed);
-            } else if !self.is_running(id) || self.issue_in_turn(conn, id) {
+            } else if !self.requests.is_running(id) || self.issue_in_turn(conn, id) {
                 self.conns.get_mut(conn).into_iter().for_each(|conn| conn.stalled_sends.remove(place));
             } else {
                 return;
@@ -142,14 +142,12 @@ impl State {
                 continue;
             };
             let id = stalled.line[&place].0;
-            let Some(&Role::Send { channel, tag }) =
-                self.ops.get(id).filter(|op| !op.has_ended()).map(|op| &op.role)
-            else {
+            let Some(&Role::Send { channel, tag }) = self.requests.running(id).map(|op| &op.role) else {
                 stalled.remove(place);
                 continue;
             };
             stalled.wants.remove(stalled.searched);
-            self.conns[conn].stalled_sends.proposed = Some((place, id, self.fits_frame(&self.ops[id])));
+            self.conns[conn].stalled_sends.proposed = Some((place, id, self.fits_frame(&self.requests[id])));
             let head =
                 Offer { channel: channel as u8, flags: flag::WANTED, tag, at: want.mask, ..Offer::default() };
             return self.offer(conn, id, head, 0);
@@ -160,7 +158,7 @@ impl State {
         let state = &mut self.conns[conn];
         let (place, id, had_data) =
             state.stalled_sends.proposed.take().ok_or("a verdict that was not asked for")?;
-        let op = self.ops.get_mut(id).filter(|op| op.phase == Phase::Offered);
+        let op = self.requests.get_mut(id).filter(|op| op.phase == Phase::Offered);
         if !taken {
             state.stalled_sends.forget_wants();
             op.into_iter().for_each(|op| op.phase = Phase::Queued);

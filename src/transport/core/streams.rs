@@ -3,9 +3,8 @@
 use slotmap::Key;
 
 use super::State;
-use super::arrival::{Body, Message};
 use super::connection::Conn;
-use super::state::{ConnId, MessageId, Op, OpId, Remains, Role, StreamKey};
+use super::state::{Body, ConnId, MessageId, Op, OpId, Remains, Role, StreamKey};
 use crate::Error;
 use crate::memory::Description;
 use crate::transport::protocol::Source;
@@ -17,13 +16,6 @@ const GAP: u64 = 1;
 /// What a writer is told of a stream that was broken off for this reason.
 fn refusal(reason: &Error) -> Status {
     if matches!(reason, Error::Closed) { Status::Closed } else { Status::Aborted }
-}
-
-impl Message {
-    /// Where in its stream the next byte to be read lies.
-    fn position(&self) -> u64 {
-        self.order.wrapping_add(self.taken as u64)
-    }
 }
 
 impl Conn {
@@ -55,7 +47,7 @@ impl State {
 
     /// A write has failed before its turn. The reader must fail there, or it would take later bytes for these.
     pub(super) fn mark_gap(&mut self, write: OpId) {
-        let conn = self.ops[write].conn;
+        let conn = self.requests[write].conn;
         if self.conns[conn].waiting_entry(write).is_some() {
             let gap =
                 self.add(Op { orphan: true, ..Op::bare(Role::Send { channel: Channel::Stream, tag: GAP }) });
@@ -65,11 +57,11 @@ impl State {
     }
 
     pub(super) fn extend_stream(&mut self, key: StreamKey, message: MessageId) {
-        if self.messages[message].tag != 0 {
+        if self.inbox[message].tag != 0 {
             self.withdraw(message, Error::Aborted);
         }
-        match self.streams.append(key, message, self.messages[message].len).map_err(refusal) {
-            Ok(position) => self.messages[message].order = position,
+        match self.streams.append(key, message, self.inbox[message].len).map_err(refusal) {
+            Ok(position) => self.inbox[message].order = position,
             Err(status) => return self.discard(message, status),
         }
         self.advance_stream(key);
@@ -78,8 +70,8 @@ impl State {
 
     /// Returns bytes that a read had taken.
     pub(super) fn put_back(&mut self, key: StreamKey, message: MessageId) {
-        let position = self.messages[message].position();
-        let is_later = |other| self.messages.get(other).is_some_and(|other| other.position() > position);
+        let position = self.inbox[message].position();
+        let is_later = |other| self.inbox.get(other).is_some_and(|other| other.position() > position);
         if !self.streams.put_back(key, message, is_later) {
             self.forget(message);
         }
@@ -88,20 +80,20 @@ impl State {
     /// The write that a read takes next. One that has begun does not go back to bytes that were returned meanwhile.
     fn next_segment(&self, key: StreamKey, read: &Op) -> Option<MessageId> {
         let from = if read.outcome.len == 0 { 0 } else { read.position() };
-        let suits = |id: &MessageId| self.messages.get(*id).is_some_and(|segment| segment.position() >= from);
+        let suits = |id: &MessageId| self.inbox.get(*id).is_some_and(|segment| segment.position() >= from);
         self.streams.segments(key).find(suits)
     }
 
     /// Whether the read whose turn it is waits for a write to arrive.
     pub(super) fn is_starving(&self, key: StreamKey) -> bool {
-        let read = self.streams.reads(key).find(|&read| self.is_running(read));
+        let read = self.streams.reads(key).find(|&read| self.requests.is_running(read));
         read.is_some_and(|id| {
-            self.ops[id].message.is_null() && self.next_segment(key, &self.ops[id]).is_none()
+            self.requests[id].message.is_null() && self.next_segment(key, &self.requests[id]).is_none()
         })
     }
 
     fn take_segment(&mut self, id: OpId, segment: MessageId) {
-        let (op, position) = (&mut self.ops[id], self.messages[segment].position());
+        let (op, position) = (&mut self.requests[id], self.inbox[segment].position());
         match op.outcome.len {
             0 => op.order = position,
             filled if position != op.position() => op.rare().seams.push((filled, position)),
@@ -111,15 +103,13 @@ impl State {
     }
 
     pub(super) fn advance_stream(&mut self, key: StreamKey) {
-        while let Some(id) =
-            self.streams.first_read(key, |id| self.ops.get(id).is_some_and(|op| !op.has_ended()))
-        {
-            let op = &self.ops[id];
+        while let Some(id) = self.streams.first_read(key, |id| self.requests.is_running(id)) {
+            let op = &self.requests[id];
             if !op.message.is_null() {
                 return;
             }
-            self.streams.trim(key, |message| self.messages.get(message).is_none());
-            let next = self.next_segment(key, op).map(|message| (message, &self.messages[message].body));
+            self.streams.trim(key, |message| self.inbox.get(message).is_none());
+            let next = self.next_segment(key, op).map(|message| (message, &self.inbox[message].body));
             let is_late = op.rare.as_ref().is_some_and(|rare| rare.is_late);
             let (exact, filled) = (matches!(op.role, Role::Read { exact: true, .. }), op.outcome.len);
             match (next, self.streams.end(key)) {
@@ -168,7 +158,7 @@ impl State {
 
     /// Whether a request reads this connection's stream. Between two writes it depends on no connection.
     pub(super) fn is_reading(&self, id: ConnId) -> bool {
-        let is_held = |read| self.ops.get(read).is_some_and(|op| !op.has_ended() && !op.orphan);
+        let is_held = |read| self.requests.get(read).is_some_and(|op| !op.has_ended() && !op.orphan);
         self.streams.reads((self.conns[id].peer, self.conns[id].pair_index)).any(is_held)
     }
 }

@@ -18,8 +18,8 @@ impl State {
         len: usize,
         why: Why,
     ) -> Result<Option<OpId>, Violation> {
-        let Some(id) = self.named(conn, reader) else { return Ok(None) };
-        let op = &mut self.ops[id];
+        let Some(id) = self.requests.named(conn, reader) else { return Ok(None) };
+        let op = &mut self.requests[id];
         let receiving = matches!(op.phase, Phase::Receiving | Phase::Exposed);
         if !(receiving && (1..=op.left).contains(&len) && at <= (op.segment - len) as u64) {
             return Err("data that was not asked for");
@@ -37,7 +37,7 @@ impl State {
         if let Some(id) =
             self.staged_reader(conn, head.reader, head.at, data.len(), Why::decode(head.why)?)?
         {
-            self.ops[id].outcome.protocol = Protocol::HostStaging;
+            self.requests[id].outcome.protocol = Protocol::HostStaging;
             self.land(id, head.at as usize, &Span::from(data));
         }
         Ok(())
@@ -50,7 +50,7 @@ impl State {
             self.send(conn, ChunkDone { why: Why::Natural as u8, chunk });
             return Ok(());
         };
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         let slot = self.conns[conn].import(&memory, frame::peer_device(head.device), len, op.span.device);
         match slot.and_then(|slot| if op.span.copies_with(&slot) { Ok(slot) } else { Err(Why::MapFailed) }) {
             Ok(slot) => {

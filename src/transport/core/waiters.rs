@@ -1,44 +1,35 @@
 //! Those who wait for ops: handing them results, and waking them.
 
+use std::sync::Arc;
 use std::task::Waker;
 
 use super::State;
-use super::state::{AfterUnlock, Collected, Op, OpId, Outcome, Phase, Role};
+use super::state::{AfterUnlock, Collected, OpId, Outcome, Phase, Role};
 use crate::Error;
 
 impl State {
-    /// The result of a request's op, once there is one. The op is then gone, unless it is still held.
+    /// See [`Requests::collect`].
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Collected> {
-        let op = &mut self.ops[id];
-        match op.phase {
-            Phase::Done => {
-                let collected = op.error.take().map_or(Collected::Done(op.outcome), Collected::Failed);
-                self.ops.remove(id);
-                Some(collected)
-            }
-            _ if op.overdue => op.error.clone().map(Collected::Held),
-            _ => None,
-        }
+        self.requests.collect(id)
     }
 
-    /// As [`collect`](Self::collect), but leaves an op that has failed. It says whether the op succeeded.
+    /// See [`Requests::collect_success`].
     #[inline(always)]
     pub fn collect_success(&mut self, id: OpId, outcome: &mut Outcome) -> Option<bool> {
-        let op = &self.ops[id];
-        if op.phase != Phase::Done || op.error.is_some() {
-            return (op.phase == Phase::Done || op.overdue).then_some(false);
-        }
-        *outcome = op.outcome;
-        self.ops.remove_quickly(id, Op::owns_nothing);
-        Some(true)
+        self.requests.collect_success(id, outcome)
+    }
+
+    /// Whether an op of this scope or stream group may still touch its buffer.
+    pub fn is_in_use<G>(&self, group: &Arc<G>) -> bool {
+        self.requests.any_in_use(|op| op.belongs_to(group))
     }
 
     /// Its request is gone: the op keeps `buffer` until it is done. A receive is cancelled, and gives back what
     /// it has taken.
     pub fn detach(&mut self, id: OpId, buffer: Box<dyn Send>) {
         self.set_waker(id, None);
-        let op = &mut self.ops[id];
+        let op = &mut self.requests[id];
         (op.orphan, op.rare().keep) = (true, Some(buffer));
         match op.role {
             _ if op.has_taken() => self.give_back(id),
@@ -51,7 +42,7 @@ impl State {
     }
 
     pub fn set_waker(&mut self, id: OpId, waker: Option<&Waker>) {
-        self.waiters.set_waker(&mut self.ops[id].waker, waker);
+        self.waiters.set_waker(&mut self.requests[id].waker, waker);
     }
 
     /// Has the next completion or message wake `waker`, or with `on` false no longer.
@@ -67,7 +58,7 @@ impl State {
 
     /// Whether a task, a thread or a stream waits for this worker without polling it.
     pub fn is_wanted(&self) -> bool {
-        self.waiters.any() || self.order.has_waiting_stream() || self.shut_down
+        self.waiters.any() || self.order.has_waiting_stream() || self.progress.is_shut_down()
     }
 
     /// Whether the unlock has more to do than release the lock.

@@ -57,8 +57,13 @@ impl State {
     fn name_receives(&mut self, id: ConnId) {
         let conn = &self.conns[id];
         let read = self.is_starving((conn.peer, conn.pair_index)).then(|| (Channel::Stream, 0.into()));
-        let tags = self.tags.receives_of(conn.source).map(|filter| (Channel::Tag, filter));
-        let active = self.active.receives_of(conn.source).map(|filter| (Channel::Active, filter));
+        let tags =
+            self.inbox.matcher(Channel::Tag).receives_of(conn.source).map(|filter| (Channel::Tag, filter));
+        let active = self
+            .inbox
+            .matcher(Channel::Active)
+            .receives_of(conn.source)
+            .map(|filter| (Channel::Active, filter));
         let all: Vec<_> =
             read.into_iter().chain(active.take(MAX_WANTS / 4)).chain(tags).take(MAX_WANTS / 2).collect();
         // It makes the sender forget the last list.
@@ -103,16 +108,19 @@ impl State {
     ) -> bool {
         let (key, source) = ((self.conns[id].peer, self.conns[id].pair_index), self.conns[id].source);
         let reader = matches!(channel, Channel::Tag | Channel::Active)
-            .then(|| self.matcher(channel).receive_for(tag, source));
-        let mut taken = match reader.flatten().map(|reader| self.ops[reader].phase) {
-            Some(Phase::Posted(place)) => self.matcher(channel).mask_at(place) & mask == mask,
+            .then(|| self.inbox.matcher(channel).receive_for(tag, source));
+        let mut taken = match reader.flatten().map(|reader| self.requests[reader].phase) {
+            Some(Phase::Posted(place)) => self.inbox.matcher(channel).mask_at(place) & mask == mask,
             _ => channel == Channel::Stream && self.is_starving(key),
         };
         if let Some(reader) = reader.flatten().filter(|_| taken && channel == Channel::Tag)
-            && len > self.ops[reader].span.len as u64
+            && len > self.requests[reader].span.len as u64
         {
             // The message stays with its sender, as it would stay in the queue.
-            self.fail(reader, Error::TooShort { needed: len as usize, capacity: self.ops[reader].span.len });
+            self.fail(
+                reader,
+                Error::TooShort { needed: len as usize, capacity: self.requests[reader].span.len },
+            );
             taken = false;
         }
         self.send(id, Verdict { taken: taken.into() });

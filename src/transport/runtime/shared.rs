@@ -233,7 +233,7 @@ impl Shared {
     /// Fails the ops of a scope or a stream group, and waits until nothing can touch their memory.
     pub fn recall<T>(&self, group: &Arc<T>) {
         if !process::is_fork() {
-            let is_over = |state: &mut State| (!state.any_in_use(|op| op.belongs_to(group))).then_some(());
+            let is_over = |state: &mut State| (!state.is_in_use(group)).then_some(());
             if self.lock().recall(group, true) {
                 self.wait(Some(deadline_after(GRACE)), is_over, State::watch);
                 self.lock().recall(group, false);

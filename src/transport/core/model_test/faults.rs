@@ -59,16 +59,15 @@ impl World {
     /// What it gives back may now come after what later receives have taken.
     fn note_given_up(&mut self, index: usize) {
         let Request { number, intent, node, op, .. } = self.requests[index];
-        if self.nodes[node].state.ops[op].has_taken() {
+        if self.nodes[node].state.requests[op].has_taken() {
             self.ledger.returns.push(number + 1..=self.posted);
             if let Intent::Read { flow } = intent {
                 let is_later = |other: &Request| other.intent == intent && other.number > number;
                 let flow = &mut self.ledger.flows[flow];
                 flow.is_shuffled |= flow.reads.iter().any(|&(later, _)| later > number)
-                    || self
-                        .requests
-                        .iter()
-                        .any(|other| is_later(other) && self.nodes[node].state.ops[other.op].has_taken());
+                    || self.requests.iter().any(|other| {
+                        is_later(other) && self.nodes[node].state.requests[other.op].has_taken()
+                    });
             }
         }
     }

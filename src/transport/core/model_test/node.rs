@@ -39,7 +39,7 @@ impl Node {
             Carrier::Socket => Some(ends.map(|end| Some(end.process.clone()))),
             Carrier::Network => None,
         };
-        Wire::new(ends.map(|end| end.state.signal.clone()), processes, room)
+        Wire::new(ends.map(|end| end.state.env.signal().clone()), processes, room)
     }
 
     pub fn join(
@@ -50,7 +50,7 @@ impl Node {
         pair_index: u64,
         origin: Origin,
     ) -> ConnId {
-        let path = Arc::new(Path::new(&self.state.info, peer, carrier));
+        let path = Arc::new(Path::new(self.state.env.info(), peer, carrier));
         self.call(|state| state.add_conn(link, path, pair_index, origin))
     }
 
@@ -65,7 +65,7 @@ impl Node {
 
     /// One round of progress, unless it sleeps and nothing has woken it. Says whether it had to be awake.
     pub fn visit(&mut self) -> bool {
-        let restless = self.asleep.is_none() || self.state.signal.is_raised();
+        let restless = self.asleep.is_none() || self.state.env.signal().is_raised();
         if restless || self.asleep.flatten().is_some_and(|due| due <= clock::now()) {
             let rest = self.call(|state| if state.progress() { Rest::Poll } else { state.rest() });
             if let Rest::Sleep(until) = rest {
@@ -79,19 +79,17 @@ impl Node {
     pub fn leftovers(&self) -> Vec<(&'static str, usize)> {
         let state = &self.state;
         let sizes = [
-            ("ops", state.ops.iter().count()),
             ("conns", state.conns.len()),
             ("live", state.live.len()),
-            ("messages", state.messages.iter().count()),
             ("streams", state.streams.keys().count()),
             ("unready ops", state.order.unready()),
-            ("retries", state.retries.len()),
-            ("quarantine", state.quarantine.len()),
-            ("overdue", state.overdue.len()),
+            ("retries", state.deferred.retries()),
             ("full", state.full.len()),
         ];
         sizes
             .into_iter()
+            .chain(state.requests.sizes())
+            .chain(state.inbox.sizes())
             .chain(state.regions.sizes())
             .chain(state.waiters.sizes())
             .filter(|&(_, size)| size > 0)

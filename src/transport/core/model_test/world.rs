@@ -17,6 +17,7 @@ use super::node::Node;
 use super::trace::Trace;
 use crate::transport::lanes::mock::Wire;
 use crate::transport::path::Carrier;
+use crate::transport::protocol::frame::Channel;
 use crate::{Context, TagFilter, process};
 
 const STEPS: usize = 250;
@@ -170,7 +171,7 @@ impl World {
 
     fn ops(&self) -> String {
         let ops =
-            |node: &Node| Vec::from_iter(node.state.ops.values().map(|op| (op.role, op.phase, op.conn)));
+            |node: &Node| Vec::from_iter(node.state.requests.iter().map(|op| (op.role, op.phase, op.conn)));
         format!("the ops of each worker are {:?}", Vec::from_iter(self.nodes.iter().map(ops)))
     }
 
@@ -217,7 +218,12 @@ impl World {
                     self.recv(node, None, TagFilter::ANY, message.len);
                 }
                 while self.is_running(node)
-                    && self.nodes[node].state.active.message_for(TagFilter::ANY, None).is_some()
+                    && self.nodes[node]
+                        .state
+                        .inbox
+                        .matcher(Channel::Active)
+                        .message_for(TagFilter::ANY, None)
+                        .is_some()
                 {
                     self.claim(node, None);
                 }

@@ -279,6 +279,15 @@ impl Op {
         self.rare.as_ref()?.layout.as_ref()
     }
 
+    /// Whether it belongs to this scope or stream group.
+    pub fn belongs_to<T>(&self, group: &Arc<T>) -> bool {
+        let group = Arc::as_ptr(group);
+        self.lender().is_some_and(|lender| std::ptr::addr_eq(Arc::as_ptr(lender), group))
+            || self
+                .latch_hold()
+                .is_some_and(|latch_hold| std::ptr::addr_eq(Arc::as_ptr(&latch_hold.latch), group))
+    }
+
     #[inline]
     pub fn header(&self) -> &[u8] {
         self.rare.as_ref().map_or(&[], |rare| &rare.header)

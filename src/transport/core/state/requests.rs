@@ -1,0 +1,220 @@
+//! A worker's ops, and the reasons for which one that has ended cannot give its buffer back yet.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+use std::time::{Duration, Instant};
+
+use super::clock;
+use super::keys::{ConnId, OpId, unwire};
+use super::op::{Collected, Op, Outcome, Phase, Role};
+use super::table::Table;
+use crate::cuda::is_mps_client;
+use crate::memory::{Description, Plain};
+use crate::transport::lanes::RevocationEpoch;
+
+/// How long a failed request waits for its buffer. A killed process takes up to 76 ms to let go of an H200, and a
+/// failure must be reported within 100 ms.
+pub const GRACE: Duration = Duration::from_millis(80);
+
+/// Under MPS a client's work belongs to the server, and may go on after the client has exited. A peer has only copies
+/// queued, which wait for nothing, and in this time a GPU copies all its memory many times over.
+const MPS_DRAIN_TIME: Duration = Duration::from_secs(5);
+
+/// An op whose buffer was revoked from a peer that may still be copying it.
+struct Quarantine {
+    op: OpId,
+    epoch: RevocationEpoch,
+    revocation: u64,
+    /// Under MPS: when the peer was first seen to have exited.
+    exited_at: Option<Instant>,
+}
+
+impl Quarantine {
+    fn is_over(&mut self, on_gpu: bool) -> bool {
+        let is_safe = self.epoch.is_safe(self.revocation);
+        if !is_safe || !on_gpu || self.epoch.has_left(self.revocation) || !is_mps_client() {
+            return is_safe;
+        }
+        clock::now() >= *self.exited_at.get_or_insert_with(clock::now) + MPS_DRAIN_TIME
+    }
+}
+
+#[derive(Default)]
+pub struct Requests {
+    ops: Table<OpId, Op>,
+    quarantine: Vec<Quarantine>,
+    /// Failed ops that are still held, with the time at which their requests stop waiting for the buffer.
+    overdue: VecDeque<(Instant, OpId)>,
+}
+
+impl Requests {
+    #[inline(always)]
+    pub fn insert(&mut self, op: Op) -> OpId {
+        self.ops.insert_with(|| op)
+    }
+
+    /// As [`insert`](Self::insert), but builds the op in its slot, which is quicker than moving it there.
+    #[inline(always)]
+    pub fn create(&mut self, role: Role, Description { span, owned, lender, freed_on }: Description) -> OpId {
+        let id = self.ops.insert_with(
+            #[inline(always)]
+            || Op::of(role, span, owned),
+        );
+        if lender.is_some() {
+            self.ops[id].rare().lender = lender;
+        }
+        if freed_on.is_some() {
+            self.ops[id].freed_on = freed_on;
+        }
+        id
+    }
+
+    /// As [`create`](Self::create), for a receive into plain memory that its request owns.
+    #[inline(always)]
+    pub fn create_plain_recv(&mut self, sink: Plain) -> OpId {
+        self.ops.insert_with(
+            #[inline(always)]
+            || Op::of(Role::Recv, sink.span(), true),
+        )
+    }
+
+    pub fn remove(&mut self, id: OpId) {
+        self.ops.remove(id);
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: OpId) -> Option<&Op> {
+        self.ops.get(id)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
+        self.ops.get_mut(id)
+    }
+
+    /// The op, unless it has ended or is gone.
+    #[inline(always)]
+    pub fn running(&self, id: OpId) -> Option<&Op> {
+        self.ops.get(id).filter(|op| !op.has_ended())
+    }
+
+    #[inline(always)]
+    pub fn is_running(&self, id: OpId) -> bool {
+        self.running(id).is_some()
+    }
+
+    /// The running op that a frame from `conn` names by this number. A peer cannot name another connection's ops.
+    #[inline]
+    pub fn named(&self, conn: ConnId, number: u64) -> Option<OpId> {
+        let id = unwire(number);
+        self.running(id).filter(|op| op.conn == conn).map(|_| id)
+    }
+
+    /// It looks at every op, so it is not for the path of a message.
+    pub fn select(&self, wanted: impl Fn(&Op) -> bool) -> Vec<OpId> {
+        self.ops.iter().filter(|(_, op)| wanted(op)).map(|(id, _)| id).collect()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Op> {
+        self.ops.values()
+    }
+
+    /// Whether one of these ops may still touch its buffer.
+    pub fn any_in_use(&self, which: impl Fn(&Op) -> bool) -> bool {
+        self.iter().any(|op| op.phase != Phase::Done && which(op))
+    }
+
+    /// The result of a request's op, once there is one. The op is then gone, unless it is still held.
+    #[inline]
+    pub fn collect(&mut self, id: OpId) -> Option<Collected> {
+        let op = &mut self.ops[id];
+        match op.phase {
+            Phase::Done => {
+                let collected = op.error.take().map_or(Collected::Done(op.outcome), Collected::Failed);
+                self.ops.remove(id);
+                Some(collected)
+            }
+            _ if op.overdue => op.error.clone().map(Collected::Held),
+            _ => None,
+        }
+    }
+
+    /// As [`collect`](Self::collect), but leaves an op that has failed. It says whether the op succeeded.
+    #[inline(always)]
+    pub fn collect_success(&mut self, id: OpId, outcome: &mut Outcome) -> Option<bool> {
+        let op = &self.ops[id];
+        if op.phase != Phase::Done || op.error.is_some() {
+            return (op.phase == Phase::Done || op.overdue).then_some(false);
+        }
+        *outcome = op.outcome;
+        self.ops.remove_quickly(id, Op::owns_nothing);
+        Some(true)
+    }
+
+    /// Holds an op until the peer can no longer touch what this revocation took back.
+    pub fn quarantine(&mut self, op: OpId, epoch: RevocationEpoch, revocation: u64) {
+        let mut held = Quarantine { op, epoch, revocation, exited_at: None };
+        if !held.is_over(!self.ops[op].span.is_host()) {
+            self.ops[op].holds += 1;
+            self.quarantine.push(held);
+        }
+    }
+
+    /// Ends the quarantines that are over, and returns the ops whose holds must now be released.
+    pub fn end_quarantines(&mut self) -> Vec<OpId> {
+        let over = self.quarantine.extract_if(.., |held| held.is_over(!self.ops[held.op].span.is_host()));
+        over.map(|held| held.op).collect()
+    }
+
+    pub fn quarantined(&self) -> usize {
+        self.quarantine.len()
+    }
+
+    /// Gives a failed op [`GRACE`] to be done. After that, its request fails without its buffer.
+    pub fn start_grace(&mut self, op: OpId) {
+        self.overdue.push_back((clock::now() + GRACE, op));
+    }
+
+    /// The next op whose grace has run out. Its waiter must be woken.
+    pub fn next_overdue(&mut self) -> Option<&mut Op> {
+        loop {
+            let &(due, id) = self.overdue.front()?;
+            let is_held = self.ops.get(id).is_some_and(|op| op.phase == Phase::Ended);
+            if is_held && clock::now() < due {
+                return None;
+            }
+            self.overdue.pop_front();
+            if is_held {
+                self.ops[id].overdue = true;
+                return Some(&mut self.ops[id]);
+            }
+        }
+    }
+
+    /// Whether an op waits for a peer's epoch or for the clock, neither of which raises the worker's signal.
+    #[inline]
+    pub fn needs_polling(&self) -> bool {
+        self.quarantine.len() + self.overdue.len() > 0
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn sizes(&self) -> [(&'static str, usize); 3] {
+        [("ops", self.iter().count()), ("quarantine", self.quarantine.len()), ("overdue", self.overdue.len())]
+    }
+}
+
+impl Index<OpId> for Requests {
+    type Output = Op;
+
+    #[inline(always)]
+    fn index(&self, id: OpId) -> &Op {
+        &self.ops[id]
+    }
+}
+
+impl IndexMut<OpId> for Requests {
+    #[inline(always)]
+    fn index_mut(&mut self, id: OpId) -> &mut Op {
+        &mut self.ops[id]
+    }
+}
