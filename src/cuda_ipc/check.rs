@@ -41,26 +41,35 @@ pub(crate) fn scratch(device: &'static Device, method: u8) -> Result<Span, CudaE
     Ok(span)
 }
 
-/// Whether `device` can write to this kind of memory on the GPU `peer` and read it back. Only the first call that gets
-/// an answer uses `far`, which maps that GPU's [`scratch`].
+/// By our GPU's ordinal, the other GPU, the method, and whether both are of this process: within a process and between
+/// two, the same memory is reached in different ways.
+type Verdicts = HashMap<(usize, GpuUuid, u8, bool), bool>;
+
+static VERDICTS: LazyLock<Mutex<Verdicts>> = LazyLock::new(Mutex::default);
+
+/// What [`copies_arrive`] has found, if it has run. It never waits for a check.
+pub(crate) fn verdict(device: &Device, peer: GpuUuid, method: u8, is_local: bool) -> Option<bool> {
+    VERDICTS.lock().get(&(device.ordinal, peer, method, is_local)).copied()
+}
+
+/// Whether `device` can write to this kind of memory on the GPU `peer` and read it back. `far` is that GPU's
+/// [`scratch`]. Only the first call that gets an answer copies anything.
 pub(crate) fn copies_arrive(
     device: &'static Device,
     peer: GpuUuid,
     method: u8,
     is_local: bool,
-    far: impl FnOnce() -> Result<Span>,
+    far: &Span,
 ) -> Result<bool> {
-    type Key = (usize, GpuUuid, u8, bool);
-    static VERDICTS: LazyLock<Mutex<HashMap<Key, bool>>> = LazyLock::new(Mutex::default);
-    // Within a process and between two, the same memory is reached in different ways.
-    let (key, mut verdicts) = ((device.ordinal, peer, method, is_local), VERDICTS.lock());
-    if let Some(&verdict) = verdicts.get(&key) {
+    static CHECKING: Mutex<()> = Mutex::new(());
+    let _one_at_a_time = CHECKING.lock();
+    if let Some(verdict) = verdict(device, peer, method, is_local) {
         return Ok(verdict);
     }
-    let (near, far) = (scratch(device, method::LEGACY)?, far()?);
+    let near = scratch(device, method::LEGACY)?;
     // Another process may pick the same cell at the same moment, so one failure proves nothing.
-    let verdict = round_trip(device, &near, &far)? || round_trip(device, &near, &far)?;
-    verdicts.insert(key, verdict);
+    let verdict = round_trip(device, &near, far)? || round_trip(device, &near, far)?;
+    VERDICTS.lock().insert((device.ordinal, peer, method, is_local), verdict);
     Ok(verdict)
 }
 

@@ -200,7 +200,14 @@ impl<'a> StreamGroup<'a> {
             let earlier = accesses.iter().filter(|&&(place, _)| place == to).map(|&(_, op)| op);
             memory.span.event = event.clone();
             let mut state = worker.shared().lock_to_poll();
-            memory.span.device.into_iter().for_each(|device| state.make_contact(endpoint.conn(), device));
+            let tests = memory.span.device.map(|device| state.first_test_copies(endpoint.conn(), device));
+            if let Some(tests) = tests.filter(|tests| !tests.is_empty()) {
+                // Enabling peer access may wait for every stream, so it comes before this one is made to wait.
+                // If a test fails here, the transfer makes it again and reports the failure.
+                drop(state);
+                tests.into_iter().for_each(|test| drop(test.run()));
+                state = worker.shared().lock_to_poll();
+            }
             epochs.extend(state.epoch(endpoint.conn()));
             let op = state.committing(|state| post(state, endpoint, action, memory, &latch, earlier))?;
             accesses.extend(is_access.then_some((to, op)));

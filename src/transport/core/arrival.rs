@@ -204,7 +204,7 @@ impl State {
         let Some(&Message { conn, op, .. }) = self.inbox.get(id) else { return };
         self.forget(id);
         if op != 0 {
-            self.send(conn, Finish { status: status as u8, op, value: 0 });
+            self.conns.send(conn, Finish { status: status as u8, op, value: 0 });
         }
     }
 

@@ -10,7 +10,7 @@ impl State {
     pub(super) fn shelve(&mut self, id: ConnId) {
         let conn = &mut self.conns[id];
         conn.is_shelved = true;
-        let (source, cost, key) = (conn.source, conn.credits.held(), (conn.peer, conn.pair_index));
+        let (source, cost, key) = (conn.source, conn.credits.held(), conn.stream_key());
         self.count_departed(source, cost, self.streams.has_unread(key).then_some(key));
     }
 
@@ -23,7 +23,7 @@ impl State {
 
     /// Counts messages whose connection has been forgotten, and notes the stream that is kept for them.
     pub(super) fn count_departed(&mut self, source: Source, cost: usize, stream: Option<StreamKey>) {
-        let is_connected = self.conns.values().any(|conn| conn.source == source && !conn.is_shelved);
+        let is_connected = self.conns.iter().any(|conn| conn.source == source && !conn.is_shelved);
         self.inbox.departed_mut().count(source, cost, stream, is_connected);
     }
 
@@ -55,7 +55,7 @@ impl State {
             );
         }
         for key in self.inbox.departed_mut().take_forgotten() {
-            if !self.conns.values().any(|conn| (conn.peer, conn.pair_index) == key) {
+            if !self.conns.iter().any(|conn| conn.stream_key() == key) {
                 self.forget_stream(key);
             }
         }

@@ -16,7 +16,7 @@ impl State {
     #[inline(never)]
     pub(super) fn read_frames(&mut self, conn: ConnId, budget: usize, hasty: bool) -> Option<usize> {
         for count in 0..budget {
-            let Some(link) = self.conns.get_mut(conn).and_then(|conn| conn.link.as_mut()) else {
+            let Some(link) = self.conns.get_mut(conn).and_then(|conn| conn.link.get()) else {
                 return Some(count);
             };
             match link.recv(self.progress.frame()) {
@@ -41,7 +41,7 @@ impl State {
 
     #[inline]
     fn handle(&mut self, conn: ConnId, bytes: &[u8]) -> Result<(), Violation> {
-        if self.conns[conn].overflow.len() > MAX_OVERFLOW {
+        if self.conns[conn].link.overflow() > MAX_OVERFLOW {
             return Err("it keeps asking, and reads no answers");
         }
         let (frame, payload) = Frame::decode(bytes)?;
@@ -63,9 +63,9 @@ impl State {
             Frame::Attach(&head) => self.on_attach(conn, head.region),
             Frame::Attached(&head) => self.on_attached(conn, head),
             Frame::Export(&head) => self.conns[conn].on_export(head, payload)?,
-            Frame::Probe(&head) => self.conns[conn].on_probe(head)?,
-            Frame::Release(&head) => self.conns[conn].on_release(head.export),
-            Frame::Released(&head) => self.conns[conn].on_released(head.export),
+            Frame::Probe(&head) => self.conns[conn].importer.on_probe(head)?,
+            Frame::Release(&head) => self.conns[conn].importer.imports().close(head.export),
+            Frame::Released(&head) => self.conns[conn].exporter.on_released(head.export),
             Frame::Credit(&head) => {
                 self.conns[conn].credits.earn(head.bytes);
                 self.conns[conn].stalled_sends.forget_wants();
@@ -74,7 +74,7 @@ impl State {
             Frame::Want(&head) => self.conns[conn].stalled_sends.on_want(head)?,
             Frame::Verdict(&head) => self.on_verdict(conn, head.taken != 0)?,
             Frame::Flush(&head) => {
-                self.send(conn, Finish { status: Status::Eager as u8, op: head.op, value: 0 })
+                self.conns.send(conn, Finish { status: Status::Eager as u8, op: head.op, value: 0 })
             }
             Frame::Leaving(&head) => self.on_leaving(conn, Leave::decode(head.leave)?),
             Frame::Close(&head) => self.on_close(conn, Farewell::decode(head.farewell)?),
@@ -83,7 +83,7 @@ impl State {
     }
 
     fn on_revoke(&mut self, conn: ConnId, Revoke { what, id }: Revoke) -> Result<(), Violation> {
-        self.conns[conn].accesses.seen += 1;
+        self.conns[conn].count_revocation();
         match Revoked::decode(what)? {
             Revoked::Offer => {
                 if let Some(&message) = self.conns[conn].offers.get(&id) {
@@ -95,7 +95,7 @@ impl State {
                     self.fail(op, Error::Aborted);
                 }
             }
-            Revoked::Region => drop(self.conns[conn].attachments.remove(&id)),
+            Revoked::Region => self.conns[conn].attachments.revoke(id),
         }
         Ok(())
     }

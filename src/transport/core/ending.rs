@@ -5,8 +5,7 @@ use std::sync::Arc;
 use slotmap::Key;
 
 use super::State;
-use super::connection::{Conn, Origin};
-use super::state::{ConnId, MAX_UNACCEPTED, Op, OpId, Phase, Role};
+use super::state::{Conn, ConnId, MAX_UNACCEPTED, Op, OpId, Origin, Phase, Role};
 use crate::transport::lanes::{Broken, Hello, Link};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::WorkerId;
@@ -25,17 +24,12 @@ impl State {
 
     /// The pair index of the next endpoint to this address. Two workers' first endpoints to each other pair up, and so on.
     pub fn next_pair_index(&mut self, peer: WorkerId) -> u64 {
-        let count = self.pair_counts.entry(peer).or_default();
-        std::mem::replace(count, *count + 1)
+        self.conns.next_pair_index(peer)
     }
 
     /// Connecting failed, so a retry is still the same endpoint.
     pub fn return_pair_index(&mut self, peer: WorkerId, pair_index: u64) {
-        if let Some(count) =
-            self.pair_counts.get_mut(&peer).filter(|count| count.checked_sub(1) == Some(pair_index))
-        {
-            *count = pair_index;
-        }
+        self.conns.return_pair_index(peer, pair_index);
     }
 
     pub fn add_conn(
@@ -47,7 +41,7 @@ impl State {
     ) -> ConnId {
         tracing::debug!(peer = %path.peer(), lane = %path.lane(), ?origin, "connected");
         let id = self.conns.insert(Conn::new(link, path, pair_index, origin, self.env.config()));
-        self.live.push(id);
+
         self.join_pair(id);
         self.service_conn(id);
         id
@@ -78,10 +72,7 @@ impl State {
             self.hand_over(token);
             self.waiters.wake_watchers();
         } else if let Some(conn) = self.conns.get(id)
-            && self
-                .conns
-                .values()
-                .any(|paired| paired.aborted && paired.closing && paired.is_paired_with(conn))
+            && self.conns.iter().any(|paired| paired.aborted && paired.closing && paired.is_paired_with(conn))
         {
             self.cut(id);
         }
@@ -141,7 +132,7 @@ impl State {
     pub fn drop_handle(&mut self, id: ConnId) {
         let conn = &mut self.conns[id];
         conn.handles -= 1;
-        if conn.ended.is_some() {
+        if conn.ended().is_some() {
             self.reap(id);
         } else if conn.handles == 0 {
             conn.draining |= conn.origin != Origin::Incoming && !conn.closing;
@@ -153,15 +144,13 @@ impl State {
     pub fn abort(&mut self, id: ConnId) {
         let Some(conn) = self.conns.get_mut(id) else { return };
         conn.aborted = true;
-        let paired =
-            self.live.iter().find(|&&other| other != id && self.conns[other].is_paired_with(&self.conns[id]));
-        [Some(id), paired.copied()].into_iter().flatten().for_each(|id| self.cut(id));
+        [Some(id), self.conns.live_paired(id)].into_iter().flatten().for_each(|id| self.cut(id));
     }
 
     fn cut(&mut self, id: ConnId) {
-        if let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended.is_none()) {
+        if let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended().is_none()) {
             conn.closing = true;
-            self.send(id, Close { farewell: Farewell::Aborted as u8 });
+            self.conns.send(id, Close { farewell: Farewell::Aborted as u8 });
             self.end(id, Error::Closed);
         }
     }
@@ -192,19 +181,12 @@ impl State {
     }
 
     pub(super) fn end(&mut self, id: ConnId, error: Error) {
-        let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended.is_none()) else { return };
+        let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended().is_none()) else { return };
         tracing::debug!(peer = %conn.path.peer(), %error, "a connection ended");
         // It must outlast the steps below.
         conn.handles += 1;
-        conn.ended = Some(error.clone());
-        conn.epoch.iter().for_each(|epoch| _ = epoch.close());
-        conn.link.take().iter_mut().for_each(|link| link.commit());
-        (conn.overflow, conn.backlog, conn.stalled_sends, conn.runs, conn.attachments) = Default::default();
-        conn.pipeline.clear();
-        let (key, by_us, origin) = ((conn.peer, conn.pair_index), conn.closing, conn.origin);
-        self.live.retain(|&live| live != id);
-        self.withdraw_wants(id);
-        self.end_mappings(id);
+        let (key, by_us, origin) = (conn.stream_key(), conn.closing, conn.origin);
+        self.conns.end(id, error.clone());
         self.detach_regions(id);
         if origin == Origin::Dialled && !by_us {
             // What the peer sent last may be on a connection of its own that we have not even taken yet.
@@ -224,10 +206,8 @@ impl State {
         for message in offers {
             self.withdraw(message, error.clone());
         }
-        let conn = &self.conns[id];
-        let pair_writes = self.live.iter().any(|&paired| {
-            self.conns[paired].is_paired_with(conn) && self.conns[paired].origin == Origin::Incoming
-        });
+        let pair_writes =
+            self.conns.live_paired(id).is_some_and(|paired| self.conns[paired].origin == Origin::Incoming);
         if by_us {
             self.close_stream(key);
         } else if !pair_writes {
@@ -240,19 +220,6 @@ impl State {
         self.drop_handle(id);
     }
 
-    /// The connection whose end would mean that no more messages come from this endpoint's peer.
-    #[cold]
-    pub(super) fn source_of(&self, id: ConnId) -> Result<ConnId> {
-        let conn = &self.conns[id];
-        if conn.is_open() {
-            return Ok(id);
-        }
-        // A close would wait for the receives that it inherited.
-        let successor =
-            self.paired_incoming(id).filter(|&paired| !conn.closing && !self.conns[paired].closing);
-        successor.ok_or_else(|| conn.ended.clone().unwrap_or(Error::Closed))
-    }
-
     /// Forgets a connection that has ended, once nothing refers to it.
     #[cold]
     pub(super) fn reap(&mut self, id: ConnId) {
@@ -260,27 +227,15 @@ impl State {
         if conn.handles + conn.ops > 0 {
             return;
         }
-        let key = (conn.peer, conn.pair_index);
+        let (key, source, origin, cost) = (conn.stream_key(), conn.source, conn.origin, conn.credits.held());
+        let is_last = self.conns.paired(id).is_none();
+        // The user may yet connect to this peer, in order to read what it wrote.
+        let keeps_stream =
+            origin == Origin::Incoming && self.streams.has_unread(key) && self.conns.may_yet_dial(key);
         self.unshelve(id);
-        let conn = &self.conns[id];
-        // The paired connection may be opened later, to read what was written.
-        let awaited = conn.origin == Origin::Incoming
-            && self.streams.has_unread(key)
-            && self.pair_counts.get(&key.0).is_none_or(|&next| next <= key.1);
-        let paired = self
-            .conns
-            .iter()
-            .find(|&(other, paired)| other != id && paired.is_paired_with(conn))
-            .map(|(paired, _)| paired);
-        let Some(Conn { counters, fallback, source, credits, .. }) = self.conns.remove(id) else { return };
-        self.count_departed(source, credits.held(), (awaited && paired.is_none()).then_some(key));
-        if let Some(paired) = paired {
-            // An endpoint reports for its pair.
-            let paired = &mut self.conns[paired];
-            (paired.counters, paired.fallback) =
-                (paired.counters.plus(&counters), paired.fallback.take().or(fallback));
-        }
-        if !awaited && paired.is_none() {
+        self.conns.remove(id);
+        self.count_departed(source, cost, (keeps_stream && is_last).then_some(key));
+        if is_last && !keeps_stream {
             self.forget_stream(key);
         }
     }
@@ -289,8 +244,8 @@ impl State {
     pub fn has_unsent(&self) -> bool {
         let is_notification =
             |id: OpId| self.requests.get(id).is_some_and(|op| op.is_notification() && !op.has_ended());
-        let unsent = |conn: &Conn| !conn.overflow.is_empty() || conn.stalled_sends.ops().any(is_notification);
-        self.live.iter().any(|&id| unsent(&self.conns[id]))
+        let unsent = |conn: &Conn| conn.link.is_full() || conn.stalled_sends.ops().any(is_notification);
+        self.conns.live().iter().any(|&id| unsent(&self.conns[id]))
     }
 
     /// The user has dropped everything. What is left waits for GPUs and peers to let go of buffers.
@@ -299,13 +254,13 @@ impl State {
         self.waiters.mark_dirty();
         self.acceptors.stop_listening();
 
-        while let Some(&id) = self.live.last() {
+        while let Some(&id) = self.conns.live().last() {
             let writing = self
                 .requests
                 .iter()
                 .any(|op| op.conn == id && !op.has_ended() && matches!(op.role, Role::Send { .. }));
             self.conns[id].closing = true;
-            self.send(
+            self.conns.send(
                 id,
                 if writing { Close { farewell: Farewell::Aborted as u8 } } else { self.farewell(id) },
             );
@@ -317,6 +272,6 @@ impl State {
 
     /// Whether it can be dropped.
     pub fn is_finished(&self) -> bool {
-        self.progress.is_shut_down() && !self.requests.any_in_use(|_| true) && !self.network.is_active()
+        self.progress.is_shut_down() && !self.requests.any_in_use(|_| true) && !self.ucx.is_active()
     }
 }

@@ -6,14 +6,13 @@
 //! Each connection of a pair is ended by the side that dialled it. The other side takes that for the end of what its own
 //! endpoint can receive. That endpoint can still send, as `Worker::recv` may take its messages, until both have left.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use slotmap::Key;
 use zerocopy::IntoBytes;
 
 use super::State;
-use super::connection::{Conn, Origin};
-use super::state::{ConnId, Message, MessageId, Op, OpId, Phase, Role, clock};
+use super::state::{Conn, ConnId, Message, MessageId, Op, OpId, Origin, Pair, Phase, Role, clock};
 use crate::memory::RecvBuffer;
 use crate::transport::protocol::frame::{Channel, Close, Farewell, Head, Leave, Leaving, Status};
 use crate::{Error, Result};
@@ -21,70 +20,9 @@ use crate::{Error, Result};
 /// How long a close, or a dropped send, waits for `Worker::recv` once the peer has left too.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
-/// What both connections of a pair know.
-#[derive(Clone, Copy, Default)]
-struct Pair {
-    ours: Leave,
-    theirs: Leave,
-    /// A side has made a reply endpoint, so the end of one connection says nothing of the other.
-    is_apart: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Departure {
-    pair: Pair,
-    /// The op of the user's `close`.
-    close: OpId,
-    /// Whether the peer has called `close` on this very connection.
-    peer_closes: bool,
-    /// Since when it has been closing, or the user has held nothing of it.
-    unheld_since: Option<Instant>,
-    /// Whether the peer's endpoint of the pair has gone.
-    pub peer_is_done: bool,
-    /// Whether the peer has turned away a send whose request was dropped.
-    pub has_lost_send: bool,
-}
-
-impl Conn {
-    /// Whether an offer that finds no receive is turned away instead of queued.
-    #[inline]
-    pub(super) fn declines_offers(&self) -> bool {
-        let Pair { ours, theirs, .. } = self.departure.pair;
-        self.closing || (theirs == Leave::Abandoned && ours != Leave::Staying && self.handles == 0)
-    }
-
-    /// Whether sends that wait for credit wait in vain.
-    pub(super) fn peer_declines(&self) -> bool {
-        let Pair { ours, theirs, .. } = self.departure.pair;
-        self.departure.peer_closes || (ours == Leave::Abandoned && theirs != Leave::Staying)
-    }
-
-    /// Whether it may come to be abandoned, which only the clock tells.
-    pub(super) fn awaits_last_chance(&self) -> bool {
-        (self.draining || self.closing)
-            && self.origin != Origin::Incoming
-            && self.departure.pair.ours != Leave::Abandoned
-    }
-}
-
 impl State {
-    /// The connections of its pair that have not ended, itself included.
-    fn live_pair(&self, id: ConnId) -> Vec<ConnId> {
-        self.live.iter().copied().filter(|&other| self.conns[other].is_paired_with(&self.conns[id])).collect()
-    }
-
-    /// The peer's own connection to us, if it pairs with this one of ours.
-    pub(super) fn paired_incoming(&self, id: ConnId) -> Option<ConnId> {
-        let conn = &self.conns[id];
-        let is_paired_with = |other: &Conn| other.origin == Origin::Incoming && other.is_paired_with(conn);
-        self.live
-            .iter()
-            .copied()
-            .find(|&other| conn.origin == Origin::Dialled && is_paired_with(&self.conns[other]))
-    }
-
     fn change_pair(&mut self, id: ConnId, change: impl Fn(&mut Pair)) {
-        for id in self.live_pair(id) {
+        for id in self.conns.live_pair(id) {
             change(&mut self.conns[id].departure.pair);
             self.decline_offers(id);
         }
@@ -93,8 +31,8 @@ impl State {
     /// Tells a new connection what has become of the other of its pair.
     pub(super) fn join_pair(&mut self, id: ConnId) {
         let conn = &self.conns[id];
-        let paired = self.conns.iter().find(|&(other, paired)| other != id && paired.is_paired_with(conn));
-        let pair = paired.map_or_else(Pair::default, |(_, paired)| paired.departure.pair);
+        let paired = self.conns.paired(id);
+        let pair = paired.map_or_else(Pair::default, |paired| self.conns[paired].departure.pair);
         // One that has gone and whose messages were all taken had nothing to do with this one.
         let is_late = conn.origin == Origin::Dialled
             && paired.is_none()
@@ -114,8 +52,8 @@ impl State {
             other => other?,
         }
         conn.closing = true;
-        let (key, origin) = ((conn.peer, conn.pair_index), conn.origin);
-        self.send(id, Leaving { leave: Leave::Closed as u8 });
+        let (key, origin) = (conn.stream_key(), conn.origin);
+        self.conns.send(id, Leaving { leave: Leave::Closed as u8 });
         self.fail_all(|op| op.conn == id && matches!(op.phase, Phase::Posted(_)), &Error::Closed);
         self.close_stream(key);
         self.change_pair(id, |pair| {
@@ -149,7 +87,7 @@ impl State {
             return self.keep_for_the_worker(id, vec![0; len]);
         }
         if channel == Channel::Stream {
-            self.close_stream((conn.peer, conn.pair_index));
+            self.close_stream(conn.stream_key());
         }
         self.discard(id, Status::Closed);
     }
@@ -181,16 +119,19 @@ impl State {
 
     /// It goes on both connections, so that it comes ahead of any answer that follows from it.
     fn announce(&mut self, id: ConnId, leave: Leave) {
-        self.live_pair(id).into_iter().for_each(|id| self.send(id, Leaving { leave: leave as u8 }));
+        self.conns
+            .live_pair(id)
+            .into_iter()
+            .for_each(|id| self.conns.send(id, Leaving { leave: leave as u8 }));
         self.change_pair(id, |pair| pair.ours = leave);
     }
 
     /// Tells the peers of the connections that only a close or dropped requests have kept open for a while.
     pub(super) fn note_abandoned(&mut self) {
-        for id in self.live.clone() {
+        for id in self.conns.live().to_vec() {
             let Some(conn) = self.conns.get(id).filter(|conn| conn.awaits_last_chance()) else { continue };
             // A worker that has connected to itself is still there to receive.
-            let is_held = (conn.peer == self.env.id() && self.paired_incoming(id).is_some())
+            let is_held = (conn.peer == self.env.id() && self.conns.paired_incoming(id).is_some())
                 || (!conn.closing
                     && (self.is_reading(id) || self.requests.iter().any(|op| op.conn == id && !op.orphan)));
             let since = &mut self.conns[id].departure.unheld_since;
@@ -227,10 +168,10 @@ impl State {
         let conn = &self.conns[id];
         let ends_pair =
             conn.origin == Origin::Incoming && !conn.departure.pair.is_apart && farewell != Farewell::Apart;
-        let (source, ours) = (conn.source, self.live_pair(id).into_iter().find(|&other| other != id));
+        let (source, ours) = (conn.source, self.conns.live_paired(id));
         let was_closed = conn.departure.peer_closes;
         self.end(id, Error::Closed);
-        match ours.filter(|&ours| self.conns.contains_key(ours)) {
+        match ours.filter(|&ours| self.conns.get(ours).is_some()) {
             Some(ours) if ends_pair => self.note_peer_done(ours),
             None if ends_pair && was_closed => {
                 self.inbox.departed_mut().note_closed(source, farewell == Farewell::Unused)
@@ -242,7 +183,7 @@ impl State {
     fn note_peer_done(&mut self, id: ConnId) {
         let conn = &mut self.conns[id];
         conn.departure.peer_is_done = true;
-        let key = (conn.peer, conn.pair_index);
+        let key = conn.stream_key();
         self.pass_on_receives(id, &Error::Closed);
         self.end_stream(key, Error::Closed);
         self.waiters.wake_watchers();
@@ -251,7 +192,7 @@ impl State {
     /// No more messages come on this connection. Its receives go on waiting only if some may come on the paired connection.
     pub(super) fn pass_on_receives(&mut self, id: ConnId, error: &Error) {
         let is_waiting = |op: &Op| op.conn == id && matches!(op.phase, Phase::Posted(_));
-        let Ok(successor) = self.source_of(id) else { return self.fail_all(is_waiting, error) };
+        let Ok(successor) = self.conns.source_of(id) else { return self.fail_all(is_waiting, error) };
         self.requests.select(is_waiting).into_iter().for_each(|op| self.attach(op, successor));
     }
 
@@ -263,7 +204,7 @@ impl State {
             return;
         }
         let farewell = self.farewell(id).wire();
-        if self.conns[id].try_send(&[farewell.as_bytes()]) {
+        if self.conns[id].link.try_send(&[farewell.as_bytes()]) {
             self.conns[id].closing = true;
             self.finish_close(id);
             self.end(id, Error::Closed);

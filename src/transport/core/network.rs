@@ -2,14 +2,11 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use slotmap::SlotMap;
 use zerocopy::IntoBytes;
 
 use super::State;
-use super::copies::{Job, Plan, Step};
-use super::state::{ConnId, OpId, unwire, wire};
+use super::state::{BulkTransfer, ConnId, Direction, Job, LARGEST_BULK, OpId, Plan, Step};
 use crate::memory::{Slot, Span};
 use crate::topology::Protocol;
 use crate::transport::lanes::ucx::{Call, ControlSocket, UcxHandle};
@@ -20,65 +17,10 @@ use crate::transport::protocol::{Violation, Why};
 use crate::transport::refusals;
 use crate::{Error, Result};
 
-/// How long UCX may keep memory that has to come back, before the connection is ended to get it.
-const STUCK_AFTER: Duration = Duration::from_secs(2);
-
-slotmap::new_key_type! {
-    struct TransferId;
-}
-
-/// Its op counts it as a copy, so the op is not done while UCX may touch its buffer.
-struct Transfer {
-    op: OpId,
-    conn: ConnId,
-    /// `None` if UCX has the op's own buffer.
-    slot: Option<Slot>,
-    direction: Direction,
-    unwanted_since: Option<Instant>,
-}
-
-enum Direction {
-    Out { len: usize, from_gpu: bool },
-    In { at: usize },
-}
-
-#[derive(Default)]
-pub(super) struct Network {
-    ucx: Option<Arc<UcxHandle>>,
-    /// Whether UCX is polled in every round. If not, its events raise the signal.
-    active: bool,
-
-    transfers: SlotMap<TransferId, Transfer>,
-}
-
-impl Network {
-    #[inline]
-    pub fn is_active(&self) -> bool {
-        self.active
-    }
-
-    /// False if it has to be polled.
-    pub fn arm(&mut self) -> bool {
-        let armed = self.ucx.as_ref().is_none_or(|ucx| ucx.arm());
-        self.active |= !armed;
-        armed
-    }
-
-    pub fn wants_tick(&self) -> bool {
-        self.ucx.as_ref().is_some_and(|ucx| ucx.is_closing_connections())
-    }
-}
-
 impl State {
     /// Starts UCX on first use.
     pub fn ucx(&mut self) -> Result<Arc<UcxHandle>> {
-        let ucx = self
-            .network
-            .ucx
-            .take()
-            .map_or_else(|| UcxHandle::open(self.env.info(), self.env.signal()), Ok)?;
-        self.network.active = true;
-        Ok(self.network.ucx.insert(ucx).clone())
+        self.ucx.start(self.env.info(), self.env.signal())
     }
 
     /// Takes the connection of a caller that has been admitted. The signal already watches its control socket.
@@ -96,59 +38,49 @@ impl State {
     }
 
     pub(super) fn progress_network(&mut self) -> bool {
-        let (Some(ucx), mut landed) = (&self.network.ucx, Vec::new()) else { return false };
-        let (busy, active) = ucx.progress(&mut landed);
-        self.network.active = active || busy;
-        let any = !landed.is_empty();
-        landed.into_iter().for_each(|(transfer, failure)| self.on_landed(unwire(transfer), failure));
-        busy || any
+        let (busy, ended) = self.ucx.progress();
+        ended.into_iter().for_each(|(name, failure)| self.on_landed(name, failure));
+        busy
     }
 
     pub(super) fn attend_network(&mut self, ready: &[RawFd]) {
         for (control, call) in self.acceptors.take_ucx_calls() {
             self.answer(control, call);
         }
-        let Some(ucx) = &self.network.ucx else { return };
-        self.network.active |= ucx.attend(ready);
-        let now = Instant::now();
-        for (id, transfer) in &mut self.network.transfers {
-            // An owned buffer can stay in quarantine. A borrowed one keeps its scope from ending.
-            let op = &self.requests[transfer.op];
-            let is_needed = op.error.is_some() && !op.owned && transfer.slot.is_none();
-            if (is_needed || self.conns.get(transfer.conn).is_none_or(|conn| conn.ended.is_some()))
-                && now - *transfer.unwanted_since.get_or_insert(now) > STUCK_AFTER
-            {
-                ucx.abandon(wire(id), "it stalled in the middle of a transfer that was given up");
-            }
-        }
+        self.ucx.attend(ready, |BulkTransfer { job, slot, .. }| {
+            // An owned buffer can stay with its failed op for as long as it takes. A borrowed one keeps its scope from ending.
+            let op = &self.requests[job.op];
+            (op.error.is_some() && !op.owned && slot.is_none())
+                || self.conns.get(job.conn).is_none_or(|conn| conn.ended().is_some())
+        });
     }
 
     /// Sends `data`, which is in the op's buffer or is the slot. The pipeline counts it until it has gone.
     pub(super) fn send_bulk(&mut self, conn: ConnId, op: OpId, head: Bulk, data: &Span, slot: Option<Slot>) {
         let direction = Direction::Out { len: data.len, from_gpu: !data.is_host() };
-        let transfer = self.begin(Transfer { op, conn, slot, direction, unwanted_since: None });
-        match self.conns[conn].link.as_mut().and_then(|link| link.bulk()) {
+        let transfer = self.begin(op, conn, slot, direction);
+        match self.conns[conn].link.bulk() {
             // SAFETY: the transfer keeps the slot, or the op from being done.
-            Some(link) => unsafe { link.send(head.wire().as_bytes(), data, wire(transfer)) },
+            Some(link) => unsafe { link.send(head.wire().as_bytes(), data, transfer) },
             None => self.on_landed(transfer, Some("the connection has ended".into())),
         }
     }
 
-    fn begin(&mut self, transfer: Transfer) -> TransferId {
-        self.requests[transfer.op].copies += 1;
-        self.network.transfers.insert(transfer)
+    fn begin(&mut self, op: OpId, conn: ConnId, slot: Option<Slot>, direction: Direction) -> u64 {
+        self.requests[op].copies += 1;
+        self.ucx.add(BulkTransfer { job: Job::new(op, conn, Step::Landed { chunk: 0 }), slot, direction })
     }
 
     pub(super) fn on_bulk(&mut self, conn: ConnId, head: Bulk) -> Result<(), Violation> {
         const UNSUITED: Violation = "bulk data on a link that carries none";
         let len = head.len as usize;
-        if len > super::staged::LARGEST_BULK {
+        if len > LARGEST_BULK {
             return Err("an oversized piece of bulk data");
         }
         let Some(id) = self.staged_reader(conn, head.reader, head.at, len, Why::decode(head.why)?)? else {
             return Ok(());
         };
-        let link = self.conns[conn].link.as_mut().and_then(|link| link.bulk()).ok_or(UNSUITED)?;
+        let link = self.conns[conn].link.bulk().ok_or(UNSUITED)?;
         let op = &mut self.requests[id];
         let at = op.outcome.len + head.at as usize;
         let (into, slot) = match (link.reaches(&op.span)
@@ -164,23 +96,16 @@ impl State {
         };
         op.left -= len;
         op.outcome.protocol = if into.is_host() { Protocol::HostStaging } else { Protocol::ZeroCopy };
-        let transfer = self.begin(Transfer {
-            op: id,
-            conn,
-            slot,
-            direction: Direction::In { at },
-            unwanted_since: None,
-        });
-        let link = self.conns[conn].link.as_mut().and_then(|link| link.bulk()).ok_or(UNSUITED)?;
+        let transfer = self.begin(id, conn, slot, Direction::In { at });
+        let link = self.conns[conn].link.bulk().ok_or(UNSUITED)?;
         // SAFETY: the transfer keeps the slot, or the op from being done.
-        unsafe { link.receive(&into, wire(transfer)) };
+        unsafe { link.receive(&into, transfer) };
         Ok(())
     }
 
-    fn on_landed(&mut self, id: TransferId, failure: Option<String>) {
-        let Some(Transfer { op, conn, slot, direction, .. }) = self.network.transfers.remove(id) else {
-            return;
-        };
+    fn on_landed(&mut self, name: u64, failure: Option<String>) {
+        let Some(BulkTransfer { job, slot, direction }) = self.ucx.take(name) else { return };
+        let (op, conn) = (job.op, job.conn);
         let result = match failure {
             None => Ok(0),
             Some(reason) => {
@@ -205,6 +130,6 @@ impl State {
             }
             (Direction::In { .. }, _) => {}
         }
-        self.job_done(Job::new(op, conn, Step::Landed { chunk: 0 }), result);
+        self.job_done(job, result);
     }
 }

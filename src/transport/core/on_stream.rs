@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::State;
-use super::copies::{Job, Step};
-use super::state::{Body, Offered, OpId, PeerMemory, Phase};
+use super::state::{Body, Job, Offered, OpId, PeerMemory, Phase, Step};
 use crate::Error;
 use crate::cuda::pointer::Class;
 use crate::cuda::{CompletionFlag, CudaError, Piece, StreamCopy, Via};
@@ -41,8 +40,11 @@ impl State {
         if blocked
             || !simple
             || earlier.is_some_and(|event| event.is_deferred())
-            || !conn.reach(stream.device, *theirs).is_ok_and(|reach| !reach.prefers_host(op.segment, true))
-            || conn.import(memory, Some(*theirs), message.len, op.span.device).is_err()
+            || !conn
+                .importer
+                .reach(stream.device, *theirs)
+                .is_ok_and(|reach| !reach.prefers_host(op.segment, true))
+            || conn.importer.import(memory, Some(*theirs), message.len, op.span.device).is_err()
         {
             return false;
         }
@@ -79,7 +81,7 @@ impl State {
         match queued {
             Ok(copy) => {
                 same_group.into_iter().chain([&latch_hold]).for_each(|latch_hold| latch_hold.release());
-                self.on_stream.push_back((copy, job));
+                self.copies.add_on_stream(copy, job);
             }
             Err(error) => self.job_done(job, Err(error.into())),
         }
@@ -89,17 +91,9 @@ impl State {
     /// Handles those that have ended, and says whether there were any. Those of one stream end in order.
     pub(super) fn reap_stream_copies(&mut self) -> bool {
         let mut any = false;
-        while let Some((mut copy, job)) = self.on_stream.pop_front() {
-            match copy.has_ended() {
-                Ok(false) => {
-                    let other = self.on_stream.iter().position(|(other, _)| other.stream != copy.stream);
-                    self.on_stream.push_front((copy, job));
-                    self.on_stream.rotate_left(other.map_or(0, |index| index + 1));
-                    break;
-                }
-                result => self.job_done(job, result.map(|_| 0).map_err(Error::from)),
-            }
+        while let Some((job, result)) = self.copies.next_ended_on_stream() {
             any = true;
+            self.job_done(job, result.map_err(Error::from));
         }
         any
     }

@@ -5,20 +5,12 @@ use std::borrow::Cow;
 use zerocopy::IntoBytes;
 
 use super::State;
-use super::state::{ConnId, Op, OpId, Phase, Role, wire};
+use super::state::{ConnId, Op, OpId, Phase, Role, device_of, wire};
 use crate::Result;
 use crate::memory::{Description, Span};
 use crate::topology::Protocol;
-use crate::transport::protocol::frame::{
-    self, Channel, Eager, Flush, HOST, Head, Offer, Ready, Status, flag,
-};
+use crate::transport::protocol::frame::{self, Channel, Eager, Flush, Head, Offer, Ready, Status, flag};
 use crate::transport::protocol::{Violation, message_cost};
-
-/// The sys_device of a span's memory.
-#[inline]
-pub(super) fn device_of(span: &Span) -> u16 {
-    span.device.map_or(HOST, |device| device.ordinal as u16)
-}
 
 /// The bytes of a span that is empty or ready host memory, while its op runs.
 #[inline]
@@ -36,12 +28,6 @@ fn gather(span: &Span) -> Vec<u8> {
 }
 
 impl State {
-    #[inline]
-    pub(super) fn fits_frame(&self, op @ Op { span, .. }: &Op) -> bool {
-        let is_small = span.is_host() && span.event.is_none() && span.len <= self.env.config().eager_limit;
-        (span.len == 0 || is_small || op.is_notification()) && !op.follows_others()
-    }
-
     /// Sends a tagged message from host memory that its request owns. It has an op only if it could not go at once.
     #[inline(never)]
     pub fn post_plain_send(&mut self, conn: ConnId, tag: u64, data: &[u8]) -> Option<OpId> {
@@ -80,21 +66,7 @@ impl State {
         conn.backlog.is_empty()
             && !conn.closing
             && conn.has_credit()
-            && self.send_eager(id, channel, tag, header, data)
-    }
-
-    #[inline(always)]
-    fn send_eager(&mut self, id: ConnId, channel: Channel, tag: u64, header: &[u8], data: &[u8]) -> bool {
-        let (conn, head) =
-            (&mut self.conns[id], Eager { channel: channel as u8, header: header.len() as u16, tag });
-        let sent = conn.try_send(&[head.wire().as_bytes(), header, data]);
-        if sent {
-            conn.credits.spend(message_cost(header.len() + data.len()));
-            conn.counters.count_sent(data.len(), Protocol::Eager);
-            conn.messages += 1;
-            self.wrote(id);
-        }
-        sent
+            && self.conns.send_eager(id, channel, tag, header, data)
     }
 
     /// Posts an op that goes to the peer.
@@ -159,7 +131,7 @@ impl State {
     /// has gone. If not, the put ends with it, so that a full window holds its user back.
     pub(super) fn notify(&mut self, put: OpId, tag: u64, bytes: Vec<u8>) -> bool {
         let conn = self.requests[put].conn;
-        if self.conns[conn].has_credit() && self.send_eager(conn, Channel::Tag, tag, &[], &bytes) {
+        if self.conns[conn].has_credit() && self.conns.send_eager(conn, Channel::Tag, tag, &[], &bytes) {
             return true;
         }
         let role = Role::Send { channel: Channel::Tag, tag };
@@ -202,10 +174,10 @@ impl State {
     pub(super) fn issue_in_turn(&mut self, conn: ConnId, id: OpId) -> bool {
         let (op, state) = (&self.requests[id], &self.conns[conn]);
         match op.role {
-            Role::Send { .. } if !state.overflow.is_empty() => return false,
-            Role::Send { channel, tag } if self.fits_frame(op) => {
+            Role::Send { .. } if state.link.is_full() => return false,
+            Role::Send { channel, tag } if op.fits_frame(self.env.config().eager_limit) => {
                 let (data, header) = (bytes_of(&op.span), bytes_of(&op.header().into()));
-                if !self.send_eager(conn, channel, tag, &header, &data) {
+                if !self.conns.send_eager(conn, channel, tag, &header, &data) {
                     return false;
                 }
                 self.succeed(id);
@@ -221,7 +193,7 @@ impl State {
             Role::Close if state.ops > 1 => return false,
             Role::Flush | Role::Close if state.flushed != state.messages => {
                 (self.requests[id].phase, self.requests[id].segment) = (Phase::Waiting, state.messages);
-                self.send(conn, Flush { op: wire(id) });
+                self.conns.send(conn, Flush { op: wire(id) });
             }
             _ => self.flushed(conn, id),
         }
@@ -240,7 +212,7 @@ impl State {
     /// Completes `head` from the op, and sends it. `extra` bytes of runs went ahead of it.
     #[inline]
     pub(super) fn offer(&mut self, conn: ConnId, id: OpId, mut head: Offer, extra: usize) {
-        let inline = self.fits_frame(&self.requests[id]);
+        let inline = self.requests[id].fits_frame(self.env.config().eager_limit);
         let (op, state) = (&mut self.requests[id], &mut self.conns[conn]);
         (op.phase, op.left) = (Phase::Offered, op.span.len);
         (head.header, head.device) = (op.header().len() as u16, device_of(&op.span));
@@ -268,17 +240,17 @@ impl State {
         if head.channel != Channel::Reply as u8 && head.flags & flag::WANTED == 0 {
             state.credits_for(head.channel).spend(message_cost(extra + op.header().len() + data.len()));
         }
-        state.send(&[head.wire().as_bytes(), op.header(), &data]);
-        self.wrote(conn);
+        state.link.send(&[head.wire().as_bytes(), op.header(), &data]);
+        self.conns.wrote(conn);
     }
 
     /// Answers a get. The peer has asked for it, so it needs no credit and does not wait its turn.
     pub(super) fn reply(&mut self, conn: ConnId, id: OpId, tag: u64) {
         self.attach(id, conn);
         let span = &self.requests[id].span;
-        if self.fits_frame(&self.requests[id]) {
+        if self.requests[id].fits_frame(self.env.config().eager_limit) {
             let data = bytes_of(span);
-            self.send_with(conn, Eager { channel: Channel::Reply as u8, header: 0, tag }, &data, &[]);
+            self.conns.send_with(conn, Eager { channel: Channel::Reply as u8, header: 0, tag }, &data, &[]);
             self.conns[conn].counters.count_sent(data.len(), Protocol::Eager);
             self.succeed(id);
         } else {
@@ -288,7 +260,7 @@ impl State {
 
     /// The work that an offer followed has ended.
     pub(super) fn announce_ready(&mut self, id: OpId) {
-        self.send(self.requests[id].conn, Ready { op: wire(id) });
+        self.conns.send(self.requests[id].conn, Ready { op: wire(id) });
     }
 
     #[inline]

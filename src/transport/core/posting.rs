@@ -54,8 +54,8 @@ impl State {
             Some((endpoint, _)) => self.follow_successor(id, endpoint),
             None => {}
         }
-        if !self.full.is_empty() && self.requests.is_running(id) {
-            self.want(if claim { Channel::Active } else { Channel::Tag }, filter, from);
+        if self.conns.has_want_lists() && self.requests.is_running(id) {
+            self.conns.want(if claim { Channel::Active } else { Channel::Tag }, filter, from);
         }
         id
     }
@@ -63,12 +63,12 @@ impl State {
     #[inline(never)]
     fn take_queued(&mut self, reader: OpId, message: MessageId) {
         self.give(reader, message);
-        self.start_copies();
+        self.copies.launch_if_idle();
     }
 
     #[cold]
     fn follow_successor(&mut self, reader: OpId, endpoint: ConnId) {
-        match self.source_of(endpoint) {
+        match self.conns.source_of(endpoint) {
             Ok(conn) => self.attach(reader, conn),
             Err(error) => self.fail(reader, error),
         }
@@ -92,7 +92,7 @@ impl State {
         if !self.give(id, claimed) {
             self.discard(claimed, Status::Declined);
         }
-        self.start_copies();
+        self.copies.launch_if_idle();
         id
     }
 }

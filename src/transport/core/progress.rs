@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use super::State;
 use super::state::{ConnId, Phase, Retry, Role};
-use crate::cuda::Engine;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::frame::AccessCredit;
 
@@ -35,25 +34,22 @@ impl State {
             self.attend();
         }
         let mut busy = self.reap_copies();
-        if self.network.is_active() {
+        if self.ucx.is_active() {
             busy |= self.progress_network();
         }
         let (mut index, mut more) = (0, false);
-        while let Some(&conn) = self.live.get(index) {
+        while let Some(&conn) = self.conns.live().get(index) {
             let Some(frames) = self.read_frames(conn, FRAMES_PER_ROUND, hasty && !busy) else { return true };
             (busy, more) = (busy || frames > 0, more || frames == FRAMES_PER_ROUND);
             if self.conns.get(conn).is_some_and(|conn| conn.has_work()) {
                 busy |= self.service_conn(conn);
             }
-            index += usize::from(self.live.get(index) == Some(&conn));
+            index += usize::from(self.conns.live().get(index) == Some(&conn));
         }
         if self.has_rare_work() {
             busy |= self.do_rare_work();
         }
-        for engine in &mut self.engines {
-            // With more frames waiting, their copies can join the launch while the GPU is busy anyway.
-            busy |= (!more || !engine.is_running()) && engine.flush();
-        }
+        busy |= self.copies.launch(more);
         self.commit();
         busy
     }
@@ -62,19 +58,19 @@ impl State {
     pub(super) fn service_conn(&mut self, id: ConnId) -> bool {
         let conn = &mut self.conns[id];
         let before = conn.waiting();
-        conn.stalled = false;
-        if !conn.overflow.is_empty() {
-            conn.send_overflow();
-            self.wrote(id);
+        conn.link.set_needs_polling(false);
+        if conn.link.is_full() {
+            conn.link.send_overflow();
+            self.conns.wrote(id);
         }
         self.service_window(id);
         let conn = &mut self.conns[id];
-        if conn.access_credits.is_grant_due() && conn.overflow.is_empty() {
+        if conn.access_credits.is_grant_due() && !conn.link.is_full() {
             let bytes = conn.access_credits.grant();
-            self.send(id, AccessCredit { bytes });
+            self.conns.send(id, AccessCredit { bytes });
         }
-        if self.conns[id].mappings.is_closing() {
-            self.report_closed(id);
+        if self.conns[id].importer.is_closing() {
+            self.conns.report_unmapped(id);
         }
         // The stalled sends are the older. Those that the backlog adds to them may be wanted at once.
         self.issue_stalled(id);
@@ -83,10 +79,10 @@ impl State {
         if self.conns.get(id).is_some_and(|conn| conn.pipeline.has_work()) {
             self.advance_pipeline(id);
         }
-        if self.conns.get(id).is_some_and(|conn| conn.draining && conn.ended.is_none()) {
+        if self.conns.get(id).is_some_and(|conn| conn.draining && conn.ended().is_none()) {
             self.end_if_drained(id);
         }
-        if self.conns.get(id).is_some_and(|conn| conn.stalled) {
+        if self.conns.get(id).is_some_and(|conn| conn.link.needs_polling()) {
             self.check_revoked(id);
         }
         self.conns.get(id).is_none_or(|conn| conn.waiting() != before)
@@ -94,8 +90,8 @@ impl State {
 
     /// A peer's watchdog revokes everything without sending a frame.
     fn check_revoked(&mut self, id: ConnId) {
-        let Some(conn) = self.conns.get(id).filter(|conn| conn.ended.is_none()) else { return };
-        if conn.epoch.as_ref().is_some_and(|epoch| epoch.is_closed()) {
+        let Some(conn) = self.conns.get(id).filter(|conn| conn.ended().is_none()) else { return };
+        if conn.epoch().is_some_and(|epoch| epoch.is_closed()) {
             self.lose(id, Broken::Lost("it has revoked all its memory".into()));
         }
     }
@@ -110,7 +106,8 @@ impl State {
 
     #[inline]
     fn has_polling_work(&self) -> bool {
-        self.deferred.retries() + self.order.unready() + self.on_stream.len() > 0
+        self.deferred.retries() + self.order.unready() > 0
+            || self.copies.has_on_stream()
             || self.requests.needs_polling()
     }
 
@@ -161,7 +158,7 @@ impl State {
             self.drop_oldest_departed();
         }
         if self.progress.take_retirements() {
-            self.withdraw_freed(true);
+            self.conns.withdraw_freed(true);
         }
         busy || waiting(self) != before
     }
@@ -208,34 +205,33 @@ impl State {
             self.admit_callers();
         }
         self.attend_network(&ready);
-        for id in self.live.clone() {
-            let link = self.conns.get_mut(id).and_then(|conn| conn.link.as_mut());
+        for id in self.conns.live().to_vec() {
+            let link = self.conns.get_mut(id).and_then(|conn| conn.link.get());
             if let Some(Err(broken)) = link.map(|link| link.service(&ready)) {
                 self.lose(id, broken);
             }
         }
         if self.progress.take_tick() {
-            self.withdraw_freed(false);
+            self.conns.withdraw_freed(false);
             self.note_abandoned();
-            self.log_stalls();
+            self.conns.for_each_live(|conn| conn.stalled_sends.log_if_stuck(conn.path.peer()));
         }
     }
 
     /// Prepares to sleep after a round that found nothing to do.
     pub fn rest(&mut self) -> Rest {
-        self.engines.iter_mut().for_each(Engine::check_health);
-        let mut quiet = !self.has_polling_work() && self.engines.iter().all(Engine::is_idle);
+        let mut quiet = self.copies.check_idle() && !self.has_polling_work();
         let mut wants_tick = self.acceptors.wants_tick();
-        quiet &= self.network.arm();
-        wants_tick |= self.network.wants_tick();
-        for &id in &self.live {
-            let conn = &mut self.conns[id];
-            quiet &= conn.link.as_mut().is_none_or(|link| link.arm())
-                && !conn.stalled
-                && !conn.mappings.is_closing();
-            wants_tick |=
-                conn.mappings.has_exports() || conn.awaits_last_chance() || conn.stalled_sends.awaits_log();
-        }
+        quiet &= self.ucx.arm();
+        wants_tick |= self.ucx.wants_tick();
+        self.conns.for_each_live(|conn| {
+            quiet &= conn.link.get().is_none_or(|link| link.arm())
+                && !conn.link.needs_polling()
+                && !conn.importer.is_closing();
+            wants_tick |= !conn.exporter.exports().is_empty()
+                || conn.awaits_last_chance()
+                || conn.stalled_sends.awaits_log();
+        });
         if !quiet {
             return Rest::Poll;
         }
@@ -254,25 +250,5 @@ impl State {
         let result = post(self);
         self.order.set_committing(false);
         result
-    }
-}
-
-impl super::Conn {
-    #[inline]
-    fn has_work(&self) -> bool {
-        self.stalled
-            || self.draining
-            || !self.has_issued_all()
-            || self.credits.is_spent()
-            || self.credits.is_grant_due()
-            || self.access_credits.is_grant_due()
-            || self.pipeline.has_work()
-            || self.mappings.is_closing()
-    }
-
-    /// Changes whenever something that was waiting has gone.
-    fn waiting(&self) -> [usize; 6] {
-        let [chunks, streamed, retired] = self.pipeline.waiting();
-        [self.overflow.len(), self.backlog.len(), self.stalled_sends.len(), chunks, streamed, retired]
     }
 }

@@ -3,9 +3,9 @@
 use slotmap::Key;
 
 use super::State;
-use super::copies::{Job, Plan, Step};
-use super::outgoing::device_of;
-use super::state::{Body, ConnId, MessageId, Offered, OpId, PeerMemory, Phase, Retry, Role, wire};
+use super::state::{
+    Body, ConnId, Job, MessageId, Offered, OpId, PeerMemory, Phase, Plan, Retry, Role, Step, device_of, wire,
+};
 use crate::cuda_ipc::Place;
 use crate::memory::Span;
 use crate::topology::Protocol;
@@ -102,13 +102,13 @@ impl State {
             // Only memory that we can keep from the user for as long as it takes is exposed to a peer's writes.
             can_push: op.owned
                 && op.span.layout.is_none()
-                && conn.epoch.as_ref().is_some_and(|epoch| epoch.sees_exit()),
+                && conn.epoch().is_some_and(|epoch| epoch.sees_exit()),
             leads: conn.copy_leader.is_ours(),
             obstacle: if offered.scattered { Why::Scattered } else { Why::NotExportable },
         };
         let conn = op.conn;
         loop {
-            let reach = self.conns[conn].reach(ours, theirs);
+            let reach = self.conns[conn].importer.reach(ours, theirs);
             let shared = matches!(reach, Ok(Reach::Same));
             match (Case { reach, ..case }).route() {
                 Route::Pull => match self.pull(id) {
@@ -143,7 +143,7 @@ impl State {
         let op = &mut self.requests[id];
         let (message, conn) = (&self.inbox[op.message], &mut self.conns[op.conn]);
         let Body::Offered(offered) = &message.body else { return Err(Why::Natural) };
-        let source = conn.import(&offered.memory, offered.device, message.len, op.span.device)?;
+        let source = conn.importer.import(&offered.memory, offered.device, message.len, op.span.device)?;
         let mut job = Job::new(id, op.conn, Step::Landed { chunk: 0 });
         if conn.local {
             if !op.span.copies_with(&source) {
@@ -171,7 +171,7 @@ impl State {
     #[inline]
     fn fetch(&mut self, id: OpId, mode: Mode, why: Why, Place { export, offset }: Place) {
         let conn = self.requests[id].conn;
-        if let Err(error) = self.note_staging(conn, why) {
+        if let Err(error) = self.conns.note_staging(conn, why, self.env.config()) {
             return self.fail(id, error);
         }
         let op = &mut self.requests[id];
@@ -183,7 +183,7 @@ impl State {
         };
         let (mode, why, device, reader) = (mode as u8, why as u8, device_of(&op.span), wire(id));
         let (from, len, op) = (message.taken as u64, op.segment as u64, message.op);
-        self.send(conn, Fetch { mode, why, device, op, reader, from, len, export, offset });
+        self.conns.send(conn, Fetch { mode, why, device, op, reader, from, len, export, offset });
     }
 
     #[inline]
@@ -224,7 +224,7 @@ impl State {
             self.conns[conn].counters.count_received(len, protocol, whole);
             if answer {
                 let finish = Finish { status: Status::of(Ok(protocol)) as u8, op: sender, value: len as u64 };
-                self.acknowledge(conn, finish);
+                self.conns.acknowledge(conn, finish);
             }
         }
         if whole {

@@ -2,37 +2,14 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use zerocopy::FromBytes;
-
 use super::State;
-use super::connection::Conn;
-use super::copies::{Job, Plan, Step};
-use super::outgoing::device_of;
 use super::remote::{get_cost, select};
-use super::state::{ConnId, MessageId, Op, OpId, Phase, Rights, Role};
+use super::state::{ConnId, Job, MessageId, Op, OpId, Phase, Plan, Rights, Role, Step, device_of};
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Run, Span};
-use crate::transport::protocol::frame::{
-    Atomic, Attached, Channel, Finish, Get, Revoked, Runs, Status, flag,
-};
+use crate::transport::protocol::frame::{Atomic, Attached, Channel, Finish, Get, Revoked, Status};
 use crate::transport::protocol::{Violation, message_cost};
 use crate::{Error, Refusal};
-
-impl Conn {
-    pub(super) fn on_runs(&mut self, head: Runs, payload: &[u8]) -> Result<(), Violation> {
-        let count = head.count as usize;
-        if payload.len() != count * size_of::<Run>() || self.runs.len() + count > Layout::MAX_PIECES {
-            return Err("a layout that is too long or cut short");
-        }
-        self.runs.extend(payload.chunks(size_of::<Run>()).filter_map(|run| Run::read_from_bytes(run).ok()));
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn take_runs(&mut self, flags: u8) -> Vec<Run> {
-        if flags & flag::RUNS == 0 { Vec::new() } else { std::mem::take(&mut self.runs) }
-    }
-}
 
 impl State {
     /// Returns the op that keeps the buffer. `region` is what peers name it by, so it must be hard to guess.
@@ -58,7 +35,7 @@ impl State {
     /// A connection has ended, but its peer's copies may not have.
     pub(super) fn detach_regions(&mut self, conn: ConnId) {
         let mapped = self.regions.detach(conn);
-        if let Some(epoch) = self.conns[conn].epoch.clone() {
+        if let Some(epoch) = self.conns[conn].epoch().cloned() {
             mapped.into_iter().for_each(|op| self.requests.quarantine(op, epoch.clone(), epoch.close()));
         }
     }
@@ -68,14 +45,14 @@ impl State {
         if let Some((op, rights)) = self.regions.get(region) {
             let op = &self.requests[op];
             // A peer may map only a buffer that we can keep from the user for as long as it takes that peer to let go.
-            let safe = op.owned && (conn.local || conn.epoch.as_ref().is_some_and(|epoch| epoch.sees_exit()));
+            let safe = op.owned && (conn.local || conn.epoch().is_some_and(|epoch| epoch.sees_exit()));
             let place = (safe && !op.span.is_host()).then(|| conn.export(&op.span, None)).flatten();
             self.regions.attach(region, id, place.is_some());
             let (place, len) = (place.unwrap_or_default(), op.span.len as u64);
             (head.rights, head.device, head.len) = (rights.0, device_of(&op.span), len);
             (head.export, head.offset) = (place.export, place.offset);
         }
-        self.send(id, head);
+        self.conns.send(id, head);
     }
 
     /// An op on some bytes of a region, if the peer may have that. [`adopt`](Self::adopt) must follow.
@@ -146,7 +123,8 @@ impl State {
 
     fn refuse(&mut self, conn: ConnId, op: u64, refusal: Refusal, cost: u32) {
         self.conns[conn].access_credits.free(cost);
-        self.send(conn, Finish { status: Status::of(Err(&Error::Refused(refusal))) as u8, op, value: 0 });
+        self.conns
+            .send(conn, Finish { status: Status::of(Err(&Error::Refused(refusal))) as u8, op, value: 0 });
     }
 
     pub(super) fn serve_put(&mut self, id: MessageId, at: u64, runs: Vec<Run>) -> Result<(), Violation> {
@@ -200,7 +178,7 @@ impl State {
                     self.conns[conn].access_credits.free(cost);
                     // SAFETY: the word is aligned host memory of a region.
                     let value = unsafe { apply(entry) };
-                    self.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
+                    self.conns.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
                     return Ok(());
                 };
                 let (is_reached, id) = (op.span.is_mapped_on(device), self.adopt(op, region, cost));

@@ -6,39 +6,16 @@
 use zerocopy::IntoBytes;
 
 use super::State;
-use super::copies::{Job, Plan, Step};
-use super::state::{ConnId, OpId, PeerMemory, Phase, Rights, Role, Target, wire};
-use crate::backoff::Backoff;
+use super::state::{
+    Attachment, ConnId, Job, MappedRegion, OpId, PeerMemory, Phase, Plan, Rights, Role, Step, Target, wire,
+};
 use crate::cuda::Device;
 use crate::memory::{Run, Span};
-use crate::topology::PeerSysDevice;
 use crate::transport::protocol::frame::{
     self, Atomic, Attach, Attached, Channel, Get, MAX_DATA, Offer, Runs, flag,
 };
 use crate::transport::protocol::{Why, message_cost};
 use crate::{Error, Refusal};
-
-/// What is known of mapping one of the peer's regions.
-#[derive(Default)]
-pub(super) struct Attachment {
-    answer: Answer,
-    /// When to ask again after a failure to map, which may pass.
-    next_try: Backoff,
-}
-
-#[derive(Default)]
-enum Answer {
-    #[default]
-    NotAsked,
-    Awaited,
-    Unmappable,
-    Mapped {
-        memory: PeerMemory,
-        device: PeerSysDevice,
-        len: usize,
-        rights: Rights,
-    },
-}
 
 /// What a get takes of its owner's window: its runs, and a reply that may have to wait there.
 pub(super) fn get_cost(runs: usize, len: usize) -> u32 {
@@ -57,7 +34,7 @@ impl State {
             return true;
         }
         let issued = self.issue_direct(conn, id, target).unwrap_or_else(|| {
-            let may_send = self.conns[conn].access_credits.may_send() && self.conns[conn].overflow.is_empty();
+            let may_send = self.conns[conn].access_credits.may_send() && !self.conns[conn].link.is_full();
             if may_send {
                 self.ask_owner(conn, id, target);
             }
@@ -65,7 +42,7 @@ impl State {
         });
         if issued && self.requests.is_running(id) {
             self.count_for_fences(conn, id);
-            self.start_copies();
+            self.copies.launch_if_idle();
         }
         issued
     }
@@ -95,24 +72,29 @@ impl State {
         }
         let (ours, is_put, conn) =
             (self.copier(&op.span)?, matches!(op.role, Role::Put(_)), &mut self.conns[id]);
-        let attachment = conn.attachments.entry(target.region).or_default();
-        let (memory, theirs, len, rights) = match &attachment.answer {
-            Answer::Mapped { memory, device, len, rights } => (memory.clone(), *device, *len, *rights),
-            Answer::Unmappable => return attachment.failed(),
-            Answer::Awaited => return Some(false),
-            Answer::NotAsked => {
-                attachment.answer = Answer::Awaited;
-                self.send(id, Attach { region: target.region });
-                return Some(false);
-            }
-        };
+        let MappedRegion { memory, device: theirs, len, rights } =
+            match conn.attachments.look_up(target.region) {
+                Attachment::Mapped(region) => region,
+                Attachment::Unmappable => {
+                    conn.attachments.failed(target.region);
+                    return None;
+                }
+                Attachment::Awaited => return Some(false),
+                Attachment::NotAsked => {
+                    self.conns.send(id, Attach { region: target.region });
+                    return Some(false);
+                }
+            };
         if ours.is_draining() {
-            conn.stalled = true;
+            conn.link.set_needs_polling(true);
             return Some(false);
         }
-        conn.reach(ours, theirs).ok().filter(|reach| !reach.prefers_host(op.span.len, true))?;
-        let whole = match conn.import(&memory, Some(theirs), len, Some(ours)) {
-            Err(Why::MapFailed) => return conn.attachments.get_mut(&target.region)?.failed(),
+        conn.importer.reach(ours, theirs).ok().filter(|reach| !reach.prefers_host(op.span.len, true))?;
+        let whole = match conn.importer.import(&memory, Some(theirs), len, Some(ours)) {
+            Err(Why::MapFailed) => {
+                conn.attachments.failed(target.region);
+                return None;
+            }
             whole => whole.ok().filter(|whole| op.span.copies_with(whole))?,
         };
         let remote = match rights.check(if is_put { Rights::WRITE } else { Rights::READ }) {
@@ -142,7 +124,7 @@ impl State {
         let layout = self.requests[id].remote_layout().cloned();
         let runs = layout.as_ref().map_or(&[][..], |layout| layout.runs());
         for part in runs.chunks(MAX_DATA / size_of::<Run>()) {
-            self.send_with(conn, Runs { count: part.len() as u32 }, part.as_bytes(), &[]);
+            self.conns.send_with(conn, Runs { count: part.len() as u32 }, part.as_bytes(), &[]);
         }
         let (op, flags) = (&mut self.requests[id], if runs.is_empty() { 0 } else { flag::RUNS });
         let (credits, len) = (&mut self.conns[conn].access_credits, op.span.len);
@@ -152,11 +134,11 @@ impl State {
                 credits.spend(message_cost(0));
                 let (operation, bytes, value, compare) =
                     (entry.operation as u8, entry.bytes as u8, entry.value, entry.compare);
-                self.send(conn, Atomic { operation, bytes, op: wire(id), region, at, value, compare });
+                self.conns.send(conn, Atomic { operation, bytes, op: wire(id), region, at, value, compare });
             }
             (Role::Get(_), _) => {
                 credits.spend(get_cost(size_of_val(runs), len));
-                self.send(conn, Get { flags, op: wire(id), region, at, len: len as u64 });
+                self.conns.send(conn, Get { flags, op: wire(id), region, at, len: len as u64 });
             }
             _ => {
                 let head = Offer { channel: Channel::Put as u8, flags, tag: region, at, ..Offer::default() };
@@ -166,31 +148,12 @@ impl State {
     }
 
     pub(super) fn on_attached(&mut self, conn: ConnId, head: Attached) {
-        let (conn, region) = (&mut self.conns[conn], head.region);
-        let answer = match (conn.peer_memory(head.export, head.offset), frame::peer_device(head.device)) {
-            (PeerMemory::None, _) | (_, None) => Answer::Unmappable,
-            (memory, Some(device)) => {
-                Answer::Mapped { memory, device, len: head.len as usize, rights: Rights(head.rights) }
-            }
+        let (conn, len, rights) = (&mut self.conns[conn], head.len as usize, Rights(head.rights));
+        let mapped = match (conn.peer_memory(head.export, head.offset), frame::peer_device(head.device)) {
+            (PeerMemory::None, _) | (_, None) => None,
+            (memory, Some(device)) => Some(MappedRegion { memory, device, len, rights }),
         };
-        // The region may have been revoked since we asked.
-        if let Some(asked) =
-            conn.attachments.get_mut(&region).filter(|known| matches!(known.answer, Answer::Awaited))
-        {
-            asked.answer = answer;
-        }
-    }
-}
-
-impl Attachment {
-    /// Leaves this access to the owner, and now and then has the next one ask again.
-    #[cold]
-    fn failed(&mut self) -> Option<bool> {
-        if self.next_try.is_due() {
-            self.next_try.failed();
-            self.answer = Answer::NotAsked;
-        }
-        None
+        conn.attachments.answer(head.region, mapped);
     }
 }
 

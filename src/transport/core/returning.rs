@@ -10,8 +10,9 @@ use std::sync::Arc;
 use slotmap::Key;
 
 use super::State;
-use super::copies::{Job, Plan, Step};
-use super::state::{Body, Collected, ConnId, Message, MessageId, Op, OpId, Phase, Retry, Role};
+use super::state::{
+    Body, Collected, ConnId, Job, Message, MessageId, Op, OpId, Phase, Plan, Retry, Role, Step,
+};
 use crate::cuda::Via;
 use crate::memory::{Span, pair_up};
 use crate::transport::protocol::frame::{Channel, MAX_DATA};

@@ -30,7 +30,7 @@ impl State {
             }
             if let Some(conn) = self.conns.get_mut(from) {
                 conn.ops -= 1;
-                if conn.ended.is_some() {
+                if conn.ended().is_some() {
                     self.reap(from);
                 }
             }
@@ -80,7 +80,7 @@ impl State {
         self.discard(message, status);
         if let Some(stand_in) = self.requests[id].rare.as_mut().map(|rare| std::mem::take(&mut rare.stand_in))
         {
-            let cause = self.conns.get(conn).and_then(|conn| conn.ended.clone());
+            let cause = self.conns.get(conn).and_then(|conn| conn.ended().cloned());
             self.withdraw(stand_in, cause.unwrap_or(Error::Aborted));
         }
         match role {
@@ -91,7 +91,7 @@ impl State {
             Role::Region => {
                 self.fail_all(|op| op.rare.as_ref().is_some_and(|rare| rare.parent == id), &REVOKED)
             }
-            Role::Serve(op) => self.send(conn, Finish { status: status as u8, op, value: 0 }),
+            Role::Serve(op) => self.conns.send(conn, Finish { status: status as u8, op, value: 0 }),
             Role::Close => self.abort(conn),
             _ => {}
         }
@@ -120,13 +120,13 @@ impl State {
 
     /// Takes memory back from the peer. If it `may_be_in_use`, the op is held until the peer cannot touch it.
     pub(super) fn revoke(&mut self, op: OpId, conn: ConnId, what: Revoked, id: u64, may_be_in_use: bool) {
-        if let Some(epoch) = self.conns[conn].epoch.clone() {
+        if let Some(epoch) = self.conns[conn].epoch().cloned() {
             let revocation = epoch.revoke();
             if may_be_in_use {
                 self.requests.quarantine(op, epoch, revocation);
             }
         }
-        self.send(conn, Revoke { what: what as u8, id });
+        self.conns.send(conn, Revoke { what: what as u8, id });
     }
 
     /// Drops one hold.

@@ -3,141 +3,17 @@
 //! Each way can fall back to the next, and the last always works. So a transfer never waits for another connection's
 //! staging memory.
 
-use std::collections::VecDeque;
-use std::ops::Range;
-
-use slotmap::SlotMap;
-use zerocopy::IntoBytes;
-
 use super::State;
-use super::copies::{Job, Plan, Step};
-use super::outgoing::device_of;
-use super::state::{ConnId, OpId, PeerMemory, Phase, Retry, unwire, wire};
-use crate::backoff::Backoff;
+use super::state::{
+    Chunk, ConnId, DEPTH, Job, LARGEST_BULK, OpId, Part, PeerMemory, Phase, Plan, Retry, Step, Way, device_of,
+};
 use crate::memory::{Slot, Span, Staging};
-use crate::transport::protocol::frame::{self, Bulk, ChunkDone, Data, Fetch, Head, MAX_DATA, Mode};
+use crate::transport::protocol::frame::{self, ChunkDone, Fetch, Mode};
 use crate::transport::protocol::{Violation, Why};
 
-/// Chunks of one size that a connection has in flight: enough to keep both sides' copies busy.
-const DEPTH: usize = 4;
 const SMALLEST_CHUNK: usize = 64 << 10;
 /// Smaller chunks go in frames, which saves a round trip.
 const SMALLEST_BULK: usize = 32 << 10;
-pub(super) const LARGEST_BULK: usize = 2 << 20;
-
-slotmap::new_key_type! {
-    struct ChunkId;
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Way {
-    /// On a GPU that both sides use, each turn costs a process switch, so chunks are as large as can be.
-    SharedBounce,
-    Bounce,
-    Host,
-    Link,
-    /// The link reads the chunk, or the send buffer itself.
-    Bulk,
-}
-
-impl Way {
-    fn largest_chunk(self, from_gpu: bool) -> usize {
-        match self {
-            Self::SharedBounce => 16 << 20,
-            Self::Bounce => 4 << 20,
-            Self::Bulk => LARGEST_BULK,
-            _ if from_gpu => 2 << 20,
-            // Stays in the CPU's cache between the two copies.
-            _ => 256 << 10,
-        }
-    }
-
-    fn is_bounce(self) -> bool {
-        matches!(self, Self::SharedBounce | Self::Bounce)
-    }
-}
-
-/// Bytes of a send buffer that are to be staged.
-#[derive(Clone)]
-struct Part {
-    op: OpId,
-    reader: u64,
-    /// Where the fetched bytes begin in the buffer, and how many there are.
-    from: usize,
-    fetched: usize,
-    /// Counted from there.
-    range: Range<usize>,
-    way: Way,
-    why: Why,
-}
-
-impl Part {
-    fn bulk_head(&self) -> Bulk {
-        Bulk {
-            why: self.why as u8,
-            len: self.range.len() as u32,
-            reader: self.reader,
-            at: self.range.start as u64,
-        }
-    }
-}
-
-pub(super) struct Chunk {
-    part: Part,
-    slot: Slot,
-}
-
-#[derive(Default)]
-pub(super) struct Pipeline {
-    /// They take turns, a chunk each.
-    parts: VecDeque<Part>,
-    /// Chunks that the peer is reading.
-    exported: SlotMap<ChunkId, Box<Chunk>>,
-    /// Chunks that go through the link, and how much of the first has gone.
-    streaming: VecDeque<Box<Chunk>>,
-    streamed: usize,
-    /// Bytes of host and of GPU memory in chunks.
-    in_flight: [usize; 2],
-    /// Counts chunks, as a round may fill some and send them all.
-    retired: usize,
-    /// When to use shared host memory again, after the peer could not map it.
-    next_host_try: Backoff,
-}
-
-impl Pipeline {
-    #[inline]
-    pub fn has_work(&self) -> bool {
-        !self.parts.is_empty() || !self.streaming.is_empty()
-    }
-
-    pub fn waiting(&self) -> [usize; 3] {
-        [self.in_flight[0] + self.in_flight[1], self.streamed, self.retired]
-    }
-
-    /// Chunks that a GPU is still filling stay counted.
-    pub fn clear(&mut self) {
-        *self = Self { in_flight: self.in_flight, ..Self::default() };
-    }
-
-    fn retire(&mut self, chunk: &Chunk) {
-        self.uncount(chunk.slot.span.len, !chunk.slot.span.is_host());
-    }
-
-    pub fn uncount(&mut self, len: usize, on_gpu: bool) {
-        self.retired += 1;
-        self.in_flight[usize::from(on_gpu)] -= len;
-    }
-
-    /// Takes the first `len` bytes of `part` for a chunk, and queues the rest.
-    fn split(&mut self, part: Part, len: usize, on_gpu: bool) -> Part {
-        let end = part.range.start + len;
-        self.in_flight[usize::from(on_gpu)] += len;
-        if end < part.range.end {
-            self.parts.push_back(Part { range: end..part.range.end, ..part.clone() });
-        }
-        Part { range: part.range.start..end, ..part }
-    }
-}
 
 impl State {
     #[inline]
@@ -171,7 +47,8 @@ impl State {
         }
         let (conn, len) = (&mut self.conns[op.conn], fetch.len as usize);
         let memory = PeerMemory::placed(fetch.export, fetch.offset);
-        let sink = match conn.import(&memory, frame::peer_device(fetch.device), len, op.span.device) {
+        let sink = match conn.importer.import(&memory, frame::peer_device(fetch.device), len, op.span.device)
+        {
             Ok(sink) => sink,
             Err(why) => return self.stage(id, fetch, Way::Host, why),
         };
@@ -186,31 +63,23 @@ impl State {
 
     fn stage(&mut self, op: OpId, fetch: Fetch, way: Way, why: Why) {
         let conn = self.requests[op].conn;
-        if let Err(error) = self.note_staging(conn, why) {
+        if let Err(error) = self.conns.note_staging(conn, why, self.env.config()) {
             return self.fail(op, error);
         }
         let (reader, from, fetched) = (fetch.reader, fetch.from as usize, fetch.len as usize);
-        let way = match self.conns[conn].link.as_mut().and_then(|link| link.bulk()) {
+        let way = match self.conns[conn].link.bulk() {
             Some(_) if fetched >= SMALLEST_BULK => Way::Bulk,
             Some(_) => Way::Link,
             None => way,
         };
-        self.conns[conn].pipeline.parts.push_back(Part {
-            op,
-            reader,
-            from,
-            fetched,
-            range: 0..fetched,
-            way,
-            why,
-        });
+        self.conns[conn].pipeline.add(Part { op, reader, from, fetched, range: 0..fetched, way, why });
     }
 
     pub(super) fn advance_pipeline(&mut self, conn: ConnId) {
-        while let Some(part) = self.conns.get_mut(conn).and_then(|conn| conn.pipeline.parts.pop_front()) {
+        while let Some(part) = self.conns.get_mut(conn).and_then(|conn| conn.pipeline.next_part()) {
             if self.requests.get(part.op).is_some_and(|op| op.would_block()) {
-                self.conns[conn].pipeline.parts.push_front(part);
-                self.conns[conn].stalled = true;
+                self.conns[conn].pipeline.put_back(part);
+                self.conns[conn].link.set_needs_polling(true);
                 break;
             } else if self.requests.is_running(part.op) && !self.fill_next(conn, part) {
                 break;
@@ -222,14 +91,12 @@ impl State {
     /// Starts to fill the next chunk of `part`, or puts it back if too much is in flight.
     fn fill_next(&mut self, id: ConnId, mut part: Part) -> bool {
         let (span, conn, config) = (&self.requests[part.op].span, &mut self.conns[id], self.env.config());
-        if part.way == Way::Bulk
-            && conn.link.as_mut().and_then(|link| link.bulk()).is_some_and(|link| link.reaches(span))
-        {
+        if part.way == Way::Bulk && conn.link.bulk().is_some_and(|link| link.reaches(span)) {
             return self.lend_next(id, part);
         }
-        let pipeline = &mut conn.pipeline;
+        let (can_map, pipeline) = (conn.epoch().is_some(), &mut conn.pipeline);
         let slot = loop {
-            if part.way == Way::Host && (conn.epoch.is_none() || !pipeline.next_host_try.is_due()) {
+            if part.way == Way::Host && (!can_map || !pipeline.may_use_host()) {
                 part.way = Way::Link;
             }
             let (device, budget) = match span.device.filter(|_| part.way.is_bounce()) {
@@ -237,7 +104,7 @@ impl State {
                 None => (None, config.host_staging),
             };
             let (largest, in_flight) =
-                (part.way.largest_chunk(!span.is_host()), pipeline.in_flight[usize::from(device.is_some())]);
+                (part.way.largest_chunk(!span.is_host()), pipeline.in_flight(device.is_some()));
             // Several chunks even for a short message, so that the two sides' copies overlap.
             let even = if part.way == Way::SharedBounce {
                 largest
@@ -253,7 +120,7 @@ impl State {
                 None if in_flight > 0
                     && (device.is_some() || in_flight + len > DEPTH * largest || part.way == Way::Host) =>
                 {
-                    pipeline.parts.push_front(part);
+                    pipeline.put_back(part);
                     return false;
                 }
                 None if device.is_some() => (part.way, part.why) = (Way::Host, Why::NoRoom),
@@ -274,8 +141,8 @@ impl State {
     fn lend_next(&mut self, id: ConnId, part: Part) -> bool {
         let (span, pipeline) = (&self.requests[part.op].span, &mut self.conns[id].pipeline);
         let (len, on_gpu) = (part.range.len().min(LARGEST_BULK), !span.is_host());
-        if pipeline.in_flight[usize::from(on_gpu)] + len > DEPTH * LARGEST_BULK {
-            pipeline.parts.push_front(part);
+        if pipeline.in_flight(on_gpu) + len > DEPTH * LARGEST_BULK {
+            pipeline.put_back(part);
             return false;
         }
         let part = pipeline.split(part, len, on_gpu);
@@ -301,67 +168,35 @@ impl State {
                 let (Part { reader, why, .. }, at) = (chunk.part.clone(), chunk.part.range.start as u64);
                 let (why, device, len) = (why as u8, device_of(span), span.len as u32);
                 let (chunk, export, offset) =
-                    (wire(conn.pipeline.exported.insert(chunk)), place.export, place.offset);
-                self.send(id, frame::Chunk { why, device, len, reader, chunk, at, export, offset });
+                    (conn.pipeline.keep_exported(chunk), place.export, place.offset);
+                self.conns.send(id, frame::Chunk { why, device, len, reader, chunk, at, export, offset });
             }
-            None if span.is_host() => conn.pipeline.streaming.push_back(chunk),
+            None if span.is_host() => conn.pipeline.add_streaming(chunk),
             None => self.redo(id, &chunk, Why::MapFailed),
         }
     }
 
     /// Sends a chunk again, and the rest of its message, by the next way.
     fn redo(&mut self, id: ConnId, chunk: &Chunk, why: Why) {
-        let pipeline = &mut self.conns[id].pipeline;
-        pipeline.retire(chunk);
-        pipeline.parts.push_front(chunk.part.clone());
-        if chunk.slot.span.is_host() {
-            pipeline.next_host_try.failed();
-            pipeline
-                .parts
-                .iter_mut()
-                .filter(|part| part.op == chunk.part.op)
-                .for_each(|part| part.way = Way::Link);
-            return;
-        }
-        for part in pipeline.parts.iter_mut().filter(|part| part.op == chunk.part.op) {
-            (part.way, part.why) = (Way::Host, why);
-        }
-        if let Err(error) = self.note_staging(id, why) {
+        self.conns[id].pipeline.fall_back(chunk, why);
+        if !chunk.slot.span.is_host()
+            && let Err(error) = self.conns.note_staging(id, why, self.env.config())
+        {
             self.fail(chunk.part.op, error);
         }
     }
 
     fn stream_chunks(&mut self, id: ConnId) {
-        while let Some(conn) = self.conns.get_mut(id)
-            && let Some(chunk) = conn.pipeline.streaming.pop_front()
+        if let Some(conn) = self.conns.get_mut(id)
+            && conn.pipeline.stream(&mut conn.link, |op| self.requests.is_running(op))
         {
-            let running = self.requests.is_running(chunk.part.op);
-            let (Part { reader, why, .. }, mut at) = (chunk.part.clone(), conn.pipeline.streamed);
-            let rest = &chunk.slot.bytes()[at..];
-            let mut send = |data: &[u8]| {
-                let head = Data { why: why as u8, reader, at: (chunk.part.range.start + at) as u64 };
-                let sent = conn.try_send(&[head.wire().as_bytes(), data]);
-                at += if sent { data.len() } else { 0 };
-                sent
-            };
-            let whole = !running || rest.chunks(MAX_DATA).all(&mut send);
-            conn.pipeline.streamed = if whole { 0 } else { at };
-            if whole {
-                conn.pipeline.retire(&chunk);
-            } else {
-                conn.pipeline.streaming.push_front(chunk);
-            }
-            self.wrote(id);
-            if !whole {
-                return;
-            }
+            self.conns.wrote(id);
         }
     }
 
     pub(super) fn on_chunk_done(&mut self, conn: ConnId, done: ChunkDone) -> Result<(), Violation> {
         let pipeline = &mut self.conns[conn].pipeline;
-        let chunk =
-            pipeline.exported.remove(unwire(done.chunk)).ok_or("it freed a chunk that it was not shown")?;
+        let chunk = pipeline.take_exported(done.chunk).ok_or("it freed a chunk that it was not shown")?;
         match Why::decode(done.why)? {
             Why::Natural => pipeline.retire(&chunk),
             why => self.redo(conn, &chunk, why),

@@ -3,7 +3,6 @@
 use slotmap::Key;
 
 use super::State;
-use super::connection::Conn;
 use super::state::{Body, ConnId, MessageId, Op, OpId, Remains, Role, StreamKey};
 use crate::Error;
 use crate::memory::Description;
@@ -16,13 +15,6 @@ const GAP: u64 = 1;
 /// What a writer is told of a stream that was broken off for this reason.
 fn refusal(reason: &Error) -> Status {
     if matches!(reason, Error::Closed) { Status::Closed } else { Status::Aborted }
-}
-
-impl Conn {
-    /// Where an op waits its turn, or waits for credit.
-    fn waiting_entry(&mut self, op: OpId) -> Option<&mut OpId> {
-        self.backlog.iter_mut().find(|entry| **entry == op).or_else(|| self.stalled_sends.entry(op))
-    }
 }
 
 impl Op {
@@ -41,7 +33,7 @@ impl State {
         self.attach(id, conn);
         self.streams.add_read((peer, pair_index), id);
         self.advance_stream((peer, pair_index));
-        self.start_copies();
+        self.copies.launch_if_idle();
         id
     }
 
@@ -124,9 +116,9 @@ impl State {
                     let error = error.clone();
                     self.fail(id, error);
                 }
-                (None, None) if self.full.is_empty() => return,
+                (None, None) if !self.conns.has_want_lists() => return,
                 (None, None) => {
-                    return self.want(Channel::Stream, 0.into(), Some(Source::new(key.0, key.1)));
+                    return self.conns.want(Channel::Stream, 0.into(), Some(Source::new(key.0, key.1)));
                 }
             }
         }
@@ -159,6 +151,6 @@ impl State {
     /// Whether a request reads this connection's stream. Between two writes it depends on no connection.
     pub(super) fn is_reading(&self, id: ConnId) -> bool {
         let is_held = |read| self.requests.get(read).is_some_and(|op| !op.has_ended() && !op.orphan);
-        self.streams.reads((self.conns[id].peer, self.conns[id].pair_index)).any(is_held)
+        self.streams.reads(self.conns[id].stream_key()).any(is_held)
     }
 }

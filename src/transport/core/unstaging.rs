@@ -1,8 +1,7 @@
 //! The receiving side of a staged message: its chunks, and data that comes in frames.
 
 use super::State;
-use super::copies::{Job, Plan, Step};
-use super::state::{ConnId, OpId, Phase};
+use super::state::{ConnId, Job, OpId, Phase, Plan, Step};
 use crate::memory::Span;
 use crate::topology::Protocol;
 use crate::transport::protocol::frame::{self, ChunkDone, Data};
@@ -26,7 +25,7 @@ impl State {
         }
         // A sender that cannot push stages instead.
         op.phase = Phase::Receiving;
-        if let Err(error) = self.note_staging(conn, why) {
+        if let Err(error) = self.conns.note_staging(conn, why, self.env.config()) {
             self.fail(id, error);
             return Ok(None);
         }
@@ -47,11 +46,12 @@ impl State {
         let (memory, len, chunk) =
             (self.conns[conn].peer_memory(head.export, head.offset), head.len as usize, head.chunk);
         let Some(id) = self.staged_reader(conn, head.reader, head.at, len, Why::decode(head.why)?)? else {
-            self.send(conn, ChunkDone { why: Why::Natural as u8, chunk });
+            self.conns.send(conn, ChunkDone { why: Why::Natural as u8, chunk });
             return Ok(());
         };
         let op = &mut self.requests[id];
-        let slot = self.conns[conn].import(&memory, frame::peer_device(head.device), len, op.span.device);
+        let slot =
+            self.conns[conn].importer.import(&memory, frame::peer_device(head.device), len, op.span.device);
         match slot.and_then(|slot| if op.span.copies_with(&slot) { Ok(slot) } else { Err(Why::MapFailed) }) {
             Ok(slot) => {
                 (op.left, op.has_read) = (op.left - len, true);
@@ -67,7 +67,7 @@ impl State {
                     Job { mapping: slot.allocation, ..Job::new(id, conn, Step::Landed { chunk }) },
                 );
             }
-            Err(why) => self.send(
+            Err(why) => self.conns.send(
                 conn,
                 ChunkDone { why: if why.is_fallback() { why } else { Why::MapFailed } as u8, chunk },
             ),

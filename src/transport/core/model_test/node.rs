@@ -79,15 +79,13 @@ impl Node {
     pub fn leftovers(&self) -> Vec<(&'static str, usize)> {
         let state = &self.state;
         let sizes = [
-            ("conns", state.conns.len()),
-            ("live", state.live.len()),
             ("streams", state.streams.keys().count()),
             ("unready ops", state.order.unready()),
             ("retries", state.deferred.retries()),
-            ("full", state.full.len()),
         ];
         sizes
             .into_iter()
+            .chain(state.conns.sizes())
             .chain(state.requests.sizes())
             .chain(state.inbox.sizes())
             .chain(state.regions.sizes())

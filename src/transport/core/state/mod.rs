@@ -3,38 +3,53 @@
 mod acceptors;
 mod byte_streams;
 pub mod clock;
+mod connection;
+mod connections;
+mod copies;
 mod counters;
 mod deferred;
 mod departed;
 mod env;
 mod inbox;
+mod job;
 mod keys;
 mod message;
 mod op;
 mod peer_memory;
+mod plan;
 mod progress;
 mod regions;
 mod requests;
 mod rights;
 mod stream_order;
 mod table;
+mod ucx;
 mod waiters;
 
 pub use acceptors::{Acceptors, MAX_UNACCEPTED};
 pub use byte_streams::{ByteStreams, Remains, StreamKey};
 pub use counters::Counters;
-pub(crate) use keys::{ConnId, MessageId, OpId, unwire, wire};
+pub(crate) use keys::{ConnId, MessageId, OpId, wire};
 pub(crate) use op::{Collected, Op, Outcome, Phase, Role, Target};
 pub use regions::Regions;
 pub use rights::Rights;
 pub use stream_order::StreamOrder;
 
+pub(crate) use connection::{
+    Attachment, Chunk, Conn, DEPTH, LARGEST_BULK, MAX_WANTS, MappedRegion, Origin, Pair, Part, TestCopy, Way,
+    device_of,
+};
+pub(crate) use connections::Connections;
+pub(crate) use copies::Copies;
 pub(crate) use deferred::{Deferred, Retry};
 pub(crate) use departed::Departed;
 pub(crate) use env::Env;
 pub(crate) use inbox::Inbox;
+pub(crate) use job::{Job, Step};
 pub(crate) use message::{Body, Message, Offered};
 pub(crate) use peer_memory::PeerMemory;
+pub(crate) use plan::Plan;
 pub(crate) use progress::{Progress, TICK};
 pub(crate) use requests::{GRACE, Requests};
+pub(crate) use ucx::{BulkTransfer, Direction, Ucx};
 pub use waiters::{AfterUnlock, Waiters};

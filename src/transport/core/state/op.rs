@@ -288,6 +288,13 @@ impl Op {
                 .is_some_and(|latch_hold| std::ptr::addr_eq(Arc::as_ptr(&latch_hold.latch), group))
     }
 
+    /// Whether a send's data can travel in its first frame, now.
+    #[inline]
+    pub fn fits_frame(&self, eager_limit: usize) -> bool {
+        let is_small = self.span.is_host() && self.span.event.is_none() && self.span.len <= eager_limit;
+        (self.span.len == 0 || is_small || self.is_notification()) && !self.follows_others()
+    }
+
     #[inline]
     pub fn header(&self) -> &[u8] {
         self.rare.as_ref().map_or(&[], |rare| &rare.header)

@@ -1,0 +1,63 @@
+//! What is known of mapping the peer's regions. The first put or get asks with `Attach`, and waits for `Attached`.
+
+use hashbrown::HashMap;
+
+use crate::backoff::Backoff;
+use crate::topology::PeerSysDevice;
+use crate::transport::core::state::peer_memory::PeerMemory;
+use crate::transport::core::state::rights::Rights;
+
+/// A region of the peer's that can be mapped.
+#[derive(Clone)]
+pub struct MappedRegion {
+    pub memory: PeerMemory,
+    pub device: PeerSysDevice,
+    pub len: usize,
+    pub rights: Rights,
+}
+
+#[derive(Clone, Default)]
+pub enum Attachment {
+    #[default]
+    NotAsked,
+    Awaited,
+    Unmappable,
+    Mapped(MappedRegion),
+}
+
+/// By region. The back-off says when to ask again after a failure to map, which may be temporary.
+#[derive(Default)]
+pub struct Attachments(HashMap<u64, (Attachment, Backoff)>);
+
+impl Attachments {
+    /// After [`Attachment::NotAsked`], the caller must send `Attach`.
+    #[inline]
+    pub fn look_up(&mut self, region: u64) -> Attachment {
+        match &mut self.0.entry(region).or_default().0 {
+            known @ Attachment::NotAsked => std::mem::replace(known, Attachment::Awaited),
+            known => known.clone(),
+        }
+    }
+
+    /// Notes that a region could not be mapped. Now and then, the next access asks again.
+    #[cold]
+    pub fn failed(&mut self, region: u64) {
+        if let Some((attachment, next_try)) = self.0.get_mut(&region)
+            && next_try.is_due()
+        {
+            next_try.failed();
+            *attachment = Attachment::NotAsked;
+        }
+    }
+
+    /// Takes the owner's answer, unless the region has been revoked since we asked.
+    pub fn answer(&mut self, region: u64, mapped: Option<MappedRegion>) {
+        if let Some((known @ Attachment::Awaited, _)) = self.0.get_mut(&region) {
+            *known = mapped.map_or(Attachment::Unmappable, Attachment::Mapped);
+        }
+    }
+
+    pub fn revoke(&mut self, region: u64) {
+        self.0.remove(&region);
+    }
+}

@@ -1,0 +1,323 @@
+//! The record of one connection.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use zerocopy::FromBytes;
+
+use super::attachments::Attachments;
+use super::departure::{Departure, Pair};
+use super::exporter::Exporter;
+use super::importer::Importer;
+use super::link::FrameLink;
+use super::pipeline::Pipeline;
+use super::stalled_sends::StalledSends;
+use super::want_list::WantList;
+use crate::cuda_ipc::{Announcement, Place};
+use crate::memory::{Layout, Run, Span};
+use crate::transport::config::Config;
+use crate::transport::core::state::byte_streams::StreamKey;
+use crate::transport::core::state::counters::Counters;
+use crate::transport::core::state::keys::{MessageId, OpId};
+use crate::transport::core::state::peer_memory::PeerMemory;
+use crate::transport::group_latch::LatchHold;
+use crate::transport::lanes::{AccessEpochs, Link, RevocationEpoch};
+use crate::transport::path::{Carrier, Path};
+use crate::transport::protocol::frame::{Channel, Export, Leave, Runs, flag};
+use crate::transport::protocol::{CopyLeader, Credits, Source, Violation, Why, WorkerId};
+use crate::{Error, Result};
+
+/// How a connection came about.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// We connected.
+    Dialled,
+    /// The peer connected to our address. It stays open until the peer closes it.
+    Incoming,
+    /// The peer connected to a listener.
+    Accepted,
+}
+
+pub struct Conn {
+    pub path: Arc<Path>,
+    pub peer: WorkerId,
+    /// Its number among the connections that one worker made to the other. If each worker connects to the other's
+    /// address, the two connections with the same number form a *pair*, which users see as one.
+    pub pair_index: u64,
+    /// The peer and the pair index in one word, by which receives are matched.
+    pub source: Source,
+    pub origin: Origin,
+    /// Whether the peer is in this process.
+    pub local: bool,
+    pub copy_leader: Arc<CopyLeader>,
+
+    pub link: FrameLink,
+    /// Set if the two sides can map each other's memory.
+    epoch: Option<RevocationEpoch>,
+    accesses: AccessEpochs,
+    pub exporter: Exporter,
+    pub importer: Importer,
+    pub attachments: Attachments,
+
+    /// For messages, which take up the receiver's window until its user receives them.
+    pub credits: Credits,
+    /// For puts, gets and atomics, which end without the help of the peer's user.
+    pub access_credits: Credits,
+    /// Ops that wait their turn, in the order that they were posted.
+    pub backlog: VecDeque<OpId>,
+    pub stalled_sends: StalledSends,
+    pub want_list: WantList,
+    pub pipeline: Pipeline,
+
+    /// The peer's unfinished messages, by the number of its op.
+    pub offers: HashMap<u64, MessageId>,
+    /// The layout for the peer's next put or get.
+    runs: Vec<Run>,
+    /// Messages that were sent, and how many of them a flush has confirmed.
+    pub messages: usize,
+    pub flushed: usize,
+
+    /// Ops that depend on it and are not done.
+    pub ops: usize,
+    /// Those that a fence waits for.
+    pub fenced: usize,
+    /// The user's endpoints.
+    pub handles: usize,
+    /// It ends once it has no op left, and no frame waits for room.
+    pub draining: bool,
+    /// It takes no new ops.
+    pub closing: bool,
+    /// One side aborted it. The paired connection then ends too, and does not take over its receives.
+    pub aborted: bool,
+    pub departure: Departure,
+    ended: Option<Error>,
+    /// It ended before it was accepted, so its messages count among those of departed peers.
+    pub is_shelved: bool,
+
+    pub counters: Counters,
+    /// Why a transfer last had to be staged, as a code and in words.
+    pub fallback: Option<(Why, String)>,
+}
+
+impl Conn {
+    pub fn new(
+        link: Box<dyn Link>,
+        path: Arc<Path>,
+        pair_index: u64,
+        origin: Origin,
+        config: &Config,
+    ) -> Self {
+        if path.carrier == Carrier::Socket {
+            crate::cuda::note_neighbour();
+        }
+        let epoch = link.epoch();
+        Self {
+            peer: path.peer().worker(),
+            pair_index,
+            source: Source::new(path.peer().worker(), pair_index),
+            origin,
+            local: path.carrier == Carrier::Process,
+            copy_leader: CopyLeader::with(path.peer().0.process),
+            link: FrameLink::new(link),
+            exporter: Exporter::new(path.clone(), epoch.is_some()),
+            importer: Importer::new(path.clone(), config, epoch.as_ref()),
+            path,
+            epoch,
+            accesses: AccessEpochs::default(),
+            attachments: Attachments::default(),
+            credits: Credits::new(config.receive_window),
+            access_credits: Credits::new(config.receive_window),
+            backlog: VecDeque::new(),
+            stalled_sends: StalledSends::default(),
+            want_list: WantList::default(),
+            pipeline: Pipeline::default(),
+            offers: HashMap::new(),
+            runs: Vec::new(),
+            messages: 0,
+            flushed: 0,
+            ops: 0,
+            fenced: 0,
+            handles: usize::from(origin != Origin::Incoming),
+            draining: false,
+            closing: false,
+            aborted: false,
+            departure: Departure::default(),
+            ended: None,
+            is_shelved: false,
+            counters: Counters::default(),
+            fallback: None,
+        }
+    }
+
+    /// Revokes all our memory, drops the link, and forgets what was waiting for it.
+    pub(in crate::transport::core::state) fn end(&mut self, error: Error) {
+        self.ended = Some(error);
+        self.epoch.iter().for_each(|epoch| _ = epoch.close());
+        self.link.close();
+        (self.backlog, self.stalled_sends, self.runs, self.attachments) = Default::default();
+        self.pipeline.clear();
+        self.importer.imports().clear();
+    }
+
+    /// Why it has ended, if it has.
+    #[inline]
+    pub fn ended(&self) -> Option<&Error> {
+        self.ended.as_ref()
+    }
+
+    /// The byte stream that the peer writes to its pair.
+    pub fn stream_key(&self) -> StreamKey {
+        (self.peer, self.pair_index)
+    }
+
+    /// The credits that a message of this channel counts against.
+    #[inline]
+    pub fn credits_for(&mut self, channel: u8) -> &mut Credits {
+        if channel == Channel::Put as u8 { &mut self.access_credits } else { &mut self.credits }
+    }
+
+    /// Whether a message may go now, and overtakes none that waits for credit.
+    #[inline]
+    pub fn has_credit(&self) -> bool {
+        self.credits.may_send() && self.stalled_sends.is_empty()
+    }
+
+    pub fn has_issued_all(&self) -> bool {
+        self.backlog.is_empty() && self.stalled_sends.is_empty()
+    }
+
+    /// Whether a receive can wait on it.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.ended.is_none() && !self.closing && !self.departure.peer_is_done
+    }
+
+    /// Fails unless it takes new ops.
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        match &self.ended {
+            Some(error) => Err(error.clone()),
+            None if self.closing => Err(Error::Closed),
+            None => Ok(()),
+        }
+    }
+
+    pub fn is_paired_with(&self, other: &Self) -> bool {
+        (self.peer, self.pair_index) == (other.peer, other.pair_index)
+    }
+
+    /// Whether an offer that finds no receive is turned away instead of queued.
+    #[inline]
+    pub fn declines_offers(&self) -> bool {
+        let Pair { ours, theirs, .. } = self.departure.pair;
+        self.closing || (theirs == Leave::Abandoned && ours != Leave::Staying && self.handles == 0)
+    }
+
+    /// Whether sends that wait for credit wait in vain.
+    pub fn peer_declines(&self) -> bool {
+        let Pair { ours, theirs, .. } = self.departure.pair;
+        self.departure.peer_closes || (ours == Leave::Abandoned && theirs != Leave::Staying)
+    }
+
+    /// Whether it may come to be abandoned, which only the clock tells.
+    pub fn awaits_last_chance(&self) -> bool {
+        (self.draining || self.closing)
+            && self.origin != Origin::Incoming
+            && self.departure.pair.ours != Leave::Abandoned
+    }
+
+    pub fn on_runs(&mut self, head: Runs, payload: &[u8]) -> Result<(), Violation> {
+        let count = head.count as usize;
+        if payload.len() != count * size_of::<Run>() || self.runs.len() + count > Layout::MAX_PIECES {
+            return Err("a layout that is too long or cut short");
+        }
+        self.runs.extend(payload.chunks(size_of::<Run>()).filter_map(|run| Run::read_from_bytes(run).ok()));
+        Ok(())
+    }
+
+    #[inline]
+    pub fn take_runs(&mut self, flags: u8) -> Vec<Run> {
+        if flags & flag::RUNS == 0 { Vec::new() } else { std::mem::take(&mut self.runs) }
+    }
+
+    /// Where an op waits its turn, or waits for credit.
+    pub fn waiting_entry(&mut self, op: OpId) -> Option<&mut OpId> {
+        self.backlog.iter_mut().find(|entry| **entry == op).or_else(|| self.stalled_sends.entry(op))
+    }
+
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.link.needs_polling()
+            || self.draining
+            || !self.has_issued_all()
+            || self.credits.is_spent()
+            || self.credits.is_grant_due()
+            || self.access_credits.is_grant_due()
+            || self.pipeline.has_work()
+            || self.importer.is_closing()
+    }
+
+    /// Changes whenever something that was waiting has gone.
+    pub fn waiting(&self) -> [usize; 6] {
+        let [chunks, streamed, retired] = self.pipeline.position();
+        [self.link.overflow(), self.backlog.len(), self.stalled_sends.len(), chunks, streamed, retired]
+    }
+
+    /// See [`Exporter::export`].
+    #[inline(always)]
+    pub fn export(&mut self, span: &Span, hold: Option<&Arc<LatchHold>>) -> Option<Place> {
+        self.exporter.export(&mut self.link, span, hold)
+    }
+
+    /// What a frame's `export` and `offset` name. Call it once for each frame that has them.
+    #[inline(always)]
+    pub fn peer_memory(&mut self, export: u64, offset: u64) -> PeerMemory {
+        match self.link.get() {
+            Some(link) if self.local && export != 0 => {
+                link.take_lent().map_or(PeerMemory::None, |lent| PeerMemory::Local(Box::new(lent)))
+            }
+            _ => PeerMemory::placed(export, offset),
+        }
+    }
+
+    pub fn on_export(&mut self, head: Export, handle: &[u8]) -> Result<(), Violation> {
+        let Export { method, descriptors, id, size, pool } = head;
+        let link = self.link.get().filter(|_| self.epoch.is_some()).ok_or("an export from another host")?;
+        let fds = if descriptors > 0 { link.take_descriptors(id) } else { Vec::new() };
+        self.importer.imports().learn(Announcement { id, size, method, pool, handle: handle.to_vec(), fds })
+    }
+
+    #[inline]
+    pub fn epoch(&self) -> Option<&RevocationEpoch> {
+        self.epoch.as_ref()
+    }
+
+    /// Begins a copy that touches the peer's memory. It gives `None` while there are `Revoke` frames to read first.
+    #[inline]
+    pub fn begin_access(&mut self) -> Option<u64> {
+        let access = self.accesses.begin_access(self.epoch.as_ref()?);
+        if access.is_none() {
+            self.link.set_needs_polling(true);
+        }
+        access
+    }
+
+    #[inline]
+    pub fn end_access(&mut self, access: u64) {
+        if let Some(epoch) = &self.epoch {
+            self.accesses.end_access(epoch, access);
+        }
+    }
+
+    /// Counts a `Revoke` frame.
+    pub fn count_revocation(&mut self) {
+        self.accesses.seen += 1;
+    }
+
+    /// Whether every `Revoke` frame has been read. If so, what was copied from the peer until now was valid.
+    #[inline]
+    pub fn knows_all_revocations(&self) -> bool {
+        self.epoch.as_ref().is_none_or(|epoch| self.accesses.is_current(epoch))
+    }
+}

@@ -1,0 +1,169 @@
+//! Mapping a peer's memory, once copies between its GPU and ours are known to arrive.
+
+use std::sync::Arc;
+
+use super::gpu_pairs::GpuPairs;
+use super::test_copy::TestCopy;
+use crate::cuda::Device;
+use crate::cuda_ipc::check::SCRATCH_BYTES;
+use crate::cuda_ipc::{Imports, Place, method};
+use crate::memory::Span;
+use crate::topology::{Gpu, PeerSysDevice};
+use crate::transport::config::Config;
+use crate::transport::core::state::peer_memory::PeerMemory;
+use crate::transport::lanes::RevocationEpoch;
+use crate::transport::path::{Carrier, Path};
+use crate::transport::protocol::frame::{self, Probe};
+use crate::transport::protocol::{Reach, Violation, Why};
+use crate::{Error, Result};
+
+pub struct Importer {
+    path: Arc<Path>,
+    imports: Imports,
+    pairs: GpuPairs,
+    /// The peer's scratch memory for test copies, by GPU and method of export.
+    probes: Vec<((PeerSysDevice, u8), Place)>,
+    enable_peer_access: Option<bool>,
+    /// Our GPUs for which [`first_test_copies`](Self::first_test_copies) has been called.
+    contacted: Vec<usize>,
+    last_failure: Option<Error>,
+}
+
+impl Importer {
+    pub fn new(path: Arc<Path>, config: &Config, epoch: Option<&RevocationEpoch>) -> Self {
+        let notice = epoch.map(|epoch| Arc::new(epoch.announce_mapping()) as _);
+        Self {
+            imports: Imports::new(path.peer().0.process, config.import_cache, notice),
+            path,
+            pairs: GpuPairs::default(),
+            probes: Vec::new(),
+            enable_peer_access: config.enable_peer_access,
+            contacted: Vec::new(),
+            last_failure: None,
+        }
+    }
+
+    /// The allocations that the peer has exported.
+    #[inline]
+    pub fn imports(&mut self) -> &mut Imports {
+        &mut self.imports
+    }
+
+    /// Whether another thread is unmapping something, of which the peer must be told afterwards.
+    #[inline]
+    pub fn is_closing(&self) -> bool {
+        self.imports.is_closing()
+    }
+
+    /// How one of our GPUs reaches one of the peer's, or why it does not.
+    #[inline]
+    pub fn reach(&mut self, ours: &Device, theirs: PeerSysDevice) -> Result<&Reach, Why> {
+        self.pairs.get(&self.path, ours.ordinal, theirs)?.reach()
+    }
+
+    /// `len` bytes of the peer's memory, as the GPU `ours` or else the CPU addresses them.
+    #[inline(always)]
+    pub fn import(
+        &mut self,
+        memory: &PeerMemory,
+        theirs: Option<PeerSysDevice>,
+        len: usize,
+        ours: Option<&'static Device>,
+    ) -> Result<Span, Why> {
+        if let (Some(ours), Some(theirs)) = (ours, theirs)
+            && let Reach::Peer(_) = self.reach(ours, theirs)?
+        {
+            self.prove(ours, theirs, memory)?;
+        }
+        match memory {
+            PeerMemory::None => Err(Why::NotExportable),
+            PeerMemory::Local(lent) => Ok(lent.span.clone()),
+            PeerMemory::Placed(place) => {
+                self.imports.open(*place, len, ours).map_err(|error| self.map_failed(error))
+            }
+        }
+    }
+
+    #[cold]
+    fn map_failed(&mut self, error: Error) -> Why {
+        tracing::debug!(%error, peer = %self.path.peer(), "cannot map the peer's memory");
+        self.last_failure = Some(error);
+        Why::MapFailed
+    }
+
+    /// The cause of the last [`Why::MapFailed`].
+    pub fn last_failure(&self) -> Option<&Error> {
+        self.last_failure.as_ref()
+    }
+
+    pub fn on_probe(&mut self, Probe { device, export, offset }: Probe) -> Result<(), Violation> {
+        let known = frame::peer_device(device).filter(|&device| self.path.peer().position(device).is_some());
+        let (device, place) = (known.ok_or("a GPU that is not in its address")?, Place { export, offset });
+        if let Some(method) = self.imports.method(place) {
+            self.probes.retain(|&(earlier, _)| earlier != (device, method));
+            self.probes.push(((device, method), place));
+        }
+        Ok(())
+    }
+
+    /// Fails unless a test copy has arrived between `ours` and this kind of memory on another GPU.
+    #[inline(never)]
+    fn prove(
+        &mut self,
+        ours: &'static Device,
+        theirs: PeerSysDevice,
+        memory: &PeerMemory,
+    ) -> Result<(), Why> {
+        let method = match memory {
+            PeerMemory::None => None,
+            PeerMemory::Local(lent) => Some(method::of(lent.span.class)),
+            PeerMemory::Placed(place) => self.imports.method(*place),
+        };
+        // Memory that is not on the peer's GPU has nothing to prove, or will fail to open.
+        let Some(method) = method else { return Ok(()) };
+        if !self.pairs.get(&self.path, ours.ordinal, theirs)?.needs_test(method)? {
+            return Ok(());
+        }
+        let result = self.test_copy(ours, theirs, method).and_then(TestCopy::run);
+        self.pairs.get(&self.path, ours.ordinal, theirs)?.record(method, &result);
+        match result {
+            Ok(Some(false)) => Err(Why::LostWrites),
+            Ok(_) => Ok(()),
+            Err(error) => Err(self.map_failed(error)),
+        }
+    }
+
+    fn test_copy(&mut self, ours: &'static Device, theirs: PeerSysDevice, method: u8) -> Result<TestCopy> {
+        let unknown = || Error::invalid("the peer has shown no memory to test the pair with");
+        let gpu = self.path.translate(theirs).ok_or_else(unknown)?;
+        if self.path.carrier == Carrier::Process {
+            return TestCopy::within_process(ours, gpu, method, self.enable_peer_access);
+        }
+        TestCopy::between_processes(ours, gpu, method, || {
+            let &(_, place) =
+                self.probes.iter().find(|(key, _)| *key == (theirs, method)).ok_or_else(unknown)?;
+            self.imports.open(place, SCRATCH_BYTES, Some(ours))
+        })
+    }
+
+    /// The test copies, both ways, between `ours` and the GPU of a peer in this process. Only the first call gives any.
+    pub fn first_test_copies(&mut self, ours: &'static Device, our_gpu: Option<&Gpu>) -> Vec<TestCopy> {
+        if self.path.carrier != Carrier::Process || self.contacted.contains(&ours.ordinal) {
+            return Vec::new();
+        }
+        self.contacted.push(ours.ordinal);
+        let mut tests = Vec::new();
+        if let Some(theirs) = self.path.peer().gpu().map(|gpu| gpu.sys_device())
+            && matches!(self.reach(ours, theirs), Ok(Reach::Peer(_)))
+            && let (Some(our_gpu), Some(their_gpu)) = (our_gpu, self.path.translate(theirs))
+            && let Some(Ok(other)) = their_gpu.cuda_ordinal().map(Device::get)
+        {
+            for (from, to) in [(ours, their_gpu), (other, our_gpu)] {
+                for method in [method::LEGACY, method::VMM] {
+                    tests.extend(TestCopy::within_process(from, to, method, self.enable_peer_access));
+                }
+            }
+        }
+        tests
+    }
+}

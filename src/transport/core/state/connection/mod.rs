@@ -1,0 +1,21 @@
+//! One connection, and its parts.
+
+mod attachments;
+mod conn;
+mod departure;
+mod exporter;
+mod gpu_pairs;
+mod importer;
+mod link;
+mod pipeline;
+mod stalled_sends;
+mod test_copy;
+mod want_list;
+
+pub use attachments::{Attachment, MappedRegion};
+pub use conn::{Conn, Origin};
+pub use departure::Pair;
+pub use exporter::device_of;
+pub use pipeline::{Chunk, DEPTH, LARGEST_BULK, Part, Way};
+pub use stalled_sends::MAX_WANTS;
+pub use test_copy::TestCopy;

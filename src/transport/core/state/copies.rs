@@ -1,0 +1,94 @@
+//! The copies that a worker has started, and that have not ended.
+
+use std::collections::VecDeque;
+
+use super::job::Job;
+use super::plan::Plan;
+use crate::cuda::{CudaError, Device, Engine, StreamCopy};
+use crate::transport::config::Config;
+
+pub struct Copies {
+    /// One for each GPU that has been used.
+    engines: Vec<Engine<Job>>,
+    use_kernel: bool,
+    /// Those that were queued on a user's stream.
+    on_stream: VecDeque<(StreamCopy, Job)>,
+}
+
+impl Copies {
+    pub fn new(config: &Config) -> Self {
+        Self { engines: Vec::new(), use_kernel: !config.copy_engines_only, on_stream: VecDeque::new() }
+    }
+
+    #[inline]
+    fn engine(&mut self, device: &'static Device) -> &mut Engine<Job> {
+        let index = self.engines.iter().position(|engine| engine.device == device).unwrap_or_else(|| {
+            self.engines.push(Engine::new(device, self.use_kernel));
+            self.engines.len() - 1
+        });
+        &mut self.engines[index]
+    }
+
+    /// Gives a copy to its GPU's engine, where it waits for the next launch.
+    #[inline(always)]
+    pub fn queue(&mut self, plan: Plan, job: Job) {
+        // SAFETY: whoever made the plan vouches for the memory until the job is done.
+        unsafe {
+            match plan {
+                Plan::One(device, via, piece) => self.engine(device).copy(piece, via, job),
+                Plan::Many(device, via, pieces) => self.engine(device).scatter(pieces, via, job),
+                Plan::Atomic(device, entry) => self.engine(device).atomic(entry, job),
+                Plan::Done => {}
+            }
+        }
+    }
+
+    /// For the end of a post: launches a lone copy if its GPU is idle. Others gather until the next round of progress.
+    #[inline]
+    pub fn launch_if_idle(&mut self) {
+        self.engines.iter_mut().for_each(Engine::start_if_idle);
+    }
+
+    /// For the end of a round: launches what has gathered, and says whether there was anything.
+    ///
+    /// If `more_may_come`, a GPU that is busy anyway gets no launch, so that those copies can join it.
+    #[inline]
+    pub fn launch(&mut self, more_may_come: bool) -> bool {
+        let launch = |engine: &mut Engine<Job>| !(more_may_come && engine.is_running()) && engine.flush();
+        self.engines.iter_mut().map(launch).fold(false, |any, launched| any | launched)
+    }
+
+    /// The next copy on an engine that has ended, with an atomic's result.
+    #[inline]
+    pub fn next_ended(&mut self) -> Option<(Job, Result<u64, CudaError>)> {
+        self.engines.iter_mut().find_map(Engine::poll)
+    }
+
+    pub fn add_on_stream(&mut self, copy: StreamCopy, job: Job) {
+        self.on_stream.push_back((copy, job));
+    }
+
+    #[inline]
+    pub fn has_on_stream(&self) -> bool {
+        !self.on_stream.is_empty()
+    }
+
+    /// The next copy on a user's stream that has ended. After `None`, the next call looks at another stream.
+    pub fn next_ended_on_stream(&mut self) -> Option<(Job, Result<u64, CudaError>)> {
+        let (copy, _) = self.on_stream.front_mut()?;
+        let (has_ended, stream) = (copy.has_ended(), copy.stream);
+        if has_ended == Ok(false) {
+            // The copies of one stream end in order.
+            let other = self.on_stream.iter().position(|(other, _)| other.stream != stream);
+            self.on_stream.rotate_left(other.unwrap_or(0));
+            return None;
+        }
+        self.on_stream.pop_front().map(|(_, job)| (job, has_ended.map(|_| 0)))
+    }
+
+    /// Fails the copies of a GPU that has faulted, and says whether no engine has anything left to do.
+    pub fn check_idle(&mut self) -> bool {
+        self.engines.iter_mut().for_each(Engine::check_health);
+        self.engines.iter().all(Engine::is_idle)
+    }
+}

@@ -1,0 +1,45 @@
+//! What a copy is for, and what follows when it has ended.
+
+use std::sync::Arc;
+
+use super::connection::Chunk;
+use super::keys::{ConnId, OpId};
+use crate::memory::{Allocation, Slot};
+
+pub enum Step {
+    /// Bytes of a message are in the receive buffer. They came from the sender's chunk, unless that is 0.
+    Landed {
+        chunk: u64,
+    },
+    /// The same, from a slot of our own.
+    Uploaded(#[expect(dead_code, reason = "the GPU reads it")] Box<Slot>),
+    /// The same, from the buffer of a dropped receive, which the job holds.
+    Reclaimed {
+        keeper: OpId,
+    },
+    Pushed {
+        reader: u64,
+        len: usize,
+    },
+    Filled(Box<Chunk>),
+    /// A put or get on a mapped region.
+    Direct,
+    Atomic,
+}
+
+/// A copy for an op, which cannot be done until the copy is.
+pub struct Job {
+    pub op: OpId,
+    pub conn: ConnId,
+    pub step: Step,
+    pub access: Option<u64>,
+    /// Keeps the peer's memory mapped.
+    pub mapping: Option<Arc<Allocation>>,
+}
+
+impl Job {
+    #[inline(always)]
+    pub fn new(op: OpId, conn: ConnId, step: Step) -> Self {
+        Self { op, conn, step, access: None, mapping: None }
+    }
+}
