@@ -6,8 +6,10 @@ use crate::transport::lanes::RevocationEpoch;
 use crate::{Error, Result};
 
 impl State {
+    /// Finishes what the calls under this lock have left to do, and wakes the peers that were written to.
     #[inline]
     pub fn commit(&mut self) {
+        self.drain();
         self.conns.commit();
     }
 

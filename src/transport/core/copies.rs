@@ -29,6 +29,7 @@ impl State {
             any = true;
             self.conns.begin_batch();
             self.job_done(job, result.map_err(Error::from));
+            self.drain();
         }
         if any {
             self.conns.end_batch();

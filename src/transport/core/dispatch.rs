@@ -22,10 +22,14 @@ impl State {
             match link.recv(self.progress.frame()) {
                 Ok(false) => return Some(count),
                 Ok(true) if !self.take_at_once(conn) => self.on_frame(conn),
-                Ok(true) if hasty && count == 0 => return None,
+                Ok(true) if hasty && count == 0 => {
+                    self.drain();
+                    return None;
+                }
                 Ok(true) => {}
                 Err(broken) => self.end_broken(conn, broken),
             }
+            self.drain();
         }
         Some(budget)
     }

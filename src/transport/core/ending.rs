@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slotmap::Key;
 
 use super::State;
-use super::state::{Conn, ConnId, MAX_UNACCEPTED, Op, OpId, Origin, Phase, Role};
+use super::state::{Conn, ConnId, Followup, MAX_UNACCEPTED, Op, OpId, Origin, Phase, Role};
 use crate::transport::lanes::{Broken, Hello, Link};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::WorkerId;
@@ -133,7 +133,7 @@ impl State {
         let conn = &mut self.conns[id];
         conn.handles -= 1;
         if conn.ended().is_some() {
-            self.reap(id);
+            self.deferred.follow_up(Followup::FreeConnection(id));
         } else if conn.handles == 0 {
             conn.draining |= conn.origin != Origin::Incoming && !conn.closing;
             self.service_conn(id);
@@ -222,11 +222,8 @@ impl State {
 
     /// Forgets a connection that has ended, once nothing refers to it.
     #[cold]
-    pub(super) fn reap(&mut self, id: ConnId) {
-        let conn = &self.conns[id];
-        if conn.handles + conn.ops > 0 {
-            return;
-        }
+    pub(super) fn free_connection(&mut self, id: ConnId) {
+        let Some(conn) = self.conns.get(id).filter(|conn| conn.handles + conn.ops == 0) else { return };
         let (key, source, origin, cost) = (conn.stream_key(), conn.source, conn.origin, conn.credits.held());
         let is_last = self.conns.paired(id).is_none();
         // The user may yet connect to this peer, in order to read what it wrote.

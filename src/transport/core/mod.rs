@@ -10,6 +10,7 @@ mod copies;
 mod departed;
 mod dispatch;
 mod ending;
+mod followup;
 mod leaving;
 mod mapping;
 #[cfg(any(test, fuzzing))]

@@ -39,7 +39,10 @@ impl State {
 
     pub(super) fn progress_network(&mut self) -> bool {
         let (busy, ended) = self.ucx.progress();
-        ended.into_iter().for_each(|(name, failure)| self.on_landed(name, failure));
+        for (name, failure) in ended {
+            self.on_landed(name, failure);
+            self.drain();
+        }
         busy
     }
 

@@ -94,6 +94,7 @@ impl State {
         while let Some((job, result)) = self.copies.next_ended_on_stream() {
             any = true;
             self.job_done(job, result.map_err(Error::from));
+            self.drain();
         }
         any
     }

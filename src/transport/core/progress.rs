@@ -32,6 +32,7 @@ impl State {
     pub fn round(&mut self, hasty: bool) -> bool {
         if self.env.signal().is_raised() {
             self.attend();
+            self.drain();
         }
         let mut busy = self.reap_copies();
         if self.ucx.is_active() {
@@ -42,12 +43,12 @@ impl State {
             let Some(frames) = self.read_frames(conn, FRAMES_PER_ROUND, hasty && !busy) else { return true };
             (busy, more) = (busy || frames > 0, more || frames == FRAMES_PER_ROUND);
             if self.conns.get(conn).is_some_and(|conn| conn.has_work()) {
-                busy |= self.service_conn(conn);
+                busy |= self.service_conn(conn) | self.drain();
             }
             index += usize::from(self.conns.live().get(index) == Some(&conn));
         }
         if self.has_rare_work() {
-            busy |= self.do_rare_work();
+            busy |= self.do_rare_work() | self.drain();
         }
         busy |= self.copies.launch(more);
         self.commit();
@@ -120,6 +121,7 @@ impl State {
         };
         let before = waiting(self);
         for _ in 0..self.deferred.retries() {
+            busy |= self.drain();
             let op = match self.deferred.next_retry() {
                 Some(Retry::Receive(op)) => {
                     self.receive(op);
@@ -148,6 +150,7 @@ impl State {
                 self.check_revoked(op.conn);
             }
         }
+        busy |= self.drain();
         if self.requests.needs_polling() {
             self.check_holds();
         }
@@ -248,6 +251,7 @@ impl State {
         self.progress();
         self.order.set_committing(true);
         let result = post(self);
+        self.drain();
         self.order.set_committing(false);
         result
     }

@@ -89,6 +89,7 @@ impl State {
             .is_some_and(|op| op.message.is_null() && (op.outcome.len == 0 || op.has_taken()))
         {
             self.fail(id, Error::Cancelled);
+            self.drain();
         }
     }
 

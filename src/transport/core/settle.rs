@@ -3,7 +3,7 @@
 use slotmap::Key;
 
 use super::State;
-use super::state::{ConnId, Op, OpId, Phase, Retry, Role, wire};
+use super::state::{ConnId, Followup, Op, OpId, Phase, Retry, Role, wire};
 use crate::Error;
 use crate::cuda::pointer::Class;
 use crate::memory::{Span, drop_later};
@@ -31,7 +31,7 @@ impl State {
             if let Some(conn) = self.conns.get_mut(from) {
                 conn.ops -= 1;
                 if conn.ended().is_some() {
-                    self.reap(from);
+                    self.deferred.follow_up(Followup::FreeConnection(from));
                 }
             }
         }

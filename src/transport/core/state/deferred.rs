@@ -1,9 +1,9 @@
-//! Work that is put off to the next round of progress.
+//! Work that one step of the core leaves for later: until that step has returned, or until the next round of progress.
 
 use std::collections::VecDeque;
 
 use super::byte_streams::StreamKey;
-use super::keys::OpId;
+use super::keys::{ConnId, OpId};
 use crate::transport::protocol::frame::Fetch;
 
 /// Work that has to wait for the next round.
@@ -15,12 +15,42 @@ pub enum Retry {
     Stream(StreamKey),
 }
 
+/// A consequence that a lower layer has found, and that a higher one must carry out.
+///
+/// Follow-ups run after each frame, each finished copy and each of the user's calls, so none is left when the lock is
+/// released. The connection or op that one names may be gone by then.
+pub enum Followup {
+    /// An ended connection may have lost its last op or endpoint.
+    FreeConnection(ConnId),
+}
+
 #[derive(Default)]
 pub struct Deferred {
+    followups: VecDeque<Followup>,
+    /// How many follow-ups were left when the last one was taken. Any behind those were caused by it.
+    older: usize,
     retries: VecDeque<Retry>,
 }
 
 impl Deferred {
+    #[inline]
+    pub fn follow_up(&mut self, followup: Followup) {
+        self.followups.push_back(followup);
+    }
+
+    #[inline]
+    pub fn has_followups(&self) -> bool {
+        !self.followups.is_empty()
+    }
+
+    /// They come in the order that they were added, except that those which a follow-up has caused come right after it.
+    /// That is the order in which direct calls would run.
+    pub fn next_followup(&mut self) -> Option<Followup> {
+        self.followups.rotate_left(self.older);
+        let next = self.followups.pop_front();
+        self.older = self.followups.len();
+        next
+    }
     pub fn retry(&mut self, retry: Retry) {
         self.retries.push_back(retry);
     }

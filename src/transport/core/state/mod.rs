@@ -41,7 +41,7 @@ pub(crate) use connection::{
 };
 pub(crate) use connections::Connections;
 pub(crate) use copies::Copies;
-pub(crate) use deferred::{Deferred, Retry};
+pub(crate) use deferred::{Deferred, Followup, Retry};
 pub(crate) use departed::Departed;
 pub(crate) use env::Env;
 pub(crate) use inbox::Inbox;

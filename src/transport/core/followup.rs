@@ -1,0 +1,29 @@
+//! Carrying out the consequences that lower layers have left as values.
+
+use super::State;
+use super::state::Followup;
+
+impl State {
+    /// Runs follow-ups until none is left, and says whether there were any.
+    #[inline(always)]
+    pub(super) fn drain(&mut self) -> bool {
+        let any = self.deferred.has_followups();
+        if any {
+            self.run_all();
+        }
+        any
+    }
+
+    #[inline(never)]
+    fn run_all(&mut self) {
+        while let Some(followup) = self.deferred.next_followup() {
+            self.run_one(followup);
+        }
+    }
+
+    fn run_one(&mut self, followup: Followup) {
+        match followup {
+            Followup::FreeConnection(conn) => self.free_connection(conn),
+        }
+    }
+}
