@@ -183,9 +183,7 @@ impl State {
     pub(super) fn end(&mut self, id: ConnId, error: Error) {
         let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended().is_none()) else { return };
         tracing::debug!(peer = %conn.path.peer(), %error, "a connection ended");
-        // It must outlast the steps below.
-        conn.handles += 1;
-        let (key, by_us, origin) = (conn.stream_key(), conn.closing, conn.origin);
+        let (by_us, origin) = (conn.closing, conn.origin);
         self.conns.end(id, error.clone());
         self.detach_regions(id);
         if origin == Origin::Dialled && !by_us {
@@ -206,6 +204,18 @@ impl State {
         for message in offers {
             self.withdraw(message, error.clone());
         }
+        self.deferred.follow_up(Followup::EndStream(id));
+    }
+
+    /// The last step of [`end`](Self::end).
+    pub(super) fn finish_end(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id];
+        let (Some(error), key, by_us, origin) =
+            (conn.ended().cloned(), conn.stream_key(), conn.closing, conn.origin)
+        else {
+            return;
+        };
+        conn.is_ending = false;
         let pair_writes =
             self.conns.live_paired(id).is_some_and(|paired| self.conns[paired].origin == Origin::Incoming);
         if by_us {
@@ -217,13 +227,16 @@ impl State {
             self.shelve(id);
         }
         self.waiters.wake_watchers();
-        self.drop_handle(id);
+        self.free_connection(id);
     }
 
     /// Forgets a connection that has ended, once nothing refers to it.
     #[cold]
     pub(super) fn free_connection(&mut self, id: ConnId) {
-        let Some(conn) = self.conns.get(id).filter(|conn| conn.handles + conn.ops == 0) else { return };
+        let Some(conn) = self.conns.get(id).filter(|conn| conn.handles + conn.ops == 0 && !conn.is_ending)
+        else {
+            return;
+        };
         let (key, source, origin, cost) = (conn.stream_key(), conn.source, conn.origin, conn.credits.held());
         let is_last = self.conns.paired(id).is_none();
         // The user may yet connect to this peer, in order to read what it wrote.
@@ -262,6 +275,7 @@ impl State {
                 if writing { Close { farewell: Farewell::Aborted as u8 } } else { self.farewell(id) },
             );
             self.end(id, Error::Closed);
+            self.drain();
         }
         self.fail_all(|_| true, &Error::Closed);
         self.forget_kept();

@@ -2,6 +2,7 @@
 
 use super::State;
 use super::state::Followup;
+use crate::Error;
 
 impl State {
     /// Runs follow-ups until none is left, and says whether there were any.
@@ -24,6 +25,9 @@ impl State {
     fn run_one(&mut self, followup: Followup) {
         match followup {
             Followup::FreeConnection(conn) => self.free_connection(conn),
+            Followup::BreakStream(key) => self.break_stream(key, Error::Aborted),
+            Followup::EndStream(conn) => self.finish_end(conn),
+            Followup::PeerDone(conn) => self.note_peer_done(conn),
         }
     }
 }

@@ -12,7 +12,7 @@ use slotmap::Key;
 use zerocopy::IntoBytes;
 
 use super::State;
-use super::state::{Conn, ConnId, Message, MessageId, Op, OpId, Origin, Pair, Phase, Role, clock};
+use super::state::{Conn, ConnId, Followup, Message, MessageId, Op, OpId, Origin, Pair, Phase, Role, clock};
 use crate::memory::RecvBuffer;
 use crate::transport::protocol::frame::{Channel, Close, Farewell, Head, Leave, Leaving, Status};
 use crate::{Error, Result};
@@ -171,8 +171,8 @@ impl State {
         let (source, ours) = (conn.source, self.conns.live_paired(id));
         let was_closed = conn.departure.peer_closes;
         self.end(id, Error::Closed);
-        match ours.filter(|&ours| self.conns.get(ours).is_some()) {
-            Some(ours) if ends_pair => self.note_peer_done(ours),
+        match ours {
+            Some(ours) if ends_pair => self.deferred.follow_up(Followup::PeerDone(ours)),
             None if ends_pair && was_closed => {
                 self.inbox.departed_mut().note_closed(source, farewell == Farewell::Unused)
             }
@@ -180,8 +180,8 @@ impl State {
         }
     }
 
-    fn note_peer_done(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id];
+    pub(super) fn note_peer_done(&mut self, id: ConnId) {
+        let Some(conn) = self.conns.get_mut(id) else { return };
         conn.departure.peer_is_done = true;
         let key = conn.stream_key();
         self.pass_on_receives(id, &Error::Closed);

@@ -85,7 +85,7 @@ impl State {
         }
         match role {
             Role::Read { peer, pair_index, .. } if has_data => {
-                self.break_stream((peer, pair_index), Error::Aborted)
+                self.deferred.follow_up(Followup::BreakStream((peer, pair_index)))
             }
             Role::Read { peer, pair_index, .. } => self.deferred.retry(Retry::Stream((peer, pair_index))),
             Role::Region => {

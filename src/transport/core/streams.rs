@@ -95,7 +95,9 @@ impl State {
     }
 
     pub(super) fn advance_stream(&mut self, key: StreamKey) {
-        while let Some(id) = self.streams.first_read(key, |id| self.requests.is_running(id)) {
+        while !self.deferred.is_breaking(key)
+            && let Some(id) = self.streams.first_read(key, |id| self.requests.is_running(id))
+        {
             let op = &self.requests[id];
             if !op.message.is_null() {
                 return;

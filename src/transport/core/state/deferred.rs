@@ -22,6 +22,12 @@ pub enum Retry {
 pub enum Followup {
     /// An ended connection may have lost its last op or endpoint.
     FreeConnection(ConnId),
+    /// A read has failed with bytes that it had taken, so no later read may go on.
+    BreakStream(StreamKey),
+    /// The ops of an ended connection have failed. Its byte stream ends next.
+    EndStream(ConnId),
+    /// The peer has properly ended its own connection of this one's pair.
+    PeerDone(ConnId),
 }
 
 #[derive(Default)]
@@ -41,6 +47,11 @@ impl Deferred {
     #[inline]
     pub fn has_followups(&self) -> bool {
         !self.followups.is_empty()
+    }
+
+    /// Whether this byte stream is about to be broken, so that no read may take more of it.
+    pub fn is_breaking(&self, stream: StreamKey) -> bool {
+        self.followups.iter().any(|followup| matches!(followup, Followup::BreakStream(key) if *key == stream))
     }
 
     /// They come in the order that they were added, except that those which a follow-up has caused come right after it.

@@ -92,6 +92,8 @@ pub struct Conn {
     pub aborted: bool,
     pub departure: Departure,
     ended: Option<Error>,
+    /// It has ended, and the follow-ups of that have yet to run.
+    pub is_ending: bool,
     /// It ended before it was accepted, so its messages count among those of departed peers.
     pub is_shelved: bool,
 
@@ -144,6 +146,7 @@ impl Conn {
             aborted: false,
             departure: Departure::default(),
             ended: None,
+            is_ending: false,
             is_shelved: false,
             counters: Counters::default(),
             fallback: None,
@@ -152,7 +155,7 @@ impl Conn {
 
     /// Revokes all our memory, drops the link, and forgets what was waiting for it.
     pub(in crate::transport::core::state) fn end(&mut self, error: Error) {
-        self.ended = Some(error);
+        (self.ended, self.is_ending) = (Some(error), true);
         self.epoch.iter().for_each(|epoch| _ = epoch.close());
         self.link.close();
         (self.backlog, self.stalled_sends, self.runs, self.attachments) = Default::default();
