@@ -28,6 +28,7 @@ impl State {
             Followup::BreakStream(key) => self.break_stream(key, Error::Aborted),
             Followup::EndStream(conn) => self.finish_end(conn),
             Followup::PeerDone(conn) => self.note_peer_done(conn),
+            Followup::Abort(conn) => self.abort(conn),
         }
     }
 }

@@ -92,7 +92,7 @@ impl State {
                 self.fail_all(|op| op.rare.as_ref().is_some_and(|rare| rare.parent == id), &REVOKED)
             }
             Role::Serve(op) => self.conns.send(conn, Finish { status: status as u8, op, value: 0 }),
-            Role::Close => self.abort(conn),
+            Role::Close => self.deferred.follow_up(Followup::Abort(conn)),
             _ => {}
         }
         if let Some(conn) = self.conns.get_mut(conn) {

@@ -28,6 +28,8 @@ pub enum Followup {
     EndStream(ConnId),
     /// The peer has properly ended its own connection of this one's pair.
     PeerDone(ConnId),
+    /// A close has failed, or was cancelled.
+    Abort(ConnId),
 }
 
 #[derive(Default)]
