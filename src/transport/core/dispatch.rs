@@ -10,28 +10,29 @@ use crate::transport::protocol::frame::{Farewell, Finish, Frame, Leave, Revoke, 
 /// Answers that may wait for a peer to read them. An honest peer's requests cause far fewer.
 const MAX_OVERFLOW: usize = 1 << 20;
 
+#[derive(PartialEq)]
+pub enum Read {
+    /// No frame was waiting.
+    Nothing,
+    /// An eager message, which has completed a posted receive.
+    CompletedReceive,
+    Other,
+}
+
 impl State {
-    /// Handles up to `budget` frames, and returns how many. If `hasty`, it gives `None` after a first that completes
-    /// a receive at once.
-    #[inline(never)]
-    pub(super) fn read_frames(&mut self, conn: ConnId, budget: usize, hasty: bool) -> Option<usize> {
-        for count in 0..budget {
-            let Some(link) = self.conns.get_mut(conn).and_then(|conn| conn.link.get()) else {
-                return Some(count);
-            };
-            match link.recv(self.progress.frame()) {
-                Ok(false) => return Some(count),
-                Ok(true) if !self.take_at_once(conn) => self.on_frame(conn),
-                Ok(true) if hasty && count == 0 => {
-                    self.drain();
-                    return None;
-                }
-                Ok(true) => {}
-                Err(broken) => self.end_broken(conn, broken),
-            }
-            self.drain();
+    /// Handles the next frame of a connection.
+    #[inline(always)]
+    pub(super) fn read_frame(&mut self, conn: ConnId) -> Read {
+        let Some(link) = self.conns.get_mut(conn).and_then(|conn| conn.link.get()) else {
+            return Read::Nothing;
+        };
+        match link.recv(self.progress.frame()) {
+            Ok(false) => return Read::Nothing,
+            Ok(true) if self.take_at_once(conn) => return Read::CompletedReceive,
+            Ok(true) => self.on_frame(conn),
+            Err(broken) => self.end_broken(conn, broken),
         }
-        Some(budget)
+        Read::Other
     }
 
     #[inline(never)]

@@ -13,9 +13,6 @@ use crate::transport::protocol::frame::{Close, Farewell};
 use crate::transport::refusals;
 use crate::{Error, Result};
 
-/// More frames than any ring holds.
-const LAST_FRAMES: usize = 1 << 17;
-
 impl State {
     /// Lets processes of this user and host connect, on any lane.
     pub fn listen_on_unix(&mut self) -> Result<()> {
@@ -162,12 +159,6 @@ impl State {
             self.conns[id].aborted = true;
             self.end_broken(id, Broken::Lost("it aborted the connection".into()));
         }
-    }
-
-    /// The link has broken. What the peer sent before that still counts.
-    pub(super) fn lose(&mut self, id: ConnId, broken: Broken) {
-        self.read_frames(id, LAST_FRAMES, false);
-        self.end_broken(id, broken);
     }
 
     pub(super) fn end_broken(&mut self, id: ConnId, broken: Broken) {

@@ -1,6 +1,7 @@
 //! Carrying out the consequences that lower layers have left as values.
 
 use super::State;
+use super::dispatch::Read;
 use super::state::Followup;
 use crate::Error;
 
@@ -29,6 +30,14 @@ impl State {
             Followup::EndStream(conn) => self.finish_end(conn),
             Followup::PeerDone(conn) => self.note_peer_done(conn),
             Followup::Abort(conn) => self.abort(conn),
+            Followup::Lost { conn, cause, frames } => {
+                if frames > 0 && self.read_frame(conn) != Read::Nothing {
+                    self.deferred.follow_up(Followup::Lost { conn, cause, frames: frames - 1 });
+                } else {
+                    self.end_broken(conn, *cause);
+                }
+            }
+            Followup::CopyDone(done) => self.job_done(done.0, done.1),
         }
     }
 }

@@ -112,7 +112,7 @@ impl State {
         let result = match failure {
             None => Ok(0),
             Some(reason) => {
-                self.lose(conn, Broken::Lost(reason));
+                self.deferred.lose(conn, Broken::Lost(reason));
                 Err(Error::Aborted)
             }
         };
@@ -133,6 +133,6 @@ impl State {
             }
             (Direction::In { .. }, _) => {}
         }
-        self.job_done(job, result);
+        self.deferred.copy_done(job, result);
     }
 }

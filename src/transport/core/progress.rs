@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::State;
+use super::dispatch::Read;
 use super::state::{ConnId, Phase, Retry, Role};
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::frame::AccessCredit;
@@ -40,7 +41,7 @@ impl State {
         }
         let (mut index, mut more) = (0, false);
         while let Some(&conn) = self.conns.live().get(index) {
-            let Some(frames) = self.read_frames(conn, FRAMES_PER_ROUND, hasty && !busy) else { return true };
+            let Some(frames) = self.read_frames(conn, hasty && !busy) else { return true };
             (busy, more) = (busy || frames > 0, more || frames == FRAMES_PER_ROUND);
             if self.conns.get(conn).is_some_and(|conn| conn.has_work()) {
                 busy |= self.service_conn(conn) | self.drain();
@@ -53,6 +54,23 @@ impl State {
         busy |= self.copies.launch(more);
         self.commit();
         busy
+    }
+
+    /// Handles some of a connection's frames, and returns how many. With `return_early` it gives `None` if the first
+    /// completes a receive.
+    #[inline(never)]
+    fn read_frames(&mut self, conn: ConnId, return_early: bool) -> Option<usize> {
+        for count in 0..FRAMES_PER_ROUND {
+            let read = self.read_frame(conn);
+            if read == Read::Nothing {
+                return Some(count);
+            }
+            self.drain();
+            if read == Read::CompletedReceive && return_early && count == 0 {
+                return None;
+            }
+        }
+        Some(FRAMES_PER_ROUND)
     }
 
     /// Sends what was waiting, and says whether anything went.
@@ -93,7 +111,7 @@ impl State {
     fn check_revoked(&mut self, id: ConnId) {
         let Some(conn) = self.conns.get(id).filter(|conn| conn.ended().is_none()) else { return };
         if conn.epoch().is_some_and(|epoch| epoch.is_closed()) {
-            self.lose(id, Broken::Lost("it has revoked all its memory".into()));
+            self.deferred.lose(id, Broken::Lost("it has revoked all its memory".into()));
         }
     }
 
@@ -211,7 +229,8 @@ impl State {
         for id in self.conns.live().to_vec() {
             let link = self.conns.get_mut(id).and_then(|conn| conn.link.get());
             if let Some(Err(broken)) = link.map(|link| link.service(&ready)) {
-                self.lose(id, broken);
+                self.deferred.lose(id, broken);
+                self.drain();
             }
         }
         if self.progress.take_tick() {

@@ -3,7 +3,10 @@
 use std::collections::VecDeque;
 
 use super::byte_streams::StreamKey;
+use super::job::Job;
 use super::keys::{ConnId, OpId};
+use crate::Result;
+use crate::transport::lanes::Broken;
 use crate::transport::protocol::frame::Fetch;
 
 /// Work that has to wait for the next round.
@@ -30,6 +33,10 @@ pub enum Followup {
     PeerDone(ConnId),
     /// A close has failed, or was cancelled.
     Abort(ConnId),
+    /// A link has broken. Up to `frames` more are read from it, each with its follow-ups, before the connection ends.
+    Lost { conn: ConnId, cause: Box<Broken>, frames: u32 },
+    /// A copy has ended at once, or could not be started.
+    CopyDone(Box<(Job, Result<u64>)>),
 }
 
 #[derive(Default)]
@@ -49,6 +56,18 @@ impl Deferred {
     #[inline]
     pub fn has_followups(&self) -> bool {
         !self.followups.is_empty()
+    }
+
+    /// Has a connection end, once what its peer sent before the break has been handled.
+    #[cold]
+    pub fn lose(&mut self, conn: ConnId, cause: Broken) {
+        /// More frames than any ring holds.
+        const LAST_FRAMES: u32 = 1 << 17;
+        self.follow_up(Followup::Lost { conn, cause: Box::new(cause), frames: LAST_FRAMES });
+    }
+
+    pub fn copy_done(&mut self, job: Job, result: Result<u64>) {
+        self.follow_up(Followup::CopyDone(Box::new((job, result))));
     }
 
     /// Whether this byte stream is about to be broken, so that no read may take more of it.
