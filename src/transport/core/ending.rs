@@ -174,13 +174,15 @@ impl State {
     pub(super) fn end(&mut self, id: ConnId, error: Error) {
         let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended().is_none()) else { return };
         tracing::debug!(peer = %conn.path.peer(), %error, "a connection ended");
-        let (by_us, origin) = (conn.closing, conn.origin);
-        self.conns.end(id, error.clone());
+
+        self.conns.end(id, error);
         self.detach_regions(id);
-        if origin == Origin::Dialled && !by_us {
-            // What the peer sent last may be on a connection of its own that we have not even taken yet.
-            self.admit_callers();
-        }
+        self.deferred.follow_up(Followup::FailRequests(id));
+    }
+
+    /// The second step of [`end`](Self::end).
+    pub(super) fn fail_requests(&mut self, id: ConnId) {
+        let Some(error) = self.conns[id].ended().cloned() else { return };
         self.pass_on_receives(id, &error);
         for op in self.requests.select(|op| op.conn == id) {
             match self.requests.get(op).map(|op| (op.phase, op.role, op.message)) {

@@ -2,7 +2,7 @@
 
 use super::State;
 use super::dispatch::Read;
-use super::state::Followup;
+use super::state::{Followup, Origin};
 use crate::Error;
 
 impl State {
@@ -38,6 +38,14 @@ impl State {
                 }
             }
             Followup::CopyDone(done) => self.job_done(done.0, done.1),
+            Followup::FailRequests(conn) => {
+                let ended = &self.conns[conn];
+                if ended.origin == Origin::Dialled && !ended.closing {
+                    // What the peer sent last may be on a connection of its own that we have not accepted yet.
+                    self.admit_callers();
+                }
+                self.fail_requests(conn);
+            }
         }
     }
 }

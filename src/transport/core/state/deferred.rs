@@ -37,6 +37,8 @@ pub enum Followup {
     Lost { conn: ConnId, cause: Box<Broken>, frames: u32 },
     /// A copy has ended at once, or could not be started.
     CopyDone(Box<(Job, Result<u64>)>),
+    /// A connection has ended. Its ops fail next, or pass to its successor.
+    FailRequests(ConnId),
 }
 
 #[derive(Default)]
