@@ -235,8 +235,7 @@ impl State {
     pub(super) fn withdraw(&mut self, id: MessageId, error: Error) {
         let Some(message) = self.inbox.get_mut(id) else { return };
         if !message.reader.is_null() {
-            let reader = message.reader;
-            self.fail(reader, error);
+            self.deferred.fail(message.reader, error);
         } else if message.queued.is_some() {
             self.forget(id);
         } else {

@@ -44,7 +44,7 @@ impl State {
             self.conns[conn].end_access(access);
         }
         let value = result.unwrap_or_else(|error| {
-            self.fail(id, error);
+            self.give_up(id, error);
             0
         });
         let op = &mut self.requests[id];
@@ -56,10 +56,8 @@ impl State {
             }
             Step::Reclaimed { keeper } => self.release(keeper),
             Step::Filled(chunk) => {
-                // The op may be done by the time this returns.
-                self.requests[id].holds += 1;
                 self.ship(conn, chunk);
-                return self.release(id);
+                return self.try_complete(id);
             }
             Step::Pushed { reader, len } if running => {
                 self.conns.acknowledge(conn, Pushed { reader });

@@ -141,10 +141,13 @@ impl State {
     pub fn abort(&mut self, id: ConnId) {
         let Some(conn) = self.conns.get_mut(id) else { return };
         conn.aborted = true;
-        [Some(id), self.conns.live_paired(id)].into_iter().flatten().for_each(|id| self.cut(id));
+        self.cut(id);
+        if let Some(paired) = self.conns.live_paired(id) {
+            self.deferred.follow_up(Followup::Cut(paired));
+        }
     }
 
-    fn cut(&mut self, id: ConnId) {
+    pub(super) fn cut(&mut self, id: ConnId) {
         if let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.ended().is_none()) {
             conn.closing = true;
             self.conns.send(id, Close { farewell: Farewell::Aborted as u8 });

@@ -46,6 +46,11 @@ impl State {
                 }
                 self.fail_requests(conn);
             }
+            Followup::Cut(conn) => self.cut(conn),
+            Followup::Fail(op, error) => self.fail(op, *error),
+            Followup::Succeed(op) if self.requests.is_running(op) => self.succeed(op),
+            Followup::Succeed(_) => {}
+            Followup::Release(op) => self.release(op),
         }
     }
 }

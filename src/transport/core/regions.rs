@@ -22,14 +22,13 @@ impl State {
     /// Revokes the key. The region's op is done once no access is in flight.
     pub fn deregister(&mut self, region: u64) {
         let Some((op, attached)) = self.regions.remove(region) else { return };
-        self.requests[op].holds += 1;
         for (conn, mapped) in attached {
             self.revoke(op, conn, Revoked::Region, region, mapped);
         }
         if !self.requests[op].has_ended() {
             self.requests[op].phase = Phase::Draining;
         }
-        self.release(op);
+        self.try_complete(op);
     }
 
     /// A connection has ended, but its peer's copies may not have.

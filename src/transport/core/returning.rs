@@ -77,7 +77,7 @@ impl State {
         if op.owned && op.has_taken() && self.is_receiving(op) {
             return Some(Collected::Held(Box::new(Error::Timeout)));
         }
-        self.fail(id, Error::Timeout);
+        self.give_up(id, Error::Timeout);
         None
     }
 
@@ -88,7 +88,7 @@ impl State {
             .get(id)
             .is_some_and(|op| op.message.is_null() && (op.outcome.len == 0 || op.has_taken()))
         {
-            self.fail(id, Error::Cancelled);
+            self.give_up(id, Error::Cancelled);
             self.drain();
         }
     }
@@ -100,7 +100,7 @@ impl State {
         if is_spared {
             self.requests[id].rare().is_late = true
         } else {
-            self.fail(id, Error::Timeout)
+            self.give_up(id, Error::Timeout)
         }
         is_spared
     }
@@ -114,7 +114,10 @@ impl State {
             any.set(any.get() || is_spared);
             !is_spared
         };
-        self.fail_all(|op| op.belongs_to(group) && is_doomed(op), &Error::Cancelled);
+        for id in self.requests.select(|op| op.belongs_to(group) && is_doomed(op)) {
+            self.give_up(id, Error::Cancelled);
+            self.drain();
+        }
         any.get()
     }
 
@@ -128,27 +131,27 @@ impl State {
             Role::Read { .. } if self.is_receiving(op) => return,
             Role::Read { .. } => return self.stop_read(id, Error::Cancelled),
             _ if op.message.is_null() || self.is_receiving(op) => return self.leave_stand_in(id),
-            _ => return self.fail(id, Error::Cancelled),
+            _ => return self.give_up(id, Error::Cancelled),
         }
         self.free(id);
     }
 
-    /// Ends an op that its user has given up so that its data stays for the next, and says whether that was possible.
-    pub(super) fn stop_without_loss(&mut self, id: OpId, error: &Error) -> bool {
-        let op = &self.requests[id];
+    /// Fails an op. If it was cancelled or has timed out, its data stays for the next receive where that is possible.
+    pub fn give_up(&mut self, id: OpId, error: Error) {
+        let Some(op) = self.requests.running(id) else { return };
         let is_tagged_and_here = |message: &Message| message.channel == Channel::Tag && message.op == 0;
         let has_data = op.has_taken() || self.inbox.get(op.message).is_some_and(is_tagged_and_here);
+        let keeps_data =
+            matches!(error, Error::Timeout | Error::Cancelled) && has_data && !self.is_receiving(op);
         match op.role {
-            _ if !has_data || self.is_receiving(op) => return false,
-            Role::Read { .. } => self.stop_read(id, error.clone()),
-            _ if op.message.is_null() => return false,
-            _ => {
+            Role::Read { .. } if keeps_data => self.stop_read(id, error),
+            _ if keeps_data && !op.message.is_null() => {
                 let message = self.unbind(id);
-                self.fail(id, error.clone());
+                self.fail(id, error);
                 self.requeue(message);
             }
+            _ => self.fail(id, error),
         }
-        true
     }
 
     /// Parts a receive from a message that is still whole.

@@ -4,10 +4,10 @@ use slotmap::Key;
 
 use super::State;
 use super::state::{ConnId, Followup, Op, OpId, Phase, Retry, Role, wire};
-use crate::Error;
 use crate::cuda::pointer::Class;
 use crate::memory::{Span, drop_later};
 use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status};
+use crate::{Error, Refusal};
 
 impl State {
     #[inline]
@@ -49,8 +49,7 @@ impl State {
 
     /// Ends an op now, whatever it is doing, and tells the peer.
     pub fn fail(&mut self, id: OpId, error: Error) {
-        let is_given_up = matches!(error, Error::Timeout | Error::Cancelled);
-        if !self.requests.is_running(id) || (is_given_up && self.stop_without_loss(id, &error)) {
+        if !self.requests.is_running(id) {
             return;
         }
         let op = &mut self.requests[id];
@@ -58,8 +57,7 @@ impl State {
         let (status, has_data) = (Status::of(Err(&error)), op.outcome.len > 0 || !message.is_null());
         tracing::debug!(?role, %error, "a request failed");
         (op.phase, op.error) = (Phase::Ended, Some(Box::new(error)));
-        // It must not be done before the steps below are.
-        op.holds += 1;
+
         match phase {
             Phase::Posted(at) if role == Role::Claim => {
                 self.inbox.matcher_mut(Channel::Active).unpost(at, id)
@@ -89,7 +87,11 @@ impl State {
             }
             Role::Read { peer, pair_index, .. } => self.deferred.retry(Retry::Stream((peer, pair_index))),
             Role::Region => {
-                self.fail_all(|op| op.rare.as_ref().is_some_and(|rare| rare.parent == id), &REVOKED)
+                for access in
+                    self.requests.select(|op| op.rare.as_ref().is_some_and(|rare| rare.parent == id))
+                {
+                    self.deferred.fail(access, Error::Refused(Refusal::UnknownKey));
+                }
             }
             Role::Serve(op) => self.conns.send(conn, Finish { status: status as u8, op, value: 0 }),
             Role::Close => self.deferred.follow_up(Followup::Abort(conn)),
@@ -108,10 +110,10 @@ impl State {
             }
         }
         let op = &self.requests[id];
-        if op.copies + op.holds > 1 {
+        if op.copies + op.holds > 0 {
             self.requests.start_grace(id);
         }
-        self.release(id);
+        self.try_complete(id);
     }
 
     pub fn fail_all(&mut self, doomed: impl Fn(&Op) -> bool, error: &Error) {
@@ -131,19 +133,15 @@ impl State {
 
     /// Drops one hold.
     pub(super) fn release(&mut self, id: OpId) {
-        let op = &mut self.requests[id];
-        op.holds -= 1;
-        if op.phase == Phase::Draining && op.holds == 0 {
-            op.phase = Phase::Ended;
-        }
+        self.requests[id].holds -= 1;
         self.try_complete(id);
     }
 
     /// Makes an op done, if it has ended and nothing holds it.
     #[inline]
     pub(super) fn try_complete(&mut self, id: OpId) {
-        let op = &mut self.requests[id];
-        if op.phase != Phase::Ended || op.copies + op.holds > 0 {
+        let Some(op) = self.requests.get_mut(id) else { return };
+        if !matches!(op.phase, Phase::Ended | Phase::Draining) || op.copies + op.holds > 0 {
             return;
         }
         op.phase = Phase::Done;
@@ -181,19 +179,19 @@ impl State {
             conn.access_credits.free(rare.cost);
         }
         let (parent, followers, error) = (rare.parent, std::mem::take(&mut rare.followers), op.error.clone());
-        match (rare.announces, &error) {
-            (put, None) if self.requests.is_running(put) => self.succeed(put),
-            (put, Some(error)) => self.fail(put, (**error).clone()),
-            _ => {}
+        match &error {
+            _ if rare.announces.is_null() => {}
+            None => self.deferred.follow_up(Followup::Succeed(rare.announces)),
+            Some(error) => self.deferred.fail(rare.announces, (**error).clone()),
         }
         for follower in followers {
             match &error {
-                Some(error) => self.fail(follower, (**error).clone()),
+                Some(error) => self.deferred.fail(follower, (**error).clone()),
                 None => self.requests.get_mut(follower).into_iter().for_each(|op| op.rare().waits_for -= 1),
             }
         }
         if !parent.is_null() {
-            self.release(parent);
+            self.deferred.follow_up(Followup::Release(parent));
         }
     }
 
@@ -226,12 +224,10 @@ impl State {
     pub(super) fn check_deadlines(&mut self) {
         let had_waiting_stream = self.order.has_waiting_stream();
         for id in self.order.late(|id| self.requests.get(id).is_none_or(|op| op.phase == Phase::Done)) {
-            self.fail(id, Error::Timeout);
+            self.give_up(id, Error::Timeout);
         }
         if had_waiting_stream != self.order.has_waiting_stream() {
             self.waiters.mark_dirty();
         }
     }
 }
-
-pub(super) const REVOKED: Error = Error::Refused(crate::Refusal::UnknownKey);

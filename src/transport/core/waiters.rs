@@ -36,7 +36,7 @@ impl State {
             _ if op.phase == Phase::Done => self.free(id),
             _ if op.latch_hold().is_some() => {}
             Role::Recv | Role::Claim | Role::Accept => self.cancel(id),
-            Role::Read { .. } | Role::Region => self.fail(id, Error::Cancelled),
+            Role::Read { .. } | Role::Region => self.give_up(id, Error::Cancelled),
             _ => {}
         }
     }

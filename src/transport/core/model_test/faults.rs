@@ -16,7 +16,7 @@ impl World {
             (0..40, Some(index), Some(_)) => self.give_up(index),
             (40..55, Some(index), Some((node, op))) => {
                 self.note_given_up(index);
-                self.nodes[node].call(|state| state.fail(op, Error::Timeout))
+                self.nodes[node].call(|state| state.give_up(op, Error::Timeout))
             }
             (55..72, Some(index), Some(_)) => self.drop_request(index),
             (72..79, ..) => {

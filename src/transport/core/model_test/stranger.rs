@@ -68,7 +68,7 @@ impl Victim {
                 None
             }
             _ => {
-                state.fail(earlier?, Error::Timeout);
+                state.give_up(earlier?, Error::Timeout);
                 None
             }
         };

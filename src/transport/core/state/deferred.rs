@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use super::byte_streams::StreamKey;
 use super::job::Job;
 use super::keys::{ConnId, OpId};
-use crate::Result;
 use crate::transport::lanes::Broken;
-use crate::transport::protocol::frame::Fetch;
+use crate::transport::protocol::frame::{Fetch, Release};
+use crate::{Error, Result};
 
 /// Work that has to wait for the next round.
 pub enum Retry {
@@ -39,6 +39,14 @@ pub enum Followup {
     CopyDone(Box<(Job, Result<u64>)>),
     /// A connection has ended. Its ops fail next, or pass to its successor.
     FailRequests(ConnId),
+    /// The other connection of this one's pair was aborted, and has ended.
+    Cut(ConnId),
+    /// An op that this one depends on has failed, or its message was taken back.
+    Fail(OpId, Box<Error>),
+    /// The notification of this put has been sent.
+    Succeed(OpId),
+    /// An access to this region is done.
+    Release(OpId),
 }
 
 #[derive(Default)]
@@ -70,6 +78,11 @@ impl Deferred {
 
     pub fn copy_done(&mut self, job: Job, result: Result<u64>) {
         self.follow_up(Followup::CopyDone(Box::new((job, result))));
+    }
+
+    #[cold]
+    pub fn fail(&mut self, op: OpId, error: Error) {
+        self.follow_up(Followup::Fail(op, Box::new(error)));
     }
 
     /// Whether this byte stream is about to be broken, so that no read may take more of it.
