@@ -3,7 +3,7 @@
 use slotmap::Key;
 
 use super::State;
-use super::state::{Body, ConnId, Message, MessageId, Offered, OpId, Outcome, Phase, Role};
+use super::state::{Body, ConnId, Followup, Message, MessageId, Offered, OpId, Outcome, Phase, Role};
 use crate::Error;
 use crate::memory::copy_bytes;
 use crate::topology::Protocol;
@@ -132,7 +132,7 @@ impl State {
         let &Message { conn, peer, channel, tag, len, .. } = &self.inbox[id];
         match channel {
             Channel::Stream if self.inbox[id].op != 0 && self.conns[conn].declines_offers() => {
-                self.turn_away(id)
+                self.deferred.follow_up(Followup::TurnAway(id))
             }
             Channel::Stream => self.extend_stream((peer, self.conns[conn].pair_index), id),
             Channel::Reply => match self.requests.named(conn, tag).map(|op| (op, &self.requests[op])) {
@@ -168,7 +168,7 @@ impl State {
             }
         }
         if op != 0 && self.conns[conn].declines_offers() {
-            return self.turn_away(id);
+            return self.deferred.follow_up(Followup::TurnAway(id));
         }
         self.inbox.queue(id);
         self.waiters.wake_watchers();

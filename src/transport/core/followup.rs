@@ -51,6 +51,9 @@ impl State {
             Followup::Succeed(op) if self.requests.is_running(op) => self.succeed(op),
             Followup::Succeed(_) => {}
             Followup::Release(op) => self.release(op),
+            Followup::TurnAway(message) => self.turn_away(message),
+            Followup::Receive(op) => self.receive(op),
+            Followup::Unaccept(token, conn) => self.unaccept(token, conn),
         }
     }
 }

@@ -81,7 +81,7 @@ impl State {
     #[cold]
     pub(super) fn turn_away(&mut self, id: MessageId) {
         let Some(&Message { conn, channel, len, .. }) = self.inbox.get(id) else { return };
-        let conn = &self.conns[conn];
+        let Some(conn) = self.conns.get(conn) else { return self.discard(id, Status::Closed) };
         let room = (self.env.config().receive_window / 4).saturating_sub(conn.credits.held());
         if channel == Channel::Tag && !conn.closing && len <= room {
             return self.keep_for_the_worker(id, vec![0; len]);

@@ -11,7 +11,7 @@ use slotmap::Key;
 
 use super::State;
 use super::state::{
-    Body, Collected, ConnId, Job, Message, MessageId, Op, OpId, Phase, Plan, Retry, Role, Step,
+    Body, Collected, ConnId, Followup, Job, Message, MessageId, Op, OpId, Phase, Plan, Retry, Role, Step,
 };
 use crate::cuda::Via;
 use crate::memory::{Span, pair_up};
@@ -125,7 +125,7 @@ impl State {
     pub(super) fn give_back(&mut self, id: OpId) {
         let op = &self.requests[id];
         match op.role {
-            Role::Accept => self.unaccept(op.outcome.tag, op.outcome.conn),
+            Role::Accept => self.deferred.follow_up(Followup::Unaccept(op.outcome.tag, op.outcome.conn)),
             Role::Claim => self.requeue(op.outcome.message),
             // `advance_stream` stops it once that write is in.
             Role::Read { .. } if self.is_receiving(op) => return,
@@ -207,7 +207,7 @@ impl State {
         self.fill(stand_in, id);
         self.retire_keeper(id);
         if let Some(message) = self.inbox.get(stand_in) {
-            self.receive(message.reader);
+            self.deferred.follow_up(Followup::Receive(message.reader));
         }
     }
 

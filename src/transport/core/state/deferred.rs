@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::byte_streams::StreamKey;
 use super::job::Job;
-use super::keys::{ConnId, OpId};
+use super::keys::{ConnId, MessageId, OpId};
 use crate::transport::lanes::Broken;
-use crate::transport::protocol::frame::{Fetch, Release};
+use crate::transport::protocol::frame::Fetch;
 use crate::{Error, Result};
 
 /// Work that has to wait for the next round.
@@ -47,6 +47,12 @@ pub enum Followup {
     Succeed(OpId),
     /// An access to this region is done.
     Release(OpId),
+    /// An offer has found no receive, and no endpoint is left that could post one.
+    TurnAway(MessageId),
+    /// The body of this receive's message has become available.
+    Receive(OpId),
+    /// A connection was accepted for a request that was then dropped. The number is the listener's token.
+    Unaccept(u64, ConnId),
 }
 
 #[derive(Default)]
