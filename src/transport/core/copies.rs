@@ -13,9 +13,9 @@ impl State {
         let op = &mut self.requests[job.op];
         op.copies += 1;
         match plan {
-            Plan::Done => self.job_done(job, Ok(0)),
+            Plan::Done => self.deferred.copy_done(job, Ok(0)),
             _ if op.latch_hold().is_some_and(|hold| hold.latch.has_expired()) => {
-                self.job_done(job, Err(Error::Timeout))
+                self.deferred.copy_done(job, Err(Error::Timeout))
             }
             _ => self.copies.queue(plan, job),
         }

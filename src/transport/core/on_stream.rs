@@ -83,7 +83,7 @@ impl State {
                 same_group.into_iter().chain([&latch_hold]).for_each(|latch_hold| latch_hold.release());
                 self.copies.add_on_stream(copy, job);
             }
-            Err(error) => self.job_done(job, Err(error.into())),
+            Err(error) => self.deferred.copy_done(job, Err(error.into())),
         }
         true
     }

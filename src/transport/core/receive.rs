@@ -57,23 +57,23 @@ impl State {
         }
     }
 
-    /// Copies host memory that is only valid during this call to `at` bytes into the segment, which has room.
+    /// Copies up to a frame's worth of bytes to `at` bytes into the segment that an op is receiving.
     pub(super) fn land(&mut self, id: OpId, at: usize, data: &Span) {
         let op = &mut self.requests[id];
         op.left -= data.len;
-        let (at, mut job) = (op.outcome.len + at, Job::new(id, op.conn, Step::Landed { chunk: 0 }));
+        let at = op.outcome.len + at;
+        if op.span.is_host() {
+            // SAFETY: the request keeps its memory valid.
+            unsafe { op.span.copy_from(at, data, 0, data.len) };
+            return self.check_arrival(id);
+        }
+        let slot = self.env.host_slot(data.len);
         // SAFETY: the request keeps its memory valid. A GPU reads from the slot, which the job keeps.
         let plan = unsafe {
-            if op.span.is_host() {
-                Plan::new(&op.span, at, data, 0, data.len, None)
-            } else {
-                let slot = self.env.host_slot(data.len);
-                slot.span.copy_from(0, data, 0, data.len);
-                let plan = Plan::new(&op.span, at, &slot.span, 0, data.len, None);
-                job.step = Step::Uploaded(Box::new(slot));
-                plan
-            }
+            slot.span.copy_from(0, data, 0, data.len);
+            Plan::new(&op.span, at, &slot.span, 0, data.len, None)
         };
+        let job = Job::new(id, op.conn, Step::Uploaded(Box::new(slot)));
         self.run(plan, job);
     }
 

@@ -171,7 +171,10 @@ impl State {
                     (conn.pipeline.keep_exported(chunk), place.export, place.offset);
                 self.conns.send(id, frame::Chunk { why, device, len, reader, chunk, at, export, offset });
             }
-            None if span.is_host() => conn.pipeline.add_streaming(chunk),
+            None if span.is_host() => {
+                conn.pipeline.add_streaming(chunk);
+                self.stream_chunks(id);
+            }
             None => self.redo(id, &chunk, Why::MapFailed),
         }
     }
