@@ -3,7 +3,7 @@
 use super::core::{MessageId, Op, Outcome, Role};
 use super::endpoint::Endpoint;
 use super::protocol::WorkerId;
-use super::protocol::frame::{MAX_HEADER, Status};
+use super::protocol::frame::MAX_HEADER;
 use super::request::RecvRequest;
 use super::worker::Worker;
 use crate::memory::RecvBuffer;
@@ -117,7 +117,7 @@ impl ActiveMessage {
 impl Drop for ActiveMessage {
     fn drop(&mut self) {
         if let Some(message) = self.message.filter(|_| !process::is_fork()) {
-            self.worker.shared().lock().discard(message, Status::Declined);
+            self.worker.shared().lock().decline(message);
         }
     }
 }

@@ -1,7 +1,11 @@
 //! Reading a connection's frames, and passing each to its handler. Nothing in a frame is trusted.
 
-use super::State;
-use super::state::ConnId;
+use super::state::{ConnId, State};
+use super::transfer::rma_owner::RegionOwner;
+use super::transfer::{
+    Others, eager, receive, rendezvous_recv, rendezvous_send, rma, send, staged_recv, staged_send,
+};
+use super::{arrival, leaving, teardown};
 use crate::Error;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::Violation;
@@ -19,89 +23,93 @@ pub enum Read {
     Other,
 }
 
-impl State {
-    /// Handles the next frame of a connection.
-    #[inline(always)]
-    pub(super) fn read_frame(&mut self, conn: ConnId) -> Read {
-        let Some(link) = self.conns.get_mut(conn).and_then(|conn| conn.link.get()) else {
-            return Read::Nothing;
-        };
-        match link.recv(self.progress.frame()) {
-            Ok(false) => return Read::Nothing,
-            Ok(true) if self.take_at_once(conn) => return Read::CompletedReceive,
-            Ok(true) => self.on_frame(conn),
-            Err(broken) => self.end_broken(conn, broken),
-        }
-        Read::Other
+/// Handles the next frame of a connection.
+#[inline(always)]
+pub fn read_frame(state: &mut State, conn: ConnId) -> Read {
+    let Some(link) = state.conns.get_mut(conn).and_then(|conn| conn.link.get()) else {
+        return Read::Nothing;
+    };
+    match link.recv(state.progress.frame()) {
+        Ok(false) => return Read::Nothing,
+        Ok(true) if receive_at_once(state, conn) => return Read::CompletedReceive,
+        Ok(true) => on_frame(state, conn),
+        Err(broken) => teardown::end_broken(state, conn, broken),
     }
+    Read::Other
+}
 
-    #[inline(never)]
-    fn on_frame(&mut self, conn: ConnId) {
-        let frame = std::mem::take(self.progress.frame());
-        if let Err(violation) = self.handle(conn, &frame) {
-            self.end_broken(conn, Broken::Violation(violation));
-        }
-        *self.progress.frame() = frame;
-    }
+#[inline(always)]
+fn receive_at_once(state: &mut State, conn: ConnId) -> bool {
+    let (mut t, Others { progress, .. }) = state.split();
+    eager::receive_at_once(&mut t, conn, progress.frame())
+}
 
-    #[inline]
-    fn handle(&mut self, conn: ConnId, bytes: &[u8]) -> Result<(), Violation> {
-        if self.conns[conn].link.overflow() > MAX_OVERFLOW {
-            return Err("it keeps asking, and reads no answers");
-        }
-        let (frame, payload) = Frame::decode(bytes)?;
-        match frame {
-            Frame::Eager(&head) => self.on_eager(conn, head, payload)?,
-            Frame::Offer(head) => self.on_offer(conn, head, payload)?,
-            Frame::Ready(&head) => self.on_ready(conn, head.op),
-            Frame::Fetch(&head) => self.on_fetch(conn, head)?,
-            Frame::Pushed(&head) => self.on_pushed(conn, head.reader)?,
-            Frame::Chunk(&head) => self.on_chunk(conn, head)?,
-            Frame::Data(&head) => self.on_data(conn, head, payload)?,
-            Frame::Bulk(&head) => self.on_bulk(conn, head)?,
-            Frame::ChunkDone(&head) => self.on_chunk_done(conn, head)?,
-            Frame::Finish(&head) => self.on_finish(conn, head)?,
-            Frame::Revoke(&head) => self.on_revoke(conn, head)?,
-            Frame::Runs(&head) => self.conns[conn].on_runs(head, payload)?,
-            Frame::Get(&head) => self.on_get(conn, head)?,
-            Frame::Atomic(&head) => self.on_atomic(conn, head)?,
-            Frame::Attach(&head) => self.on_attach(conn, head.region),
-            Frame::Attached(&head) => self.on_attached(conn, head),
-            Frame::Export(&head) => self.conns[conn].on_export(head, payload)?,
-            Frame::Probe(&head) => self.conns[conn].importer.on_probe(head)?,
-            Frame::Release(&head) => self.conns[conn].importer.imports().close(head.export),
-            Frame::Released(&head) => self.conns[conn].exporter.on_released(head.export),
-            Frame::Credit(&head) => {
-                self.conns[conn].credits.earn(head.bytes);
-                self.conns[conn].stalled_sends.forget_wants();
-            }
-            Frame::AccessCredit(&head) => self.conns[conn].access_credits.earn(head.bytes),
-            Frame::Want(&head) => self.conns[conn].stalled_sends.on_want(head)?,
-            Frame::Verdict(&head) => self.on_verdict(conn, head.taken != 0)?,
-            Frame::Flush(&head) => {
-                self.conns.send(conn, Finish { status: Status::Eager as u8, op: head.op, value: 0 })
-            }
-            Frame::Leaving(&head) => self.on_leaving(conn, Leave::decode(head.leave)?),
-            Frame::Close(&head) => self.on_close(conn, Farewell::decode(head.farewell)?),
-        }
-        Ok(())
+#[inline(never)]
+fn on_frame(state: &mut State, conn: ConnId) {
+    let frame = std::mem::take(state.progress.frame());
+    if let Err(violation) = handle(state, conn, &frame) {
+        teardown::end_broken(state, conn, Broken::Violation(violation));
     }
+    *state.progress.frame() = frame;
+}
 
-    fn on_revoke(&mut self, conn: ConnId, Revoke { what, id }: Revoke) -> Result<(), Violation> {
-        self.conns[conn].count_revocation();
-        match Revoked::decode(what)? {
-            Revoked::Offer => {
-                if let Some(&message) = self.conns[conn].offers.get(&id) {
-                    self.withdraw(message, Error::Aborted);
-                }
-            }
-            Revoked::Sink => {
-                if let Some(op) = self.requests.named(conn, id) {
-                    self.fail(op, Error::Aborted);
-                }
-            }
-            Revoked::Region => self.conns[conn].attachments.revoke(id),
-        }
-        Ok(())
+#[inline]
+fn handle(state: &mut State, conn: ConnId, bytes: &[u8]) -> Result<(), Violation> {
+    if state.conns[conn].link.overflow() > MAX_OVERFLOW {
+        return Err("it keeps asking, and reads no answers");
     }
+    let (frame, payload) = Frame::decode(bytes)?;
+    match frame {
+        Frame::Eager(&head) => arrival::on_eager(state, conn, head, payload)?,
+        Frame::Offer(head) => arrival::on_offer(state, conn, head, payload)?,
+        Frame::Ready(&head) => receive::on_ready(&mut state.transfer(), conn, head.op),
+        Frame::Fetch(&head) => rendezvous_send::on_fetch(&mut state.transfer(), conn, head)?,
+        Frame::Pushed(&head) => rendezvous_recv::on_pushed(&mut state.transfer(), conn, head.reader)?,
+        Frame::Chunk(&head) => staged_recv::on_chunk(&mut state.transfer(), conn, head)?,
+        Frame::Data(&head) => staged_recv::on_data(&mut state.transfer(), conn, head, payload)?,
+        Frame::Bulk(&head) => staged_recv::on_bulk(&mut state.transfer(), conn, head)?,
+        Frame::ChunkDone(&head) => staged_send::on_chunk_done(&mut state.transfer(), conn, head)?,
+        Frame::Finish(&head) => send::on_finish(&mut state.transfer(), conn, head)?,
+        Frame::Revoke(&head) => on_revoke(state, conn, head)?,
+        Frame::Runs(&head) => state.conns[conn].on_runs(head, payload)?,
+        Frame::Get(&head) => RegionOwner::of(state).on_get(conn, head)?,
+        Frame::Atomic(&head) => RegionOwner::of(state).on_atomic(conn, head)?,
+        Frame::Attach(&head) => RegionOwner::of(state).on_attach(conn, head.region),
+        Frame::Attached(&head) => rma::on_attached(&mut state.transfer(), conn, head),
+        Frame::Export(&head) => state.conns[conn].on_export(head, payload)?,
+        Frame::Probe(&head) => state.conns[conn].importer.on_probe(head)?,
+        Frame::Release(&head) => state.conns[conn].importer.imports().close(head.export),
+        Frame::Released(&head) => state.conns[conn].exporter.on_released(head.export),
+        Frame::Credit(&head) => {
+            state.conns[conn].credits.earn(head.bytes);
+            state.conns[conn].stalled_sends.forget_wants();
+        }
+        Frame::AccessCredit(&head) => state.conns[conn].access_credits.earn(head.bytes),
+        Frame::Want(&head) => state.conns[conn].stalled_sends.on_want(head)?,
+        Frame::Verdict(&head) => send::on_verdict(&mut state.transfer(), conn, head.taken != 0)?,
+        Frame::Flush(&head) => {
+            state.conns.send(conn, Finish { status: Status::Eager as u8, op: head.op, value: 0 })
+        }
+        Frame::Leaving(&head) => leaving::on_leaving(state, conn, Leave::decode(head.leave)?),
+        Frame::Close(&head) => teardown::on_close(state, conn, Farewell::decode(head.farewell)?),
+    }
+    Ok(())
+}
+
+fn on_revoke(state: &mut State, conn: ConnId, Revoke { what, id }: Revoke) -> Result<(), Violation> {
+    state.conns[conn].count_revocation();
+    match Revoked::decode(what)? {
+        Revoked::Offer => {
+            if let Some(&message) = state.conns[conn].offers.get(&id) {
+                state.completion().withdraw(message, Error::Aborted);
+            }
+        }
+        Revoked::Sink => {
+            if let Some(op) = state.requests.named(conn, id) {
+                state.completion().fail(op, Error::Aborted);
+            }
+        }
+        Revoked::Region => state.conns[conn].attachments.revoke(id),
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! What goes wrong in a [`World`]: cancels, timeouts, drops, closes, cuts and kills.
 
-use super::super::{Collected, State};
+use super::super::{Collected, State, cancel};
 use super::actions::Intent;
 use super::world::{Handle, Request, World};
 use crate::Error;
@@ -16,7 +16,7 @@ impl World {
             (0..40, Some(index), Some(_)) => self.give_up(index),
             (40..55, Some(index), Some((node, op))) => {
                 self.note_given_up(index);
-                self.nodes[node].call(|state| state.give_up(op, Error::Timeout))
+                self.nodes[node].call(|state| cancel::give_up(state, op, Error::Timeout))
             }
             (55..72, Some(index), Some(_)) => self.drop_request(index),
             (72..79, ..) => {

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, LazyLock};
 
-use super::super::{Collected, ConnId, Op, OpId, Origin, Rights, Role, State, Target};
+use super::super::{Collected, ConnId, Op, OpId, Origin, Rights, Role, State, Target, cancel};
 use super::node::Node;
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, RecvBuffer, Staging};
 use crate::transport::path::Carrier;
-use crate::transport::protocol::frame::{Channel, Status};
+use crate::transport::protocol::frame::Channel;
 use crate::{Context, Error, TagFilter};
 
 /// The id of the worker's region, which the peer is taken to know.
@@ -68,7 +68,7 @@ impl Victim {
                 None
             }
             _ => {
-                state.give_up(earlier?, Error::Timeout);
+                cancel::give_up(state, earlier?, Error::Timeout);
                 None
             }
         };
@@ -93,7 +93,7 @@ impl Victim {
             for op in self.requests {
                 state.cancel(op);
                 if let Collected::Done(outcome) = state.collect(op).expect("every request has ended") {
-                    state.discard(outcome.message, Status::Declined);
+                    state.decline(outcome.message);
                 }
             }
             state.drop_handle(self.conn);

@@ -9,6 +9,7 @@ use fastrand::Rng;
 use hashbrown::HashMap;
 
 use super::super::state::clock;
+use super::super::transfer::byte_stream::StreamReader;
 use super::super::{ConnId, OpId};
 use super::actions::Intent;
 use super::ledger::Ledger;
@@ -260,7 +261,7 @@ impl World {
             // What a peer wrote is kept for an endpoint that may yet be opened to it.
             let state = &node.state;
             let unread: Vec<_> = state.streams.keys().filter(|&key| state.streams.has_unread(key)).collect();
-            node.call(|state| unread.into_iter().for_each(|key| state.forget_stream(key)));
+            node.call(|state| unread.into_iter().for_each(|key| StreamReader::of(state).forget(key)));
             if self.dropped.contains(&index) {
                 assert!(node.state.is_finished(), "a dropped worker lingers");
             } else {

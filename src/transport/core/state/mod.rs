@@ -26,6 +26,12 @@ mod table;
 mod ucx;
 mod waiters;
 
+use std::sync::Arc;
+
+use crate::transport::context_info::ContextInfo;
+use crate::transport::protocol::WorkerId;
+use crate::transport::signal::Signal;
+
 pub use acceptors::{Acceptors, MAX_UNACCEPTED};
 pub use byte_streams::{ByteStreams, Remains, StreamKey};
 pub use counters::Counters;
@@ -53,3 +59,40 @@ pub(crate) use progress::{Progress, TICK};
 pub(crate) use requests::{GRACE, Requests};
 pub(crate) use ucx::{BulkTransfer, Direction, Ucx};
 pub use waiters::{AfterUnlock, Waiters};
+
+/// All that the worker's lock protects.
+pub(crate) struct State {
+    pub(super) env: Env,
+    pub(super) requests: Requests,
+    pub(super) conns: Connections,
+    pub(super) inbox: Inbox,
+    pub(super) streams: ByteStreams,
+    pub(super) regions: Regions,
+    pub(super) copies: Copies,
+    pub(super) ucx: Ucx,
+    pub(super) order: StreamOrder,
+    pub(super) acceptors: Acceptors,
+    pub(super) waiters: Waiters,
+    pub(super) deferred: Deferred,
+    pub(super) progress: Progress,
+}
+
+impl State {
+    pub fn new(info: Arc<ContextInfo>, id: WorkerId, signal: Arc<Signal>) -> Self {
+        Self {
+            copies: Copies::new(&info.config),
+            env: Env::new(info, id, signal),
+            progress: Progress::new(),
+            requests: Requests::default(),
+            conns: Connections::default(),
+            inbox: Inbox::default(),
+            streams: ByteStreams::default(),
+            regions: Regions::default(),
+            ucx: Ucx::default(),
+            order: StreamOrder::default(),
+            acceptors: Acceptors::default(),
+            waiters: Waiters::default(),
+            deferred: Deferred::default(),
+        }
+    }
+}

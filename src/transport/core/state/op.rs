@@ -295,6 +295,23 @@ impl Op {
         (self.span.len == 0 || is_small || self.is_notification()) && !self.follows_others()
     }
 
+    /// Whether it has got something that must not be lost with its request.
+    pub fn has_taken(&self) -> bool {
+        self.error.is_none()
+            && match self.role {
+                Role::Read { .. } => self.outcome.len > 0 || !self.message.is_null(),
+                Role::Accept => self.phase == Phase::Done,
+                _ => self.source.is_some(),
+            }
+    }
+
+    /// Where in its stream the byte after its last lies.
+    pub fn position(&self) -> u64 {
+        let last_seam = self.rare.as_ref().and_then(|rare| rare.seams.last().copied());
+        let (start, position) = last_seam.unwrap_or((0, self.order));
+        position.wrapping_add((self.outcome.len - start) as u64)
+    }
+
     #[inline]
     pub fn header(&self) -> &[u8] {
         self.rare.as_ref().map_or(&[], |rare| &rare.header)

@@ -6,7 +6,7 @@ use crate::transport::core::state::byte_streams::StreamKey;
 use crate::transport::core::state::connection::{Conn, Origin};
 use crate::transport::core::state::counters::Counters;
 use crate::transport::core::state::keys::ConnId;
-use crate::transport::protocol::{Why, WorkerId};
+use crate::transport::protocol::{Source, Why, WorkerId};
 use crate::{Error, Result};
 
 impl Connections {
@@ -28,6 +28,11 @@ impl Connections {
     /// Whether this worker has yet to make its own connection of this pair.
     pub fn may_yet_dial(&self, (peer, pair_index): StreamKey) -> bool {
         self.pair_counts.get(&peer).is_none_or(|&next| next <= pair_index)
+    }
+
+    /// Whether a connection still counts this source's messages against its window.
+    pub fn has_source(&self, source: Source) -> bool {
+        self.iter().any(|conn| conn.source == source && !conn.is_shelved)
     }
 
     /// The other connection of its pair, ended or not.

@@ -1,28 +1,43 @@
-//! How ops end, and when their buffers may be handed back.
+//! Ending ops and messages, and deciding when a buffer may be handed back.
+//!
+//! An op first *ends*, with its result. It is *done*, and its request gets the buffer, once no copy and no hold is left.
+//! Nothing here starts a transfer or ends a connection: such consequences go up as a [`Followup`].
 
 use slotmap::Key;
 
-use super::State;
-use super::state::{ConnId, Followup, Op, OpId, Phase, Retry, Role, wire};
+use super::state::{
+    Body, ConnId, Connections, Deferred, Followup, Inbox, Message, MessageId, Op, OpId, Phase, Requests,
+    Retry, Role, State, Waiters, wire,
+};
 use crate::cuda::pointer::Class;
-use crate::memory::{Span, drop_later};
+use crate::memory::{Description, Span, drop_later};
 use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status};
 use crate::{Error, Refusal};
 
-impl State {
-    #[inline]
-    pub(super) fn add(&mut self, op: Op) -> OpId {
-        let deadline = op.latch_hold().map(|latch_hold| latch_hold.latch.deadline);
-        let id = self.requests.insert(op);
-        if let Some(deadline) = deadline {
-            self.order.add_grouped(id, deadline);
-        }
-        id
-    }
+/// The tag of an empty message that stands for a write which failed.
+const GAP: u64 = 1;
 
+/// The parts of the state that ending an op may touch.
+pub struct Completion<'a> {
+    pub requests: &'a mut Requests,
+    pub conns: &'a mut Connections,
+    pub inbox: &'a mut Inbox,
+    pub waiters: &'a mut Waiters,
+    pub deferred: &'a mut Deferred,
+}
+
+impl State {
+    #[inline(always)]
+    pub(super) fn completion(&mut self) -> Completion<'_> {
+        let Self { requests, conns, inbox, waiters, deferred, .. } = self;
+        Completion { requests, conns, inbox, waiters, deferred }
+    }
+}
+
+impl Completion<'_> {
     /// Makes an op depend on this connection, or on none.
     #[inline(always)]
-    pub(super) fn attach(&mut self, op: OpId, to: ConnId) {
+    pub fn attach(&mut self, op: OpId, to: ConnId) {
         let from = std::mem::replace(&mut self.requests[op].conn, to);
         if from != to {
             if let Some(conn) = self.conns.get_mut(to) {
@@ -38,13 +53,34 @@ impl State {
     }
 
     #[inline]
-    pub(super) fn succeed(&mut self, id: OpId) {
+    pub fn succeed(&mut self, id: OpId) {
         let op = &mut self.requests[id];
         op.phase = Phase::Ended;
         let notification = op.rare.as_mut().and_then(|rare| rare.notification.take());
         if notification.is_none_or(|(tag, bytes)| self.notify(id, tag, bytes)) {
             self.try_complete(id);
         }
+    }
+
+    /// Sends the notification of a put whose bytes have landed, ahead of what waits for that put, and says whether it
+    /// has gone. If not, the put ends with it, so that a full window holds its user back.
+    fn notify(&mut self, put: OpId, tag: u64, bytes: Vec<u8>) -> bool {
+        let conn = self.requests[put].conn;
+        if self.conns[conn].has_credit() && self.conns.send_eager(conn, Channel::Tag, tag, &[], &bytes) {
+            return true;
+        }
+        let role = Role::Send { channel: Channel::Tag, tag };
+        let mut op = Op { orphan: true, ..Op::new(role, Description::owned(bytes.as_slice().into())) };
+        op.rare().keep = Some(Box::new(bytes));
+        op.rare().announces = put;
+        let id = self.requests.insert(op);
+        self.attach(id, conn);
+        let (put, conn) = (&mut self.requests[put], &mut self.conns[conn]);
+        conn.stalled_sends.push(id, role);
+        // Nothing that befalls the region concerns it any more.
+        (put.role, put.phase) = (Role::Fence, Phase::Waiting);
+        conn.fenced -= usize::from(std::mem::take(&mut put.fenced));
+        false
     }
 
     /// Ends an op now, whatever it is doing, and tells the peer.
@@ -120,8 +156,20 @@ impl State {
         self.requests.select(doomed).into_iter().for_each(|id| self.fail(id, error.clone()));
     }
 
+    /// A write has failed before its turn. The reader must fail there, or it would take later bytes for these.
+    fn mark_gap(&mut self, write: OpId) {
+        let conn = self.requests[write].conn;
+        if self.conns[conn].waiting_entry(write).is_some() {
+            let gap = self
+                .requests
+                .insert(Op { orphan: true, ..Op::bare(Role::Send { channel: Channel::Stream, tag: GAP }) });
+            self.attach(gap, conn);
+            self.conns[conn].waiting_entry(write).into_iter().for_each(|entry| *entry = gap);
+        }
+    }
+
     /// Takes memory back from the peer. If it `may_be_in_use`, the op is held until the peer cannot touch it.
-    pub(super) fn revoke(&mut self, op: OpId, conn: ConnId, what: Revoked, id: u64, may_be_in_use: bool) {
+    pub fn revoke(&mut self, op: OpId, conn: ConnId, what: Revoked, id: u64, may_be_in_use: bool) {
         if let Some(epoch) = self.conns[conn].epoch().cloned() {
             let revocation = epoch.revoke();
             if may_be_in_use {
@@ -132,14 +180,14 @@ impl State {
     }
 
     /// Drops one hold.
-    pub(super) fn release(&mut self, id: OpId) {
+    pub fn release(&mut self, id: OpId) {
         self.requests[id].holds -= 1;
         self.try_complete(id);
     }
 
     /// Makes an op done, if it has ended and nothing holds it.
     #[inline]
-    pub(super) fn try_complete(&mut self, id: OpId) {
+    pub fn try_complete(&mut self, id: OpId) {
         let Some(op) = self.requests.get_mut(id) else { return };
         if !matches!(op.phase, Phase::Ended | Phase::Draining) || op.copies + op.holds > 0 {
             return;
@@ -196,7 +244,7 @@ impl State {
     }
 
     #[inline(never)]
-    pub(super) fn free(&mut self, id: OpId) {
+    pub fn free(&mut self, id: OpId) {
         let Some(op) = self.requests.get_mut(id) else { return };
         let (span, rare) = (std::mem::replace(&mut op.span, Span::EMPTY), op.rare.as_mut());
         let kept = rare.and_then(|rare| Some((rare.keep.take()?, op.freed_on.take())));
@@ -210,24 +258,50 @@ impl State {
         }
     }
 
-    /// Lets go of what peers can no longer touch, and of requests that have waited long enough for that.
-    pub(super) fn check_holds(&mut self) {
-        for op in self.requests.end_quarantines() {
-            self.release(op);
-        }
-        while let Some(op) = self.requests.next_overdue() {
-            self.waiters.wake(&mut op.waker);
+    /// Forgets a message, if there is one, and tells its sender why.
+    pub fn discard(&mut self, id: MessageId, status: Status) {
+        let Some(&Message { conn, op, .. }) = self.inbox.get(id) else { return };
+        self.forget(id);
+        if op != 0 {
+            self.conns.send(conn, Finish { status: status as u8, op, value: 0 });
         }
     }
 
-    /// Fails the ops for which a stream has waited too long.
-    pub(super) fn check_deadlines(&mut self) {
-        let had_waiting_stream = self.order.has_waiting_stream();
-        for id in self.order.late(|id| self.requests.get(id).is_none_or(|op| op.phase == Phase::Done)) {
-            self.give_up(id, Error::Timeout);
+    #[inline]
+    pub fn forget(&mut self, id: MessageId) {
+        let Some(&Message { conn, source, channel, op, cost, ref body, .. }) = self.inbox.get(id) else {
+            return;
+        };
+        let keeper = if let Body::Kept(keeper) = *body { Some(keeper) } else { None };
+        self.inbox.remove(id);
+
+        let conn = self.conns.get_mut(conn);
+        if conn.as_ref().is_none_or(|conn| conn.is_shelved) {
+            self.inbox.departed_mut().free(source, cost);
         }
-        if had_waiting_stream != self.order.has_waiting_stream() {
-            self.waiters.mark_dirty();
+        if let Some(conn) = conn {
+            conn.credits_for(channel as u8).free(cost);
+            if op != 0 {
+                conn.offers.remove(&op);
+            }
+        }
+        if let Some(keeper) = keeper {
+            self.release(keeper);
+        }
+    }
+
+    /// The sender has taken a message back, or is gone.
+    pub fn withdraw(&mut self, id: MessageId, error: Error) {
+        let Some(message) = self.inbox.get_mut(id) else { return };
+        if !message.reader.is_null() {
+            self.deferred.fail(message.reader, error);
+        } else if message.queued.is_some() {
+            self.forget(id);
+        } else {
+            if let Some(conn) = self.conns.get_mut(message.conn) {
+                conn.offers.remove(&message.op);
+            }
+            (message.op, message.body) = (0, Body::Gone(Box::new(error)));
         }
     }
 }

@@ -2,19 +2,37 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use super::State;
-use super::remote::{get_cost, select};
-use super::state::{ConnId, Job, MessageId, Op, OpId, Phase, Plan, Rights, Role, Step, device_of};
+use super::context::{Others, Transfer};
+use super::eager::bytes_of;
+use super::rma::{get_cost, select};
+use super::{launch, receive, rendezvous_send};
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Run, Span};
-use crate::transport::protocol::frame::{Atomic, Attached, Channel, Finish, Get, Revoked, Status};
+use crate::topology::Protocol;
+use crate::transport::core::state::{
+    ConnId, Job, MessageId, Op, OpId, Phase, Plan, Regions, Rights, Role, State, Step, device_of,
+};
+use crate::transport::protocol::frame::{
+    Atomic, Attached, Channel, Eager, Finish, Get, Offer, Revoked, Status,
+};
 use crate::transport::protocol::{Violation, message_cost};
 use crate::{Error, Refusal};
 
-impl State {
+pub struct RegionOwner<'a> {
+    t: Transfer<'a>,
+    regions: &'a mut Regions,
+}
+
+impl<'a> RegionOwner<'a> {
+    #[inline]
+    pub fn of(state: &'a mut State) -> Self {
+        let (t, Others { regions, .. }) = state.split();
+        Self { t, regions }
+    }
+
     /// Returns the op that keeps the buffer. `region` is what peers name it by, so it must be hard to guess.
     pub fn register(&mut self, region: u64, buffer: Description, rights: Rights) -> OpId {
-        let op = self.add(Op::new(Role::Region, buffer));
+        let op = self.t.requests.insert(Op::new(Role::Region, buffer));
         self.regions.insert(region, op, rights);
         op
     }
@@ -23,26 +41,26 @@ impl State {
     pub fn deregister(&mut self, region: u64) {
         let Some((op, attached)) = self.regions.remove(region) else { return };
         for (conn, mapped) in attached {
-            self.revoke(op, conn, Revoked::Region, region, mapped);
+            self.t.completion().revoke(op, conn, Revoked::Region, region, mapped);
         }
-        if !self.requests[op].has_ended() {
-            self.requests[op].phase = Phase::Draining;
+        if !self.t.requests[op].has_ended() {
+            self.t.requests[op].phase = Phase::Draining;
         }
-        self.try_complete(op);
+        self.t.completion().try_complete(op);
     }
 
     /// A connection has ended, but its peer's copies may not have.
-    pub(super) fn detach_regions(&mut self, conn: ConnId) {
+    pub fn detach(&mut self, conn: ConnId) {
         let mapped = self.regions.detach(conn);
-        if let Some(epoch) = self.conns[conn].epoch().cloned() {
-            mapped.into_iter().for_each(|op| self.requests.quarantine(op, epoch.clone(), epoch.close()));
+        if let Some(epoch) = self.t.conns[conn].epoch().cloned() {
+            mapped.into_iter().for_each(|op| self.t.requests.quarantine(op, epoch.clone(), epoch.close()));
         }
     }
 
-    pub(super) fn on_attach(&mut self, id: ConnId, region: u64) {
-        let (mut head, conn) = (Attached { region, ..Attached::default() }, &mut self.conns[id]);
+    pub fn on_attach(&mut self, id: ConnId, region: u64) {
+        let (mut head, conn) = (Attached { region, ..Attached::default() }, &mut self.t.conns[id]);
         if let Some((op, rights)) = self.regions.get(region) {
-            let op = &self.requests[op];
+            let op = &self.t.requests[op];
             // A peer may map only a buffer that we can keep from the user for as long as it takes that peer to let go.
             let safe = op.owned && (conn.local || conn.epoch().is_some_and(|epoch| epoch.sees_exit()));
             let place = (safe && !op.span.is_host()).then(|| conn.export(&op.span, None)).flatten();
@@ -51,7 +69,7 @@ impl State {
             (head.rights, head.device, head.len) = (rights.0, device_of(&op.span), len);
             (head.export, head.offset) = (place.export, place.offset);
         }
-        self.conns.send(id, head);
+        self.t.conns.send(id, head);
     }
 
     /// An op on some bytes of a region, if the peer may have that. [`adopt`](Self::adopt) must follow.
@@ -70,7 +88,7 @@ impl State {
             .then(|| Layout::from_runs(runs))
             .transpose()
             .map_err(|_| Refusal::OutOfBounds)?;
-        let whole = &self.requests[owner];
+        let whole = &self.t.requests[owner];
         let span = select(whole.span.clone(), at, len, layout.as_ref())?;
         let mut op = Op::new(role, Description { owned: whole.owned, ..Description::owned(span) });
         (op.orphan, op.rare().parent) = (true, owner);
@@ -80,10 +98,10 @@ impl State {
     /// Adds an op that holds its region, and `cost` of the peer's credit.
     fn adopt(&mut self, mut op: Op, region: u64, cost: u32) -> OpId {
         op.rare().cost = cost;
-        self.requests[op.rare().parent].holds += 1;
-        let id = self.add(op);
+        self.t.requests[op.rare().parent].holds += 1;
+        let id = self.t.requests.insert(op);
         if self.regions.hold_back(region, id) {
-            self.requests[id].rare().waits_for = 1;
+            self.t.requests[id].rare().waits_for = 1;
         }
         id
     }
@@ -101,11 +119,11 @@ impl State {
                 && op.span.overlaps(part)
         };
         let in_flight =
-            if self.requests[owner].holds > 0 { self.requests.select(conflicts) } else { Vec::new() };
+            if self.t.requests[owner].holds > 0 { self.t.requests.select(conflicts) } else { Vec::new() };
         let mut is_free = true;
         for id in in_flight {
-            let op = &mut self.requests[id];
-            let is_remote = self.conns.get(op.conn).is_some_and(|conn| !conn.local);
+            let op = &mut self.t.requests[id];
+            let is_remote = self.t.conns.get(op.conn).is_some_and(|conn| !conn.local);
             // A peer that is stopped must not hold up every later copy too.
             op.rare().is_overlooked |= is_remote && !patient;
             is_free &= op.rare().is_overlooked;
@@ -115,37 +133,38 @@ impl State {
             return false;
         }
         for id in self.regions.resume(region) {
-            self.requests.get_mut(id).into_iter().for_each(|op| op.rare().waits_for = 0);
+            self.t.requests.get_mut(id).into_iter().for_each(|op| op.rare().waits_for = 0);
         }
         true
     }
 
     fn refuse(&mut self, conn: ConnId, op: u64, refusal: Refusal, cost: u32) {
-        self.conns[conn].access_credits.free(cost);
-        self.conns
+        self.t.conns[conn].access_credits.free(cost);
+        self.t
+            .conns
             .send(conn, Finish { status: Status::of(Err(&Error::Refused(refusal))) as u8, op, value: 0 });
     }
 
-    pub(super) fn serve_put(&mut self, id: MessageId, at: u64, runs: Vec<Run>) -> Result<(), Violation> {
-        let message = &self.inbox[id];
+    pub fn serve_put(&mut self, id: MessageId, at: u64, runs: Vec<Run>) -> Result<(), Violation> {
+        let message = &self.t.inbox[id];
         match self.serving(Role::Recv, message.tag, Rights::WRITE, at, message.len, runs) {
             Ok(op) => {
                 let reader = self.adopt(op, message.tag, 0);
-                self.bind(reader, id);
+                receive::bind(&mut self.t, reader, id);
             }
-            Err(refusal) => self.discard(id, Status::of(Err(&Error::Refused(refusal)))),
+            Err(refusal) => self.t.completion().discard(id, Status::of(Err(&Error::Refused(refusal)))),
         }
         Ok(())
     }
 
-    pub(super) fn on_get(
+    pub fn on_get(
         &mut self,
         conn: ConnId,
         Get { flags, op: tag, region, at, len }: Get,
     ) -> Result<(), Violation> {
-        let (runs, len) = (self.conns[conn].take_runs(flags), len as usize);
+        let (runs, len) = (self.t.conns[conn].take_runs(flags), len as usize);
         let cost = get_cost(size_of_val(&*runs), len);
-        self.conns[conn].access_credits.charge(cost)?;
+        self.t.conns[conn].access_credits.charge(cost)?;
         match self.serving(Role::Send { channel: Channel::Reply, tag }, region, Rights::READ, at, len, runs) {
             Ok(op) => {
                 let id = self.adopt(op, region, cost);
@@ -156,13 +175,33 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn on_atomic(&mut self, conn: ConnId, head: Atomic) -> Result<(), Violation> {
+    /// Answers a get. The peer has asked for it, so it needs no credit and does not wait its turn.
+    fn reply(&mut self, conn: ConnId, id: OpId, tag: u64) {
+        self.t.completion().attach(id, conn);
+        let span = &self.t.requests[id].span;
+        if self.t.requests[id].fits_frame(self.t.env.config().eager_limit) {
+            let data = bytes_of(span);
+            self.t.conns.send_with(conn, Eager { channel: Channel::Reply as u8, header: 0, tag }, &data, &[]);
+            self.t.conns[conn].counters.count_sent(data.len(), Protocol::Eager);
+            self.t.completion().succeed(id);
+        } else {
+            rendezvous_send::offer(
+                &mut self.t,
+                conn,
+                id,
+                Offer { channel: Channel::Reply as u8, tag, ..Offer::default() },
+                0,
+            );
+        }
+    }
+
+    pub fn on_atomic(&mut self, conn: ConnId, head: Atomic) -> Result<(), Violation> {
         let Atomic { operation, bytes, op: asker, region, at, value, compare } = head;
         if !matches!(bytes, 4 | 8) || u32::from(operation) > AtomicEntry::COMPARE_SWAP {
             return Err("an unknown atomic");
         }
         let cost = message_cost(0);
-        self.conns[conn].access_credits.charge(cost)?;
+        self.t.conns[conn].access_credits.charge(cost)?;
         let aligned =
             |op: Op| if op.span.ptr.is_multiple_of(bytes.into()) { Ok(op) } else { Err(Refusal::Misaligned) };
         match self
@@ -174,19 +213,21 @@ impl State {
                 let entry =
                     AtomicEntry { address, value, compare, operation: operation.into(), bytes: bytes.into() };
                 let Some(device) = device else {
-                    self.conns[conn].access_credits.free(cost);
+                    self.t.conns[conn].access_credits.free(cost);
                     // SAFETY: the word is aligned host memory of a region.
                     let value = unsafe { apply(entry) };
-                    self.conns.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
+                    self.t.conns.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
                     return Ok(());
                 };
                 let (is_reached, id) = (op.span.is_mapped_on(device), self.adopt(op, region, cost));
-                self.attach(id, conn);
+                self.t.completion().attach(id, conn);
                 if !is_reached {
-                    self.fail(id, Error::invalid("atomics need memory of a primary CUDA context"));
+                    self.t
+                        .completion()
+                        .fail(id, Error::invalid("atomics need memory of a primary CUDA context"));
                     return Ok(());
                 }
-                self.run(Plan::Atomic(device, entry), Job::new(id, conn, Step::Atomic));
+                launch::start(&mut self.t, Plan::Atomic(device, entry), Job::new(id, conn, Step::Atomic));
             }
             Err(refusal) => self.refuse(conn, asker, refusal, cost),
         }

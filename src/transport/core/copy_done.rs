@@ -1,0 +1,62 @@
+//! What follows a copy that has ended, whichever processor did it.
+
+use super::cancel;
+use super::state::{Job, Role, State, Step};
+use super::transfer::{landing, rendezvous_send, staged_send};
+use crate::topology::Protocol;
+use crate::transport::protocol::Why;
+use crate::transport::protocol::frame::{ChunkDone, Finish, Pushed, Status};
+use crate::{Error, Result};
+
+#[inline]
+pub fn handle(state: &mut State, Job { op: id, conn, step, access, mapping }: Job, result: Result<u64>) {
+    drop(mapping);
+    if let Some(access) = access {
+        state.conns[conn].end_access(access);
+    }
+    let value = result.unwrap_or_else(|error| {
+        cancel::give_up(state, id, error);
+        0
+    });
+    let op = &mut state.requests[id];
+    op.copies -= 1;
+    let (running, role, len) = (!op.has_ended(), op.role, op.span.len);
+    match step {
+        Step::Landed { chunk } if chunk != 0 => {
+            state.conns.send(conn, ChunkDone { why: Why::Natural as u8, chunk })
+        }
+        Step::Reclaimed { keeper } => state.completion().release(keeper),
+        Step::Filled(chunk) => {
+            staged_send::ship(&mut state.transfer(), conn, chunk);
+            return state.completion().try_complete(id);
+        }
+        Step::Pushed { reader, len } if running => {
+            state.conns.acknowledge(conn, Pushed { reader });
+            if rendezvous_send::taken(&mut state.transfer(), id, len, Protocol::ZeroCopy).is_err() {
+                state.completion().fail(id, Error::Aborted);
+            }
+            return;
+        }
+        Step::Direct if running => {
+            (op.outcome.len, op.outcome.protocol) = (len, Protocol::ZeroCopy);
+            let counters = &mut state.conns[conn].counters;
+            match role {
+                Role::Put(_) => counters.count_sent(len, Protocol::ZeroCopy),
+                _ => counters.count_received(len, Protocol::ZeroCopy, true),
+            }
+            return state.completion().succeed(id);
+        }
+        Step::Atomic if running => {
+            if let Role::Serve(op) = role {
+                state.conns.send(conn, Finish { status: Status::Eager as u8, op, value });
+            }
+            return state.completion().succeed(id);
+        }
+        _ => {}
+    }
+    if running {
+        landing::check_arrival(&mut state.transfer(), id)
+    } else {
+        state.completion().try_complete(id)
+    }
+}

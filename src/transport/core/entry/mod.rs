@@ -1,0 +1,5 @@
+//! What the public handles and the progress thread call, with the worker locked. The core itself calls none of it.
+
+mod connect;
+mod post;
+mod wait;

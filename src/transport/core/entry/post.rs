@@ -1,0 +1,161 @@
+//! The calls that start an operation.
+
+use crate::Result;
+use crate::cuda::Device;
+use crate::memory::{Description, Plain, Span};
+use crate::transport::core::state::{ConnId, MessageId, Op, OpId, Outcome, Rights, Role, State, TestCopy};
+use crate::transport::core::transfer::byte_stream::StreamReader;
+use crate::transport::core::transfer::rma_owner::RegionOwner;
+use crate::transport::core::transfer::{eager, matching, send};
+use crate::transport::core::{followup, polling, progress};
+use crate::transport::protocol::TagFilter;
+use crate::transport::protocol::frame::{Channel, Status};
+
+impl State {
+    /// Sends a tagged message from host memory that its request owns. It has an op only if it could not go at once.
+    #[inline(never)]
+    pub fn post_plain_send(&mut self, conn: ConnId, tag: u64, data: &[u8]) -> Option<OpId> {
+        (!self.send_at_once(conn, Channel::Tag, tag, &[], Some(data)))
+            .then(|| send::post_plain(&mut self.transfer(), conn, tag, data))
+    }
+
+    /// Sends a small message without making an op, if its `data` is at hand and nothing is in its way.
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        conn: ConnId,
+        channel: Channel,
+        tag: u64,
+        header: &[u8],
+        data: Option<&[u8]>,
+    ) -> bool {
+        if self.progress.count_send() {
+            progress::round(self, false);
+        }
+        data.is_some_and(|data| eager::send_at_once(&mut self.transfer(), conn, channel, tag, header, data))
+    }
+
+    /// Posts a message that [`send_at_once`](Self::send_at_once) did not take.
+    #[inline]
+    pub fn post_send(
+        &mut self,
+        conn: ConnId,
+        role: Role,
+        header: &[u8],
+        source: Description,
+    ) -> Result<OpId> {
+        send::post_message(&mut self.transfer(), conn, role, header, source)
+    }
+
+    /// Posts any op that goes to the peer.
+    #[inline]
+    pub fn post(&mut self, conn: ConnId, op: Op) -> Result<OpId> {
+        send::post(&mut self.transfer(), conn, op)
+    }
+
+    /// See [`send::post_after`].
+    pub fn post_after(&mut self, conn: ConnId, op: Op, earlier: impl Iterator<Item = OpId>) -> Result<OpId> {
+        send::post_after(&mut self.transfer(), conn, op, earlier)
+    }
+
+    pub fn post_read(&mut self, conn: ConnId, buffer: Description, exact: bool) -> OpId {
+        StreamReader::of(self).post_read(conn, buffer, exact)
+    }
+
+    /// Forgets a claimed active message, and tells its sender.
+    pub fn decline(&mut self, claimed: MessageId) {
+        self.completion().discard(claimed, Status::Declined);
+    }
+
+    /// See [`RegionOwner::register`].
+    pub fn register(&mut self, region: u64, buffer: Description, rights: Rights) -> OpId {
+        RegionOwner::of(self).register(region, buffer, rights)
+    }
+
+    /// See [`RegionOwner::deregister`].
+    pub fn deregister(&mut self, region: u64) {
+        RegionOwner::of(self).deregister(region);
+    }
+
+    /// See [`RegionOwner::may_copy`].
+    pub fn may_copy(&mut self, region: u64, part: &Span, writes: bool, patient: bool) -> bool {
+        RegionOwner::of(self).may_copy(region, part, writes, patient)
+    }
+    /// Posts a tagged receive, from any peer or from an endpoint's, or a claim for an active message.
+    #[inline]
+    pub fn post_recv(&mut self, op: Op, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
+        let id = self.transfer().add(op);
+        matching::match_recv(&mut self.transfer(), id, filter, endpoint)
+    }
+
+    /// The same for a tagged receive into plain memory that its request owns.
+    #[inline(never)]
+    pub fn post_plain_recv(&mut self, sink: Plain, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
+        let id = self.requests.create_plain_recv(sink);
+        matching::post_or_match(&mut self.transfer(), id, false, filter, endpoint)
+    }
+
+    /// The same for a tagged receive into any memory.
+    #[inline(always)]
+    pub fn post_tagged_recv(
+        &mut self,
+        sink: Description,
+        filter: TagFilter,
+        endpoint: Option<ConnId>,
+    ) -> OpId {
+        let id = self.requests.create(Role::Recv, sink);
+        matching::match_recv(&mut self.transfer(), id, filter, endpoint)
+    }
+
+    /// Receives the payload of a claimed active message. If the buffer is too short, the message is declined.
+    pub fn post_payload(&mut self, op: Op, claimed: MessageId) -> OpId {
+        let id = self.transfer().add(op);
+        if !matching::give(&mut self.transfer(), id, claimed) {
+            self.completion().discard(claimed, Status::Declined);
+        }
+        self.copies.launch_if_idle();
+        id
+    }
+
+    /// Has every peer close its mappings of this memory.
+    pub fn post_unmap(&mut self, memory: Description) -> OpId {
+        let id = self.requests.insert(Op::new(Role::Unmap, memory));
+        polling::unmap(self, id);
+        id
+    }
+
+    pub fn probe(&self, filter: TagFilter, endpoint: Option<ConnId>) -> Option<Outcome> {
+        let message = self
+            .inbox
+            .matcher(Channel::Tag)
+            .message_for(filter, endpoint.map(|conn| self.conns[conn].source))?;
+        Some(self.inbox[message].outcome())
+    }
+
+    pub fn take_header(&mut self, claimed: MessageId) -> Vec<u8> {
+        std::mem::take(&mut self.inbox[claimed].header)
+    }
+
+    /// Posts a stream group's op. A receive within this process may then queue its copy on the group's stream.
+    pub fn committing<T>(&mut self, post: impl FnOnce(&mut Self) -> T) -> T {
+        progress::round(self, false);
+        self.order.set_committing(true);
+        let result = post(self);
+        followup::drain(self);
+        self.order.set_committing(false);
+        result
+    }
+
+    /// The test copies that a transfer of this GPU's memory on this connection would make first.
+    pub fn first_test_copies(&mut self, conn: ConnId, device: &'static Device) -> Vec<TestCopy> {
+        self.conns[conn]
+            .importer
+            .first_test_copies(device, self.env.info().machine.visible().get(device.ordinal))
+    }
+
+    /// A stream now waits for some of the ordered ops.
+    pub fn note_waiting_stream(&mut self) {
+        self.order.note_waiting_stream();
+        self.waiters.mark_dirty();
+    }
+}

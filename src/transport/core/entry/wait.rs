@@ -1,0 +1,124 @@
+//! The calls that make progress, wait for an op, and give one up.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use crate::Error;
+use crate::transport::core::progress::Rest;
+use crate::transport::core::state::{AfterUnlock, Collected, Op, OpId, Outcome, State};
+use crate::transport::core::{cancel, followup, progress};
+
+impl State {
+    /// Does what can be done without waiting, and says whether there was anything.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        progress::round(self, false)
+    }
+
+    /// See [`progress::round`].
+    #[inline]
+    pub fn round(&mut self, return_early: bool) -> bool {
+        progress::round(self, return_early)
+    }
+
+    /// See [`progress::rest`].
+    pub fn rest(&mut self) -> Rest {
+        progress::rest(self)
+    }
+
+    /// See [`cancel::cancel`].
+    pub fn cancel(&mut self, id: OpId) {
+        cancel::cancel(self, id);
+        followup::drain(self);
+    }
+
+    /// See [`cancel::time_out`].
+    pub fn time_out(&mut self, id: OpId) -> bool {
+        cancel::time_out(self, id)
+    }
+
+    /// See [`cancel::stop_waiting`].
+    pub fn stop_waiting(&mut self, id: OpId) -> Option<Collected> {
+        cancel::stop_waiting(self, id)
+    }
+
+    /// See [`cancel::is_reclaiming`].
+    pub fn is_reclaiming(&self, id: OpId) -> bool {
+        cancel::is_reclaiming(self, id)
+    }
+
+    /// See [`cancel::detach`].
+    pub fn detach(&mut self, id: OpId, buffer: Box<dyn Send>) {
+        cancel::detach(self, id, buffer);
+    }
+
+    /// Cancels the ops of a scope or a stream group. With `spares`, it leaves the dropped receives that are still taking
+    /// their data, and says whether there are any.
+    pub fn recall<G>(&mut self, group: &Arc<G>, spares: bool) -> bool {
+        let is_spared = |op: &Op| spares && op.orphan && op.has_taken();
+        let any = self.requests.iter().any(|op| op.belongs_to(group) && is_spared(op));
+        for id in self.requests.select(|op| op.belongs_to(group) && !is_spared(op)) {
+            cancel::give_up(self, id, Error::Cancelled);
+            followup::drain(self);
+        }
+        any
+    }
+    /// See [`Requests::collect`].
+    #[inline]
+    pub fn collect(&mut self, id: OpId) -> Option<Collected> {
+        self.requests.collect(id)
+    }
+
+    /// See [`Requests::collect_success`].
+    #[inline(always)]
+    pub fn collect_success(&mut self, id: OpId, outcome: &mut Outcome) -> Option<bool> {
+        self.requests.collect_success(id, outcome)
+    }
+
+    /// As [`collect`](Self::collect), for a result that may go unseen. An op that has taken something stays, so that
+    /// [`detach`](Self::detach) can give that back.
+    pub fn collect_unless_taken(&mut self, id: OpId) -> Option<Collected> {
+        if self.requests[id].has_taken() { None } else { self.collect(id) }
+    }
+
+    /// Whether an op of this scope or stream group may still touch its buffer.
+    pub fn is_in_use<G>(&self, group: &Arc<G>) -> bool {
+        self.requests.any_in_use(|op| op.belongs_to(group))
+    }
+
+    pub fn set_waker(&mut self, id: OpId, waker: Option<&Waker>) {
+        self.waiters.set_waker(&mut self.requests[id].waker, waker);
+    }
+
+    /// Has the next completion or message wake `waker`, or with `on` false no longer.
+    pub fn watch(&mut self, waker: &Waker, on: bool) {
+        self.waiters.watch(waker, on);
+    }
+
+    /// Whether a task, a thread or a stream waits for this worker without polling it.
+    pub fn is_wanted(&self) -> bool {
+        self.waiters.any() || self.order.has_waiting_stream() || self.progress.is_shut_down()
+    }
+
+    /// Whether the unlock has more to do than release the lock.
+    #[inline]
+    pub fn needs_slow_unlock(&self) -> bool {
+        self.waiters.needs_slow_unlock()
+    }
+
+    /// Notes whether the progress thread sleeps until the next frame, and returns the earlier value.
+    pub fn set_armed(&mut self, armed: bool) -> bool {
+        self.waiters.set_armed(armed)
+    }
+
+    pub fn take_after_unlock(&mut self) -> AfterUnlock {
+        self.waiters.take_after_unlock()
+    }
+
+    /// Finishes what the calls under this lock have left to do, and wakes the peers that were written to.
+    #[inline]
+    pub fn commit(&mut self) {
+        followup::drain(self);
+        self.conns.commit();
+    }
+}

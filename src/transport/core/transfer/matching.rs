@@ -1,0 +1,118 @@
+//! Bringing receives and messages together. `protocol::matching` has the queues and the order.
+
+use super::context::Transfer;
+use super::{keeper, receive};
+use crate::Error;
+use crate::transport::core::state::{Body, ConnId, Followup, Message, MessageId, OpId, Outcome, Phase, Role};
+use crate::transport::protocol::TagFilter;
+use crate::transport::protocol::frame::Channel;
+
+/// The same for an op that was just added.
+#[inline(never)]
+pub fn match_recv(t: &mut Transfer<'_>, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
+    post_or_match(t, id, t.requests[id].role == Role::Claim, filter, endpoint)
+}
+
+#[inline(always)]
+pub fn post_or_match(
+    t: &mut Transfer<'_>,
+    id: OpId,
+    claim: bool,
+    filter: TagFilter,
+    endpoint: Option<ConnId>,
+) -> OpId {
+    let (op, conn) = (&mut t.requests[id], endpoint.map(|conn| &mut t.conns[conn]));
+    let matcher = t.inbox.matcher_mut(if claim { Channel::Active } else { Channel::Tag });
+    let from = conn.as_ref().map(|conn| conn.source);
+    if let Some(message) = matcher.message_for(filter, from) {
+        take_queued(t, id, message);
+        return id;
+    }
+    op.phase = Phase::Posted(matcher.post(filter, from, id));
+    match endpoint.zip(conn) {
+        Some((endpoint, conn)) if conn.is_open() => (op.conn, conn.ops) = (endpoint, conn.ops + 1),
+        Some((endpoint, _)) => follow_successor(t, id, endpoint),
+        None => {}
+    }
+    if t.conns.has_want_lists() && t.requests.is_running(id) {
+        t.conns.want(if claim { Channel::Active } else { Channel::Tag }, filter, from);
+    }
+    id
+}
+
+#[inline(never)]
+fn take_queued(t: &mut Transfer<'_>, reader: OpId, message: MessageId) {
+    give(t, reader, message);
+    t.copies.launch_if_idle();
+}
+
+#[cold]
+fn follow_successor(t: &mut Transfer<'_>, reader: OpId, endpoint: ConnId) {
+    match t.conns.source_of(endpoint) {
+        Ok(conn) => t.completion().attach(reader, conn),
+        Err(error) => t.completion().fail(reader, error),
+    }
+}
+
+/// Gives a tagged or active message to the earliest receive that takes it, or queues it.
+#[inline(always)]
+pub fn match_message(t: &mut Transfer<'_>, id: MessageId) {
+    let &Message { conn, source, channel, tag, op, .. } = &t.inbox[id];
+    while let Some(reader) = t.inbox.matcher(channel).receive_for(tag, source) {
+        if let Phase::Posted(at) = std::mem::replace(&mut t.requests[reader].phase, Phase::Queued) {
+            t.inbox.matcher_mut(channel).unpost(at, reader);
+        }
+        if give(t, reader, id) {
+            return;
+        }
+    }
+    if op != 0 && t.conns[conn].declines_offers() {
+        return t.deferred.follow_up(Followup::TurnAway(id));
+    }
+    t.inbox.queue(id);
+    t.waiters.wake_watchers();
+}
+
+/// Gives a message to a receive. If that is too short it fails, and the message stays for the next.
+#[inline]
+pub fn give(t: &mut Transfer<'_>, reader: OpId, id: MessageId) -> bool {
+    let (op, message) = (&mut t.requests[reader], &mut t.inbox[id]);
+    let (needed, capacity, claim) = (message.len, op.span.len, op.role == Role::Claim);
+    if !claim && needed > capacity {
+        t.completion().fail(reader, Error::TooShort { needed, capacity });
+        return false;
+    }
+    if claim {
+        op.outcome = Outcome { message: id, ..message.outcome() };
+    }
+    // A stream group's receive goes on when it is dropped, and an active message's payload has been claimed.
+    if (claim || message.channel == Channel::Tag) && op.latch_hold().is_none() {
+        (op.source, op.order) = (Some(message.source), message.order);
+    }
+    t.inbox.unqueue(id);
+    if claim {
+        t.completion().succeed(reader)
+    } else {
+        receive::bind(t, reader, id)
+    }
+    true
+}
+
+pub fn requeue(t: &mut Transfer<'_>, id: MessageId) {
+    match t.inbox[id].body {
+        Body::Gone(_) => t.completion().forget(id),
+        _ => match_message(t, id),
+    }
+}
+
+pub fn leave_stand_in(t: &mut Transfer<'_>, id: OpId) {
+    let op = &t.requests[id];
+    let (Some(source), is_done) = (op.source, op.has_ended()) else { return };
+    let len = if is_done { op.outcome.len } else { op.segment };
+    let stand_in = keeper::add_returned(t, id, source, Channel::Tag, op.order, len);
+    t.requests[id].rare().stand_in = stand_in;
+    if is_done {
+        keeper::fill_stand_in(t, id);
+    }
+    match_message(t, stand_in);
+}

@@ -1,0 +1,127 @@
+//! The receiver's side of a rendezvous: choosing the route, then pulling the data or asking for it with `Fetch`.
+
+use super::context::Transfer;
+use super::{landing, launch};
+use crate::cuda_ipc::Place;
+use crate::topology::Protocol;
+use crate::transport::core::state::{
+    Body, ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, device_of, wire,
+};
+use crate::transport::protocol::frame::{Channel, Fetch, Mode};
+use crate::transport::protocol::{Case, Reach, Route, Violation, Why};
+
+#[inline(always)]
+pub fn route(t: &mut Transfer<'_>, id: OpId) {
+    let op = &t.requests[id];
+    let Body::Offered(offered) = &t.inbox[op.message].body else { return };
+    let conn = &mut t.conns[op.conn];
+    let (Some(ours), Some(theirs)) = (op.span.device, offered.device) else {
+        // One end is host memory. Within a process, the CPU or a GPU reaches it unless it is pageable.
+        let direct = matches!(&offered.memory, PeerMemory::Local(lent) if match (lent.span.device, op.span.device) {
+            (Some(gpu), None) => op.span.is_pinned_for(gpu),
+            (None, Some(gpu)) => lent.span.is_pinned_for(gpu),
+            // Only a region's owner can keep its puts and atomics from racing with the CPU's copy.
+            _ => t.inbox[op.message].channel != Channel::Reply,
+        });
+        if !direct || pull(t, id).is_err() {
+            fetch(t, id, Mode::Stage, Why::Natural, Place::default());
+        }
+        return;
+    };
+    let mut case = Case {
+        len: op.segment,
+        reach: Err(Why::Natural),
+        can_pull: !matches!(offered.memory, PeerMemory::None),
+        // Only memory that we can keep from the user for as long as it takes is exposed to a peer's writes.
+        can_push: op.owned && op.span.layout.is_none() && conn.epoch().is_some_and(|epoch| epoch.sees_exit()),
+        leads: conn.copy_leader.is_ours(),
+        obstacle: if offered.scattered { Why::Scattered } else { Why::NotExportable },
+    };
+    let conn = op.conn;
+    loop {
+        let reach = t.conns[conn].importer.reach(ours, theirs);
+        let shared = matches!(reach, Ok(Reach::Same));
+        match (Case { reach, ..case }).route() {
+            Route::Pull => match pull(t, id) {
+                Ok(()) => return,
+                Err(why) if t.conns[conn].local => {
+                    return fetch(t, id, Mode::Stage, why, Place::default());
+                }
+                Err(why) => (case.can_pull, case.obstacle) = (false, why),
+            },
+            Route::Push => {
+                let op = &t.requests[id];
+                match t.conns[conn].export(&op.span, None) {
+                    Some(Place { export, offset }) => {
+                        let place = Place { export, offset: offset + op.outcome.len as u64 };
+                        return fetch(t, id, Mode::Push, Why::Natural, place);
+                    }
+                    None => case.can_push = false,
+                }
+            }
+            Route::Bounce(why) if shared => {
+                return fetch(t, id, Mode::SharedBounce, why, Place::default());
+            }
+            Route::Bounce(why) => return fetch(t, id, Mode::Bounce, why, Place::default()),
+            Route::Stage(why) => return fetch(t, id, Mode::Stage, why, Place::default()),
+        }
+    }
+}
+
+/// Copies straight from the send buffer, or says why that cannot be done.
+#[inline]
+fn pull(t: &mut Transfer<'_>, id: OpId) -> Result<(), Why> {
+    let op = &mut t.requests[id];
+    let (message, conn) = (&t.inbox[op.message], &mut t.conns[op.conn]);
+    let Body::Offered(offered) = &message.body else { return Err(Why::Natural) };
+    let source = conn.importer.import(&offered.memory, offered.device, message.len, op.span.device)?;
+    let mut job = Job::new(id, op.conn, Step::Landed { chunk: 0 });
+    if conn.local {
+        if !op.span.copies_with(&source) {
+            fetch(t, id, Mode::Bounce, Why::Natural, Place::default());
+            return Ok(());
+        }
+        job.access = conn.begin_access();
+        if job.access.is_none() {
+            t.deferred.retry(Retry::Receive(id));
+            return Ok(());
+        }
+    }
+    (op.phase, op.left, op.has_read) = (Phase::Receiving, 0, !conn.local);
+    op.outcome.protocol = Protocol::ZeroCopy;
+    // SAFETY: the request keeps its memory valid. The job keeps the mapping, or pins the sender's buffer.
+    let plan =
+        unsafe { Plan::new(&op.span, op.outcome.len, &source, message.taken, op.segment, op.span.device) };
+    job.mapping = source.allocation;
+    launch::start(t, plan, job);
+    Ok(())
+}
+
+/// Asks the sender to move the data.
+#[inline]
+fn fetch(t: &mut Transfer<'_>, id: OpId, mode: Mode, why: Why, Place { export, offset }: Place) {
+    let conn = t.requests[id].conn;
+    if let Err(error) = t.conns.note_staging(conn, why, t.env.config()) {
+        return t.completion().fail(id, error);
+    }
+    let op = &mut t.requests[id];
+    let message = &t.inbox[op.message];
+    (op.phase, op.outcome.protocol) = match mode {
+        Mode::Push => (Phase::Exposed, Protocol::ZeroCopy),
+        Mode::Stage => (Phase::Receiving, Protocol::HostStaging),
+        _ => (Phase::Receiving, Protocol::DeviceBounce),
+    };
+    let (mode, why, device, reader) = (mode as u8, why as u8, device_of(&op.span), wire(id));
+    let (from, len, op) = (message.taken as u64, op.segment as u64, message.op);
+    t.conns.send(conn, Fetch { mode, why, device, op, reader, from, len, export, offset });
+}
+
+#[inline]
+pub fn on_pushed(t: &mut Transfer<'_>, conn: ConnId, reader: u64) -> Result<(), Violation> {
+    let Some(id) = t.requests.named(conn, reader) else { return Ok(()) };
+    if t.requests[id].phase != Phase::Exposed {
+        return Err("a push that was not asked for");
+    }
+    landing::segment_done(t, id, false);
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! The sender's side of a rendezvous: `Offer` is its request to send, and `Fetch` the receiver's ready to receive.
+//!
+//! If the receiver pulls the data itself, the sender hears nothing until the `Finish` that acknowledges it.
+
+use std::borrow::Cow;
+
+use zerocopy::IntoBytes;
+
+use super::context::Transfer;
+use super::eager::bytes_of;
+use super::{launch, staged_send};
+use crate::topology::Protocol;
+use crate::transport::core::state::{
+    ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, Way, device_of, wire,
+};
+use crate::transport::protocol::frame::{self, Channel, Fetch, Head, Mode, Offer, Ready, flag};
+use crate::transport::protocol::{Violation, Why, message_cost};
+
+/// Completes `head` from the op, and sends it. `extra` bytes of runs went ahead of it.
+#[inline]
+pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, extra: usize) {
+    let inline = t.requests[id].fits_frame(t.env.config().eager_limit);
+    let (op, connection) = (&mut t.requests[id], &mut t.conns[conn]);
+    (op.phase, op.left) = (Phase::Offered, op.span.len);
+    (head.header, head.device) = (op.header().len() as u16, device_of(&op.span));
+    (head.len, head.op) = (op.span.len as u64, wire(id));
+    let mut data = Cow::default();
+    if inline {
+        head.flags |= flag::INLINE;
+        data = bytes_of(&op.span);
+    } else {
+        if !op.is_ready() {
+            head.flags |= flag::LATE | if op.follows_others() { flag::FOLLOWS } else { 0 };
+            t.order.await_ready(id);
+        }
+        if op.span.layout.is_some() {
+            head.flags |= flag::SCATTERED;
+        }
+        if !op.span.is_host() && !connection.local && connection.copy_leader.on_send() {
+            head.flags |= flag::LEADS;
+        }
+        if connection.local || (op.span.layout.is_none() && !op.span.is_host()) {
+            let place = connection.export(&op.span, op.latch_hold()).unwrap_or_default();
+            (head.export, head.offset) = (place.export, place.offset);
+        }
+    }
+    if head.channel != Channel::Reply as u8 && head.flags & flag::WANTED == 0 {
+        connection.credits_for(head.channel).spend(message_cost(extra + op.header().len() + data.len()));
+    }
+    connection.link.send(&[head.wire().as_bytes(), op.header(), &data]);
+    t.conns.wrote(conn);
+}
+
+/// The work that an offer followed has ended.
+pub fn announce_ready(t: &mut Transfer<'_>, id: OpId) {
+    t.conns.send(t.requests[id].conn, Ready { op: wire(id) });
+}
+
+#[inline]
+pub fn on_fetch(t: &mut Transfer<'_>, conn: ConnId, fetch: Fetch) -> Result<(), Violation> {
+    let (mode, why) = (Mode::decode(fetch.mode)?, Why::decode(fetch.why)?);
+    let Some(id) = t.requests.named(conn, fetch.op) else { return Ok(()) };
+    let op = &mut t.requests[id];
+    if op.phase != Phase::Offered || !op.is_ready() {
+        return Err("a fetch of something that is not on offer");
+    }
+    // No byte is fetched twice, which bounds the work that a peer can ask for.
+    let end = fetch.from.saturating_add(fetch.len) as usize;
+    if (fetch.from as usize) < op.segment || fetch.len == 0 || end > op.span.len {
+        return Err("a fetch outside the offer");
+    }
+    op.segment = end;
+    match mode {
+        Mode::Push => push(t, id, fetch),
+        Mode::SharedBounce => staged_send::stage(t, id, fetch, Way::SharedBounce, why),
+        Mode::Bounce => staged_send::stage(t, id, fetch, Way::Bounce, why),
+        Mode::Stage => staged_send::stage(t, id, fetch, Way::Host, why),
+    }
+    Ok(())
+}
+
+#[inline]
+pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch) {
+    let Some(op) = t.requests.running(id) else { return };
+    if op.would_block() {
+        return t.deferred.retry(Retry::Push(id, Box::new(fetch)));
+    }
+    let (conn, len) = (&mut t.conns[op.conn], fetch.len as usize);
+    let memory = PeerMemory::placed(fetch.export, fetch.offset);
+    let sink = match conn.importer.import(&memory, frame::peer_device(fetch.device), len, op.span.device) {
+        Ok(sink) => sink,
+        Err(why) => return staged_send::stage(t, id, fetch, Way::Host, why),
+    };
+    let Some(access) = conn.begin_access() else {
+        return t.deferred.retry(Retry::Push(id, Box::new(fetch)));
+    };
+    // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
+    let plan = unsafe { Plan::new(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
+    let job = Job::new(id, op.conn, Step::Pushed { reader: fetch.reader, len });
+    launch::start(t, plan, Job { access: Some(access), mapping: sink.allocation, ..job });
+}
+
+/// The receiver has `len` more bytes of an offer.
+#[inline]
+pub fn taken(t: &mut Transfer<'_>, id: OpId, len: usize, protocol: Protocol) -> Result<(), Violation> {
+    let op = &mut t.requests[id];
+    op.left = op.left.checked_sub(len).ok_or("it took more than was offered")?;
+    if op.left == 0 {
+        t.conns[op.conn].counters.count_sent(op.span.len, protocol);
+        (op.outcome.len, op.outcome.protocol) = (op.span.len, protocol);
+        t.completion().succeed(id);
+    }
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! Posting the ops that go to a peer, and issuing them in the order that they were posted.
+//!
+//! An op waits in its connection's backlog behind a fence or a full link, and among the stalled sends for credit.
+
+use super::context::Transfer;
+use super::eager::bytes_of;
+use super::{rendezvous_send, rma};
+use crate::memory::Description;
+use crate::topology::Protocol;
+use crate::transport::core::state::{ConnId, Op, OpId, Phase, Role, wire};
+use crate::transport::protocol::Violation;
+use crate::transport::protocol::frame::{self, Channel, Flush, Offer, Status, flag};
+use crate::{Error, Result};
+
+#[inline(never)]
+pub fn post_plain(t: &mut Transfer<'_>, conn: ConnId, tag: u64, data: &[u8]) -> OpId {
+    let id = t.requests.create(Role::Send { channel: Channel::Tag, tag }, Description::owned(data.into()));
+    match t.conns[conn].check_open() {
+        Ok(()) => _ = take_turn(t, conn, id),
+        Err(error) => t.completion().fail(id, error),
+    }
+    id
+}
+
+/// Posts an op that goes to the peer.
+#[inline]
+pub fn post(t: &mut Transfer<'_>, conn: ConnId, op: Op) -> Result<OpId> {
+    t.conns[conn].check_open()?;
+    let id = t.add(op);
+    Ok(take_turn(t, conn, id))
+}
+
+/// Posts a send whose data moves only once the `earlier` puts and gets are complete, and which fails if one does.
+///
+/// It keeps its place among messages. A fence would also hold back other threads' requests, which the work ahead
+/// of those puts may be waiting for.
+pub fn post_after(
+    t: &mut Transfer<'_>,
+    conn: ConnId,
+    op: Op,
+    earlier: impl Iterator<Item = OpId>,
+) -> Result<OpId> {
+    t.conns[conn].check_open()?;
+    let id = t.add(op);
+    for access in earlier {
+        if let Some(error) = t.requests[access].error.clone() {
+            t.completion().fail(id, *error);
+            return Ok(id);
+        } else if t.requests[access].phase != Phase::Done {
+            t.requests[access].rare().followers.push(id);
+            t.requests[id].rare().waits_for += 1;
+        }
+    }
+    Ok(take_turn(t, conn, id))
+}
+
+/// Posts a message that [`send_at_once`](Self::send_at_once) did not take.
+#[inline(never)]
+pub fn post_message(
+    t: &mut Transfer<'_>,
+    conn: ConnId,
+    role: Role,
+    header: &[u8],
+    source: Description,
+) -> Result<OpId> {
+    t.conns[conn].check_open()?;
+    let id = t.requests.create(role, source);
+    if !header.is_empty() {
+        t.requests[id].rare().header = header.to_vec();
+    }
+    Ok(take_turn(t, conn, id))
+}
+
+#[inline]
+pub fn take_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> OpId {
+    t.completion().attach(id, conn);
+    if !t.conns[conn].backlog.is_empty() || !issue(t, conn, id) {
+        t.conns[conn].backlog.push_back(id);
+    }
+    id
+}
+
+pub fn issue_backlog(t: &mut Transfer<'_>, conn: ConnId) {
+    while let Some(id) = t.conns.get_mut(conn).and_then(|conn| conn.backlog.pop_front()) {
+        if t.requests.is_running(id) && !issue(t, conn, id) {
+            return t.conns[conn].backlog.push_front(id);
+        }
+    }
+}
+
+/// Starts an op whose turn it is, or says that it has to wait.
+#[inline]
+fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> bool {
+    let (role, connection) = (t.requests[id].role, &mut t.conns[conn]);
+    match role {
+        Role::Fence | Role::Flush if connection.fenced > 0 => return false,
+        Role::Send { .. } if !connection.has_credit() => connection.stalled_sends.push(id, role),
+        Role::Flush if !connection.stalled_sends.is_empty() => connection.stalled_sends.push(id, role),
+        _ => return issue_in_turn(t, conn, id),
+    }
+    true
+}
+
+/// The same for one that no fence holds back, and that has credit if it needs any.
+#[inline(always)]
+fn issue_in_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> bool {
+    let (op, connection) = (&t.requests[id], &t.conns[conn]);
+    match op.role {
+        Role::Send { .. } if connection.link.is_full() => return false,
+        Role::Send { channel, tag } if op.fits_frame(t.env.config().eager_limit) => {
+            let (data, header) = (bytes_of(&op.span), bytes_of(&op.header().into()));
+            if !t.conns.send_eager(conn, channel, tag, &header, &data) {
+                return false;
+            }
+            t.completion().succeed(id);
+        }
+        Role::Send { channel, tag } => {
+            rendezvous_send::offer(t, conn, id, Offer { channel: channel as u8, tag, ..Offer::default() }, 0);
+            // A flush tells that the offer has arrived, not that it was taken.
+            t.conns[conn].messages += 1;
+        }
+        Role::Put(target) | Role::Get(target) | Role::Atomic(target) => {
+            return rma::issue(t, conn, id, target);
+        }
+        Role::Close if connection.ops > 1 => return false,
+        Role::Flush | Role::Close if connection.flushed != connection.messages => {
+            (t.requests[id].phase, t.requests[id].segment) = (Phase::Waiting, connection.messages);
+            t.conns.send(conn, Flush { op: wire(id) });
+        }
+        _ => flushed(t, conn, id),
+    }
+    true
+}
+
+fn flushed(t: &mut Transfer<'_>, conn: ConnId, id: OpId) {
+    if t.requests[id].role == Role::Close {
+        // The end of the connection completes it.
+        (t.requests[id].phase, t.conns[conn].draining) = (Phase::Waiting, true);
+    } else {
+        t.completion().succeed(id);
+    }
+}
+
+/// Sends what has credit again, and otherwise what the peer waits for.
+pub fn issue_stalled(t: &mut Transfer<'_>, conn: ConnId) {
+    while let Some(connection) = t.conns.get(conn)
+        && let Some((place, id, needs_credit)) = connection.stalled_sends.first()
+    {
+        let is_blocked = t.requests.is_running(id) && needs_credit && !connection.credits.may_send();
+        if is_blocked && !connection.peer_declines() {
+            return propose(t, conn);
+        }
+        if is_blocked {
+            t.conns[conn].stalled_sends.remove(place);
+            t.completion().fail(id, Error::Closed);
+        } else if !t.requests.is_running(id) || issue_in_turn(t, conn, id) {
+            t.conns.get_mut(conn).into_iter().for_each(|conn| conn.stalled_sends.remove(place));
+        } else {
+            return;
+        }
+    }
+}
+
+fn propose(t: &mut Transfer<'_>, conn: ConnId) {
+    let limit = t.env.config().eager_limit;
+    let is_inline = |id| t.requests.running(id).map(|op| op.fits_frame(limit));
+    if let Some((id, mask)) = t.conns[conn].stalled_sends.propose(is_inline)
+        && let Role::Send { channel, tag } = t.requests[id].role
+    {
+        let head = Offer { channel: channel as u8, flags: flag::WANTED, tag, at: mask, ..Offer::default() };
+        rendezvous_send::offer(t, conn, id, head, 0);
+    }
+}
+
+pub fn on_verdict(t: &mut Transfer<'_>, conn: ConnId, taken: bool) -> Result<(), Violation> {
+    let connection = &mut t.conns[conn];
+    let (id, had_data) = connection.stalled_sends.on_verdict(taken)?;
+    let op = t.requests.get_mut(id).filter(|op| op.phase == Phase::Offered);
+    if !taken {
+        op.into_iter().for_each(|op| op.phase = Phase::Queued);
+        return Ok(());
+    }
+
+    connection.messages += 1;
+    match op.filter(|_| had_data).map(|op| op.left) {
+        Some(len) => rendezvous_send::taken(t, id, len, Protocol::Eager),
+        None => Ok(()),
+    }
+}
+
+#[inline]
+pub fn on_finish(t: &mut Transfer<'_>, conn: ConnId, finish: frame::Finish) -> Result<(), Violation> {
+    let Some(id) = t.requests.named(conn, finish.op) else { return Ok(()) };
+    let (result, op) = (Status::decode(finish.status)?.result(), &mut t.requests[id]);
+    match (op.phase, op.role, result) {
+        (Phase::Offered | Phase::Waiting, _, Err(error)) => t.completion().fail(id, error),
+        (Phase::Offered, _, Ok(protocol)) => {
+            return rendezvous_send::taken(t, id, finish.value as usize, protocol);
+        }
+        (Phase::Waiting, Role::Atomic(_), Ok(_)) => {
+            op.outcome.tag = finish.value;
+            t.conns[conn].counters.atomics += 1;
+            t.completion().succeed(id);
+        }
+        (Phase::Waiting, Role::Flush | Role::Close, Ok(_)) => {
+            t.conns[conn].flushed = op.segment;
+            flushed(t, conn, id);
+        }
+        _ => return Err("an answer to something that was not asked"),
+    }
+    Ok(())
+}
