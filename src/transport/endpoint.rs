@@ -3,14 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::core::{ConnId, Counters, Op, OpId, Role, State};
+use super::core::{ConnId, Counters, Op, OpBuffer, OpId, Role, State};
 use super::message::Received;
 use super::path::Path;
 use super::protocol::frame::{Channel, MAX_HEADER};
 use super::protocol::{TagFilter, WorkerId};
 use super::request::{RecvRequest, Request};
 use super::worker::{Worker, give_back};
-use crate::memory::{Description, RecvBuffer, SendBuffer};
+use crate::memory::{RecvBuffer, SendBuffer};
 use crate::{Error, Result, process};
 
 /// A connection from a worker to a peer's.
@@ -109,9 +109,8 @@ impl Endpoint {
         buffer: B,
     ) -> Request<B> {
         let conn = self.conn();
-        self.worker().post(
+        self.worker().post_source(
             buffer,
-            B::source_exclusive,
             give_back,
             #[inline(always)]
             |state, source| start_send(state, conn, channel, tag, header, source),
@@ -128,7 +127,8 @@ impl Endpoint {
         let Some(data) = buffer.plain_source().filter(|_| !process::is_fork()) else {
             return self.post_message(Channel::Tag, tag, &[], buffer);
         };
-        let posted = self.worker().shared().lock().post_plain_send(self.conn(), tag, data);
+        // SAFETY: the request keeps the buffer until it has collected the op, or hands it to the op.
+        let posted = unsafe { self.worker().shared().lock().post_plain_send(self.conn(), tag, data) };
         match posted {
             None => Request::done(buffer),
             Some(op) => Request::running(self.worker(), op, buffer, give_back),
@@ -165,7 +165,7 @@ impl Endpoint {
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), crate::ActiveMessage> {
         let (filter, from) = (id.into(), Some(self.conn()));
         let start = |state: &mut State, _| Ok(Some(state.post_recv(Op::bare(Role::Claim), filter, from)));
-        self.worker().post((), <()>::sink, crate::ActiveMessage::claim, start)
+        self.worker().post_sink((), crate::ActiveMessage::claim, start)
     }
 
     /// Appends to the byte stream that the peer's endpoint reads.
@@ -181,20 +181,19 @@ impl Endpoint {
     pub fn read<B: RecvBuffer>(&self, buffer: B) -> Request<B, (B, usize)> {
         let finish = |buffer, outcome: super::core::Outcome, _: &Worker| (buffer, outcome.len);
         self.worker()
-            .post(buffer, B::sink, finish, |state, sink| Ok(Some(state.post_read(self.conn(), sink, false))))
+            .post_sink(buffer, finish, |state, sink| Ok(Some(state.post_read(self.conn(), sink, false))))
     }
 
     /// Fills the buffer from the peer's byte stream. It fails with [`Error::Closed`] if that ends first.
     ///
     /// Cancel-safe: if the request is dropped, cancelled or times out, the bytes that it has taken go to the next read.
     pub fn read_exact<B: RecvBuffer>(&self, buffer: B) -> Request<B> {
-        self.worker().post(buffer, B::sink, give_back, |state, sink| {
-            Ok(Some(state.post_read(self.conn(), sink, true)))
-        })
+        self.worker()
+            .post_sink(buffer, give_back, |state, sink| Ok(Some(state.post_read(self.conn(), sink, true))))
     }
 
     fn post_bare(&self, start: impl FnOnce(&mut State, ConnId) -> Result<Option<OpId>>) -> Request<()> {
-        self.worker().post((), <()>::sink, give_back, |state, _| start(state, self.conn()))
+        self.worker().post_sink((), give_back, |state, _| start(state, self.conn()))
     }
 
     /// Holds back later operations on this endpoint until its earlier puts, gets and atomics are complete.
@@ -237,13 +236,13 @@ fn start_send(
     channel: Channel,
     tag: u64,
     header: &[u8],
-    source: Description,
+    source: OpBuffer,
 ) -> Result<Option<OpId>> {
     if channel == Channel::Stream {
         state.check_read(conn)?;
     }
-    // SAFETY: the caller holds the buffer, and the bytes are used at once.
-    if state.send_at_once(conn, channel, tag, header, unsafe { source.span.bytes() }) {
+
+    if state.send_at_once(conn, channel, tag, header, source.bytes()) {
         return Ok(None);
     }
     state.post_send(conn, Role::Send { channel, tag }, header, source).map(Some)

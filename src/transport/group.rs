@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use super::config::deadline_after;
-use super::core::{Op, OpId, Rights, Role, State};
+use super::core::{Op, OpBuffer, OpId, Rights, Role, State};
 use super::endpoint::Endpoint;
 use super::group_latch::GroupLatch;
 use super::key::RemoteKey;
@@ -209,6 +209,9 @@ impl<'a> StreamGroup<'a> {
                 state = worker.shared().lock_to_poll();
             }
             epochs.extend(state.epoch(endpoint.conn()));
+            // SAFETY: the buffer is borrowed until the stream waits for the latch, and the stream goes on only when the op
+            // is done, or can no longer touch it. If that wait cannot be queued, `recall` below waits for the op.
+            let memory = unsafe { OpBuffer::new(memory) };
             let op = state.committing(|state| post(state, endpoint, action, memory, &latch, earlier))?;
             accesses.extend(is_access.then_some((to, op)));
             committed
@@ -240,17 +243,17 @@ fn post(
     state: &mut State,
     endpoint: &Endpoint,
     action: Action,
-    memory: Description,
+    memory: OpBuffer,
     latch: &Arc<GroupLatch>,
     accesses: impl Iterator<Item = OpId>,
 ) -> Result<OpId> {
     let is_send = matches!(action, Action::Send(_));
-    let (mut op, filter) = match action {
+    let (op, filter) = match action {
         Action::Send(tag) => (Op::new(Role::Send { channel: Channel::Tag, tag }, memory), None),
         Action::Recv(filter) => (Op::new(Role::Recv, memory), Some(filter)),
         Action::Access(key, at, rights) => (endpoint.access(memory, &key, at, rights)?, None),
     };
-    op.rare().latch_hold = Some(latch.latch_hold());
+    let op = op.with_latch_hold(latch.hold());
     match filter {
         Some(filter) => Ok(state.post_recv(op, filter, Some(endpoint.conn()))),
         None if is_send => state.post_after(endpoint.conn(), op, accesses),

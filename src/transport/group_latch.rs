@@ -26,7 +26,7 @@ impl GroupLatch {
         Arc::new(Self { stream, deadline, holds, wait, expired })
     }
 
-    pub fn latch_hold(self: &Arc<Self>) -> Arc<LatchHold> {
+    pub fn hold(self: &Arc<Self>) -> Arc<LatchHold> {
         self.holds.fetch_add(1, Ordering::SeqCst);
         Arc::new(LatchHold { latch: self.clone(), released: AtomicBool::new(false) })
     }

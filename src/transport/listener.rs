@@ -15,7 +15,7 @@ use super::lanes::CONNECTION_DESCRIPTORS;
 use super::lanes::ucx::unguessable;
 use super::request::Request;
 use super::worker::Worker;
-use crate::memory::RecvBuffer;
+
 use crate::{Error, Result, descriptors, process};
 
 /// A TCP port at which peers ask for a worker, with [`Worker::connect_to`].
@@ -113,7 +113,7 @@ impl Listener {
             Endpoint::on(worker, outcome.conn, true)
                 .expect("an accepted connection is counted among its handles")
         };
-        self.worker.post((), <()>::sink, finish, |state, _| Ok(Some(state.post_accept(self.token))))
+        self.worker.post_sink((), finish, |state, _| Ok(Some(state.post_accept(self.token))))
     }
 }
 

@@ -108,7 +108,7 @@ impl ActiveMessage {
     ///
     /// Not cancel-safe: this uses up the message, so its payload goes with a dropped request. Poll it by `&mut` instead.
     pub fn receive<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
-        self.worker.post(buffer, B::sink, Received::with, |state, sink| {
+        self.worker.post_sink(buffer, Received::with, |state, sink| {
             Ok(self.message.take().map(|message| state.post_payload(Op::new(Role::Recv, sink), message)))
         })
     }

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaView, CudaViewMut};
 use parking_lot::Mutex;
 
-use super::core::{Rights, State};
+use super::core::{OpBuffer, Rights, State};
 use super::key::RemoteKey;
 use super::request::{Failure, Request};
 use super::worker::{Worker, give_back};
@@ -81,8 +81,8 @@ impl Worker {
             Ok(sink)
         };
         let mut registered = None;
-        let request = self.post(buffer, describe, give_back, |state, sink| {
-            let span = Span { allocation: None, ..sink.span.clone() };
+        let start = |state: &mut State, sink: OpBuffer| {
+            let span = Span { allocation: None, ..sink.span().clone() };
             let region = process::random();
             let op = state.register(region, sink, rights);
             registered = Some((
@@ -90,7 +90,9 @@ impl Worker {
                 span,
             ));
             Ok(Some(op))
-        });
+        };
+        // SAFETY: `describe` gives the buffer's own sink.
+        let request = unsafe { self.post(buffer, describe, give_back, start) };
         match registered {
             Some((key, span)) => Ok(Region {
                 registration: Registration { worker: self.clone(), key },
@@ -112,7 +114,7 @@ impl Worker {
     ///
     /// Cancel-safe: a dropped request goes on, and keeps the buffer until it ends.
     pub fn unmap<B: SendBuffer>(&self, buffer: B) -> Request<B> {
-        self.post(buffer, B::source_exclusive, give_back, |state, memory| Ok(Some(state.post_unmap(memory))))
+        self.post_source(buffer, give_back, |state, memory| Ok(Some(state.post_unmap(memory))))
     }
 }
 

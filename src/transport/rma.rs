@@ -1,13 +1,13 @@
 //! An endpoint's puts, gets and atomics.
 
-use super::core::{Op, Outcome, Rights, Role, Target};
+use super::core::{Op, OpBuffer, Outcome, Rights, Role, Target};
 use super::endpoint::Endpoint;
 use super::key::RemoteKey;
 use super::protocol::frame::MAX_HEADER;
 use super::request::Request;
 use super::worker::{Worker, give_back};
 use crate::cuda::AtomicEntry;
-use crate::memory::{Description, Layout, RecvBuffer, SendBuffer};
+use crate::memory::{Layout, RecvBuffer, SendBuffer};
 use crate::{Error, Refusal, Result};
 
 /// Which bytes of a region: a `usize` converts to those from that offset on, and a [`&Layout`](Layout) to its pieces.
@@ -113,12 +113,12 @@ impl Endpoint {
     #[inline]
     pub(super) fn access(
         &self,
-        local: Description,
+        local: OpBuffer,
         key: &RemoteKey,
         At { offset, layout }: At,
         needed: Rights,
     ) -> Result<Op> {
-        let len = local.span.len;
+        let len = local.span().len;
         if let Some(layout) = layout.as_ref().filter(|layout| layout.len() != len) {
             return Err(Error::invalid(format!(
                 "the remote layout has {} bytes, but the buffer has {len}",
@@ -126,12 +126,8 @@ impl Endpoint {
             )));
         }
         let target = self.target(key, needed, offset, layout.as_ref().map_or(len, Layout::extent))?;
-        let mut op =
-            Op::new(if needed == Rights::WRITE { Role::Put(target) } else { Role::Get(target) }, local);
-        if layout.is_some() {
-            op.rare().layout = layout;
-        }
-        Ok(op)
+        let role = if needed == Rights::WRITE { Role::Put(target) } else { Role::Get(target) };
+        Ok(Op::new(role, local).with_layout(layout))
     }
 
     /// Writes `buffer` into the peer's region. When the request completes, the bytes are there.
@@ -142,7 +138,7 @@ impl Endpoint {
     #[inline]
     pub fn put<B: SendBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
         let at = at.into();
-        self.worker().post(buffer, B::source_exclusive, give_back, |state, source| {
+        self.worker().post_source(buffer, give_back, |state, source| {
             state.post(self.conn(), self.access(source, key, at, Rights::WRITE)?).map(Some)
         })
     }
@@ -162,10 +158,10 @@ impl Endpoint {
         notification: &[u8],
     ) -> Request<B> {
         let at = at.into();
-        self.worker().post(buffer, B::source_exclusive, give_back, |state, source| {
+        self.worker().post_source(buffer, give_back, |state, source| {
             Error::check_limit("bytes in a notification", notification.len(), MAX_HEADER)?;
-            let mut op = self.access(source, key, at, Rights::WRITE)?;
-            op.rare().notification = Some((tag, notification.to_vec()));
+            let op =
+                self.access(source, key, at, Rights::WRITE)?.with_notification(tag, notification.to_vec());
             state.post(self.conn(), op).map(Some)
         })
     }
@@ -176,7 +172,7 @@ impl Endpoint {
     #[inline]
     pub fn get<B: RecvBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
         let at = at.into();
-        self.worker().post(buffer, B::sink, give_back, |state, sink| {
+        self.worker().post_sink(buffer, give_back, |state, sink| {
             state.post(self.conn(), self.access(sink, key, at, Rights::READ)?).map(Some)
         })
     }
@@ -193,11 +189,10 @@ impl Endpoint {
         offset: usize,
         operation: Atomic<W>,
     ) -> Request<(), W> {
-        let finish = |(), outcome: Outcome, _: &Worker| W::truncate(outcome.tag);
-        self.worker().post((), <()>::sink, finish, |state, _| {
-            let mut op =
-                Op::bare(Role::Atomic(self.target(key, Rights::READ_WRITE, offset, size_of::<W>())?));
-            op.rare().atomic = Some(operation.entry());
+        let finish = |(), outcome: Outcome, _: &Worker| W::truncate(outcome.value);
+        self.worker().post_sink((), finish, |state, _| {
+            let target = self.target(key, Rights::READ_WRITE, offset, size_of::<W>())?;
+            let op = Op::bare(Role::Atomic(target)).with_atomic(operation.entry());
             state.post(self.conn(), op).map(Some)
         })
     }

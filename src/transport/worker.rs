@@ -10,7 +10,7 @@ use super::address::Address;
 use super::bootstrap::{self, TcpAcceptor};
 use super::config::deadline_after;
 use super::context::Context;
-use super::core::{ConnId, Op, OpId, Outcome, Role, State};
+use super::core::{ConnId, Op, OpBuffer, OpId, Outcome, Role, State};
 use super::endpoint::Endpoint;
 use super::lanes::Lane;
 use super::lanes::ucx::ControlSocket;
@@ -18,7 +18,7 @@ use super::message::{ActiveMessage, Received};
 use super::protocol::{TagFilter, WorkerId};
 use super::request::{Finish, RecvRequest, Request};
 use super::runtime::{Shared, progress_thread};
-use crate::memory::{Description, RecvBuffer};
+use crate::memory::{Description, RecvBuffer, SendBuffer};
 use crate::{Error, Result, process};
 
 /// How long dropping a worker waits for a peer to make room for its last answers.
@@ -84,14 +84,39 @@ impl Worker {
         &self.0.shared
     }
 
-    /// Makes a request. `start` returns its op, or `None` if it has succeeded without one.
+    /// Makes a request that reads `buffer`. `start` returns its op, or `None` if it has succeeded without one.
     #[inline(always)]
-    pub(super) fn post<B: Send + 'static, T>(
+    pub(super) fn post_source<B: SendBuffer, T>(
+        &self,
+        buffer: B,
+        finish: Finish<B, T>,
+        start: impl FnOnce(&mut State, OpBuffer) -> Result<Option<OpId>>,
+    ) -> Request<B, T> {
+        // SAFETY: a `SendBuffer` describes memory that it keeps.
+        unsafe { self.post(buffer, B::source_exclusive, finish, start) }
+    }
+
+    /// The same for one that writes `buffer`.
+    #[inline(always)]
+    pub(super) fn post_sink<B: RecvBuffer, T>(
+        &self,
+        buffer: B,
+        finish: Finish<B, T>,
+        start: impl FnOnce(&mut State, OpBuffer) -> Result<Option<OpId>>,
+    ) -> Request<B, T> {
+        // SAFETY: a `RecvBuffer` describes memory that it keeps.
+        unsafe { self.post(buffer, B::sink, finish, start) }
+    }
+
+    /// # Safety
+    /// `describe` gives memory that stays valid for as long as `buffer` exists, wherever that is moved.
+    #[inline(always)]
+    pub(super) unsafe fn post<B: Send + 'static, T>(
         &self,
         mut buffer: B,
         describe: impl FnOnce(&mut B) -> Result<Description>,
         finish: Finish<B, T>,
-        start: impl FnOnce(&mut State, Description) -> Result<Option<OpId>>,
+        start: impl FnOnce(&mut State, OpBuffer) -> Result<Option<OpId>>,
     ) -> Request<B, T> {
         let description = match process::refuse_fork().and_then(|()| describe(&mut buffer)) {
             Ok(description) => description,
@@ -101,7 +126,8 @@ impl Worker {
             let mut state = self.shared().lock();
             match description.lender.as_ref().map(|lender| lender.lend_to(self.shared())) {
                 Some(Err(error)) => Err(error),
-                _ => start(&mut state, description),
+                // SAFETY: the request below keeps the buffer until it has collected the op, or hands it to the op.
+                _ => start(&mut state, unsafe { OpBuffer::new(description) }),
             }
         };
         match started {
@@ -186,7 +212,8 @@ impl Worker {
             if process::is_fork() {
                 return Request::failed(Error::Forked, buffer);
             }
-            let op = self.shared().lock().post_plain_recv(sink, filter, from);
+            // SAFETY: the request keeps the buffer until it has collected the op, or hands it to the op.
+            let op = unsafe { self.shared().lock().post_plain_recv(sink, filter, from) };
             return Request::running(self, op, buffer, Received::with);
         }
         self.recv_any(filter, buffer, from)
@@ -194,9 +221,8 @@ impl Worker {
 
     #[inline(never)]
     fn recv_any<B: RecvBuffer>(&self, filter: TagFilter, buffer: B, from: Option<ConnId>) -> RecvRequest<B> {
-        self.post(
+        self.post_sink(
             buffer,
-            B::sink,
             Received::with,
             #[inline(always)]
             |state, sink| Ok(Some(state.post_tagged_recv(sink, filter, from))),
@@ -215,7 +241,7 @@ impl Worker {
     /// Cancel-safe: the message of a dropped request goes to the next `recv_am`, ahead of later messages.
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), ActiveMessage> {
         let filter = id.into();
-        self.post((), <()>::sink, ActiveMessage::claim, |state, _| {
+        self.post_sink((), ActiveMessage::claim, |state, _| {
             Ok(Some(state.post_recv(Op::bare(Role::Claim), filter, None)))
         })
     }

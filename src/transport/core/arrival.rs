@@ -97,7 +97,7 @@ fn deliver(state: &mut State, id: MessageId) -> Result<(), Violation> {
         }
         Channel::Reply => match state.requests.named(conn, tag).map(|op| (op, &state.requests[op])) {
             Some((op, get))
-                if matches!(get.role, Role::Get(_)) && get.phase == Phase::Waiting && get.copies == 0 =>
+                if matches!(get.role, Role::Get(_)) && get.phase() == Phase::Waiting && !get.is_copying() =>
             {
                 if get.span.len != len {
                     state.completion().forget(id);

@@ -28,14 +28,14 @@ pub fn give_up(state: &mut State, id: OpId, error: Error) {
 
 /// Whether a sender's data is on its way into the op's buffer, so that ending the op now would fail that sender.
 fn is_receiving(state: &State, op: &Op) -> bool {
-    op.phase != Phase::Matched && state.inbox.get(op.message).is_some_and(|message| message.op != 0)
+    op.phase() != Phase::Matched && state.inbox.get(op.message).is_some_and(|message| message.op != 0)
 }
 
 /// Whether a GPU is copying a returned message into the op's buffer. Each receive that is given up meanwhile starts
 /// that afresh, so a loop of short timeouts would never get the message.
 pub fn is_reclaiming(state: &State, id: OpId) -> bool {
     let op = &state.requests[id];
-    op.phase == Phase::Receiving && state.inbox.get(op.message).is_some_and(|message| message.is_returned)
+    op.phase() == Phase::Receiving && state.inbox.get(op.message).is_some_and(|message| message.is_returned)
 }
 
 /// Ends the wait for an op that [`time_out`](Self::time_out) has spared. If it can keep its buffer it goes on, as if
@@ -80,9 +80,9 @@ pub fn detach(state: &mut State, id: OpId, buffer: Box<dyn Send>) {
     (op.orphan, op.rare().keep) = (true, Some(buffer));
     match op.role {
         _ if op.has_taken() => give_back(state, id),
-        _ if op.phase == Phase::Done => state.completion().free(id),
+        _ if op.phase() == Phase::Done => state.completion().free(id),
         _ if op.latch_hold().is_some() => {}
-        Role::Recv | Role::Claim | Role::Accept => cancel(state, id),
+        Role::Recv | Role::Claim | Role::Accept(_) => cancel(state, id),
         Role::Read { .. } | Role::Region => give_up(state, id, Error::Cancelled),
         _ => {}
     }
@@ -92,7 +92,7 @@ pub fn detach(state: &mut State, id: OpId, buffer: Box<dyn Send>) {
 fn give_back(state: &mut State, id: OpId) {
     let op = &state.requests[id];
     match op.role {
-        Role::Accept => state.deferred.follow_up(Followup::Unaccept(op.outcome.tag, op.outcome.conn)),
+        Role::Accept(token) => state.deferred.follow_up(Followup::Unaccept(token, op.outcome.conn)),
         Role::Claim => {
             let claimed = op.outcome.message;
             matching::requeue(&mut state.transfer(), claimed)

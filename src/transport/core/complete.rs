@@ -6,11 +6,11 @@
 use slotmap::Key;
 
 use super::state::{
-    Body, ConnId, Connections, Deferred, Followup, Inbox, Message, MessageId, Op, OpId, Phase, Requests,
-    Retry, Role, State, Waiters, wire,
+    Body, ConnId, Connections, Deferred, Followup, Hold, Inbox, Message, MessageId, Op, OpId, Phase,
+    Requests, Retry, Role, State, Transition, Waiters, wire,
 };
 use crate::cuda::pointer::Class;
-use crate::memory::{Description, Span, drop_later};
+use crate::memory::{Span, drop_later};
 use crate::transport::protocol::frame::{Channel, Finish, Revoke, Revoked, Status};
 use crate::{Error, Refusal};
 
@@ -54,10 +54,9 @@ impl Completion<'_> {
 
     #[inline]
     pub fn succeed(&mut self, id: OpId) {
-        let op = &mut self.requests[id];
-        op.phase = Phase::Ended;
-        let notification = op.rare.as_mut().and_then(|rare| rare.notification.take());
+        let notification = self.requests[id].rare.as_mut().and_then(|rare| rare.notification.take());
         if notification.is_none_or(|(tag, bytes)| self.notify(id, tag, bytes)) {
+            self.requests[id].advance(Transition::End);
             self.try_complete(id);
         }
     }
@@ -70,15 +69,15 @@ impl Completion<'_> {
             return true;
         }
         let role = Role::Send { channel: Channel::Tag, tag };
-        let mut op = Op { orphan: true, ..Op::new(role, Description::owned(bytes.as_slice().into())) };
-        op.rare().keep = Some(Box::new(bytes));
+        let mut op = Op::with_bytes(role, bytes);
         op.rare().announces = put;
         let id = self.requests.insert(op);
         self.attach(id, conn);
         let (put, conn) = (&mut self.requests[put], &mut self.conns[conn]);
         conn.stalled_sends.push(id, role);
-        // Nothing that befalls the region concerns it any more.
-        (put.role, put.phase) = (Role::Fence, Phase::Waiting);
+        // The put has landed, so revoking the region must no longer fail it, and fences need not wait for it.
+        put.role = Role::Fence;
+        put.advance(Transition::Wait);
         conn.fenced -= usize::from(std::mem::take(&mut put.fenced));
         false
     }
@@ -89,10 +88,11 @@ impl Completion<'_> {
             return;
         }
         let op = &mut self.requests[id];
-        let (phase, role, conn, message) = (op.phase, op.role, op.conn, op.message);
+        let (phase, role, conn, message) = (op.phase(), op.role, op.conn, op.message);
         let (status, has_data) = (Status::of(Err(&error)), op.outcome.len > 0 || !message.is_null());
         tracing::debug!(?role, %error, "a request failed");
-        (op.phase, op.error) = (Phase::Ended, Some(Box::new(error)));
+        op.advance(Transition::End);
+        op.error = Some(Box::new(error));
 
         match phase {
             Phase::Posted(at) if role == Role::Claim => {
@@ -123,9 +123,7 @@ impl Completion<'_> {
             }
             Role::Read { peer, pair_index, .. } => self.deferred.retry(Retry::Stream((peer, pair_index))),
             Role::Region => {
-                for access in
-                    self.requests.select(|op| op.rare.as_ref().is_some_and(|rare| rare.parent == id))
-                {
+                for access in self.requests.select(|op| op.region() == Some(id)) {
                     self.deferred.fail(access, Error::Refused(Refusal::UnknownKey));
                 }
             }
@@ -138,15 +136,14 @@ impl Completion<'_> {
             let is_lost =
                 self.requests[id].orphan && status == Status::Closed && matches!(role, Role::Send { .. });
             if is_lost
-                && self.requests[id].rare().parent.is_null()
+                && self.requests[id].region().is_none()
                 && !std::mem::replace(&mut conn.departure.has_lost_send, true)
                 && !conn.aborted
             {
                 tracing::warn!(peer = %conn.path.peer(), "a dropped send was lost: the connection closed before a receive took it");
             }
         }
-        let op = &self.requests[id];
-        if op.copies + op.holds > 0 {
+        if self.requests[id].is_held() {
             self.requests.start_grace(id);
         }
         self.try_complete(id);
@@ -162,7 +159,7 @@ impl Completion<'_> {
         if self.conns[conn].waiting_entry(write).is_some() {
             let gap = self
                 .requests
-                .insert(Op { orphan: true, ..Op::bare(Role::Send { channel: Channel::Stream, tag: GAP }) });
+                .insert(Op::with_bytes(Role::Send { channel: Channel::Stream, tag: GAP }, Vec::new()));
             self.attach(gap, conn);
             self.conns[conn].waiting_entry(write).into_iter().for_each(|entry| *entry = gap);
         }
@@ -179,9 +176,8 @@ impl Completion<'_> {
         self.conns.send(conn, Revoke { what: what as u8, id });
     }
 
-    /// Drops one hold.
-    pub fn release(&mut self, id: OpId) {
-        self.requests[id].holds -= 1;
+    pub fn release(&mut self, hold: Hold) {
+        let id = self.requests.release(hold);
         self.try_complete(id);
     }
 
@@ -189,10 +185,10 @@ impl Completion<'_> {
     #[inline]
     pub fn try_complete(&mut self, id: OpId) {
         let Some(op) = self.requests.get_mut(id) else { return };
-        if !matches!(op.phase, Phase::Ended | Phase::Draining) || op.copies + op.holds > 0 {
+        if !matches!(op.phase(), Phase::Ended | Phase::Draining) || op.is_held() {
             return;
         }
-        op.phase = Phase::Done;
+        op.advance(Transition::Complete);
         op.span.allocation = None;
         if !op.orphan && op.error.is_none() {
             op.span.event = None;
@@ -226,7 +222,8 @@ impl Completion<'_> {
         if let Some(conn) = self.conns.get_mut(op.conn) {
             conn.access_credits.free(rare.cost);
         }
-        let (parent, followers, error) = (rare.parent, std::mem::take(&mut rare.followers), op.error.clone());
+        let (region, followers, error) =
+            (rare.region.take(), std::mem::take(&mut rare.followers), op.error.clone());
         match &error {
             _ if rare.announces.is_null() => {}
             None => self.deferred.follow_up(Followup::Succeed(rare.announces)),
@@ -238,8 +235,8 @@ impl Completion<'_> {
                 None => self.requests.get_mut(follower).into_iter().for_each(|op| op.rare().waits_for -= 1),
             }
         }
-        if !parent.is_null() {
-            self.deferred.follow_up(Followup::Release(parent));
+        if let Some(region) = region {
+            self.deferred.follow_up(Followup::Release(region));
         }
     }
 
@@ -269,10 +266,8 @@ impl Completion<'_> {
 
     #[inline]
     pub fn forget(&mut self, id: MessageId) {
-        let Some(&Message { conn, source, channel, op, cost, ref body, .. }) = self.inbox.get(id) else {
-            return;
-        };
-        let keeper = if let Body::Kept(keeper) = *body { Some(keeper) } else { None };
+        let Some(message) = self.inbox.get_mut(id) else { return };
+        let (keeper, &mut Message { conn, source, channel, op, cost, .. }) = (message.take_keeper(), message);
         self.inbox.remove(id);
 
         let conn = self.conns.get_mut(conn);

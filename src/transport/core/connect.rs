@@ -89,7 +89,7 @@ pub fn close_accept_queue(state: &mut State, token: u64) {
 }
 
 pub fn post_accept(state: &mut State, token: u64) -> OpId {
-    let id = state.requests.insert(Op::bare(Role::Accept));
+    let id = state.requests.insert(Op::bare(Role::Accept(token)));
     state.acceptors.add_request(token, id, |op| state.requests.is_running(op));
     hand_over(state, token);
     id
@@ -105,7 +105,7 @@ pub fn unaccept(state: &mut State, token: u64, conn: ConnId) {
 
 fn hand_over(state: &mut State, token: u64) {
     while let Some((id, conn)) = state.acceptors.next_match(token, |op| state.requests.is_running(op)) {
-        (state.requests[id].outcome.conn, state.requests[id].outcome.tag) = (conn, token);
+        state.requests[id].outcome.conn = conn;
         state.completion().succeed(id);
     }
 }

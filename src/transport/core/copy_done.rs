@@ -9,7 +9,8 @@ use crate::transport::protocol::frame::{ChunkDone, Finish, Pushed, Status};
 use crate::{Error, Result};
 
 #[inline]
-pub fn handle(state: &mut State, Job { op: id, conn, step, access, mapping }: Job, result: Result<u64>) {
+pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
+    let (id, Job { token, conn, step, access, mapping }) = (job.op(), job);
     drop(mapping);
     if let Some(access) = access {
         state.conns[conn].end_access(access);
@@ -18,14 +19,13 @@ pub fn handle(state: &mut State, Job { op: id, conn, step, access, mapping }: Jo
         cancel::give_up(state, id, error);
         0
     });
-    let op = &mut state.requests[id];
-    op.copies -= 1;
+    let op = state.requests.end_copy(token);
     let (running, role, len) = (!op.has_ended(), op.role, op.span.len);
     match step {
         Step::Landed { chunk } if chunk != 0 => {
             state.conns.send(conn, ChunkDone { why: Why::Natural as u8, chunk })
         }
-        Step::Reclaimed { keeper } => state.completion().release(keeper),
+        Step::Reclaimed(keeper) => state.completion().release(keeper),
         Step::Filled(chunk) => {
             staged_send::ship(&mut state.transfer(), conn, chunk);
             return state.completion().try_complete(id);

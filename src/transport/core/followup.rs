@@ -51,7 +51,7 @@ fn run_one(state: &mut State, followup: Followup) {
         Followup::Fail(op, error) => state.completion().fail(op, *error),
         Followup::Succeed(op) if state.requests.is_running(op) => state.completion().succeed(op),
         Followup::Succeed(_) => {}
-        Followup::Release(op) => state.completion().release(op),
+        Followup::Release(hold) => state.completion().release(hold),
         Followup::TurnAway(message) => leaving::turn_away(state, message),
         Followup::Receive(op) => receive::start(&mut state.transfer(), op),
         Followup::Unaccept(token, conn) => connect::unaccept(state, token, conn),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use slotmap::Key;
 
 use super::cancel;
-use super::state::{ConnId, Message, MessageId, Op, OpId, Origin, Pair, Phase, Role, State, clock};
+use super::state::{ConnId, Message, MessageId, Op, OpBuffer, OpId, Origin, Pair, Phase, Role, State, clock};
 use super::transfer::byte_stream::StreamReader;
 use super::transfer::{byte_stream, matching, send};
 use crate::memory::RecvBuffer;
@@ -53,7 +53,7 @@ pub fn post_close(state: &mut State, id: ConnId) -> Result<Option<OpId>> {
     conn.closing = true;
     let (key, origin) = (conn.stream_key(), conn.origin);
     state.conns.send(id, Leaving { leave: Leave::Closed as u8 });
-    state.completion().fail_all(|op| op.conn == id && matches!(op.phase, Phase::Posted(_)), &Error::Closed);
+    state.completion().fail_all(|op| op.conn == id && matches!(op.phase(), Phase::Posted(_)), &Error::Closed);
     StreamReader::of(state).close(key);
     change_pair(state, id, |pair| {
         pair.ours = if origin == Origin::Incoming { pair.ours } else { Leave::Closed }
@@ -95,9 +95,10 @@ pub fn turn_away(state: &mut State, id: MessageId) {
 /// Fetches a message as a receive that is dropped at once does, so that `Worker::recv` can still take it.
 fn keep_for_the_worker(state: &mut State, message: MessageId, mut bytes: Vec<u8>) {
     let Ok(sink) = bytes.sink() else { return state.completion().discard(message, Status::Closed) };
-    let id = state.requests.create(Role::Recv, sink);
+    // SAFETY: `detach` below gives the op the vector, before any other call can free the op.
+    let id = state.requests.create(Role::Recv, unsafe { OpBuffer::new(sink) });
     matching::give(&mut state.transfer(), id, message);
-    if state.requests[id].phase == Phase::Matched {
+    if state.requests[id].phase() == Phase::Matched {
         state.completion().fail(id, Error::Closed);
     }
     cancel::detach(state, id, Box::new(bytes));
@@ -169,7 +170,7 @@ pub fn note_peer_done(state: &mut State, id: ConnId) {
 
 /// No more messages come on this connection. Its receives go on waiting only if some may come on the paired connection.
 pub fn pass_on_receives(state: &mut State, id: ConnId, error: &Error) {
-    let is_waiting = |op: &Op| op.conn == id && matches!(op.phase, Phase::Posted(_));
+    let is_waiting = |op: &Op| op.conn == id && matches!(op.phase(), Phase::Posted(_));
     let Ok(successor) = state.conns.source_of(id) else {
         return state.completion().fail_all(is_waiting, error);
     };

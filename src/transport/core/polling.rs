@@ -87,7 +87,7 @@ fn check_events(state: &mut State) -> bool {
         match has_passed.map(|passed| passed && !op.follows_others()) {
             Ok(true) => {
                 (op.span.event, any) = (None, true);
-                match (op.phase, op.role, op.conn) {
+                match (op.phase(), op.role, op.conn) {
                     (Phase::Offered, ..) => rendezvous_send::announce_ready(&mut state.transfer(), id),
                     (Phase::Queued, Role::Put(_) | Role::Get(_), conn) => {
                         state.conns[conn].backlog.push_front(id)
@@ -124,8 +124,8 @@ fn reap_stream_copies(state: &mut State) -> bool {
 
 /// Lets go of what peers can no longer touch, and of requests that have waited long enough for that.
 fn check_holds(state: &mut State) {
-    for op in state.requests.end_quarantines() {
-        state.completion().release(op);
+    for hold in state.requests.end_quarantines() {
+        state.completion().release(hold);
     }
     while let Some(op) = state.requests.next_overdue() {
         state.waiters.wake(&mut op.waker);
@@ -135,8 +135,9 @@ fn check_holds(state: &mut State) {
 /// Fails the ops for which a stream has waited too long.
 fn check_deadlines(state: &mut State) {
     let had_waiting_stream = state.order.has_waiting_stream();
-    for id in state.order.late(|id| state.requests.get(id).is_none_or(|op| op.phase == Phase::Done)) {
+    for id in state.order.late(|id| state.requests.get(id).is_none_or(|op| op.phase() == Phase::Done)) {
         cancel::give_up(state, id, Error::Timeout);
+        followup::drain(state);
     }
     if had_waiting_stream != state.order.has_waiting_stream() {
         state.waiters.mark_dirty();

@@ -118,7 +118,7 @@ fn attend_ucx(state: &mut State, ready: &[RawFd]) {
     }
     state.ucx.attend(ready, |BulkTransfer { job, slot, .. }| {
         // An owned buffer can stay with its failed op for as long as it takes. A borrowed one keeps its scope from ending.
-        let op = &state.requests[job.op];
+        let op = &state.requests[job.op()];
         (op.error.is_some() && !op.owned && slot.is_none())
             || state.conns.get(job.conn).is_none_or(|conn| conn.ended().is_some())
     });

@@ -112,7 +112,7 @@ pub fn fail_requests(state: &mut State, id: ConnId) {
     let Some(error) = state.conns[id].ended().cloned() else { return };
     leaving::pass_on_receives(state, id, &error);
     for op in state.requests.select(|op| op.conn == id) {
-        match state.requests.get(op).map(|op| (op.phase, op.role, op.message)) {
+        match state.requests.get(op).map(|op| (op.phase(), op.role, op.message)) {
             Some((Phase::Queued, Role::Read { .. }, message)) if message.is_null() => {
                 state.completion().attach(op, ConnId::null())
             }

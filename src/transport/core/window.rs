@@ -57,7 +57,7 @@ pub fn judge_offer(
     let (key, source) = (state.conns[id].stream_key(), state.conns[id].source);
     let reader = matches!(channel, Channel::Tag | Channel::Active)
         .then(|| state.inbox.matcher(channel).receive_for(tag, source));
-    let mut taken = match reader.flatten().map(|reader| state.requests[reader].phase) {
+    let mut taken = match reader.flatten().map(|reader| state.requests[reader].phase()) {
         Some(Phase::Posted(place)) => state.inbox.matcher(channel).mask_at(place) & mask == mask,
         _ => {
             channel == Channel::Stream

@@ -3,7 +3,9 @@
 use crate::Result;
 use crate::cuda::Device;
 use crate::memory::{Description, Plain, Span};
-use crate::transport::core::state::{ConnId, MessageId, Op, OpId, Outcome, Rights, Role, State, TestCopy};
+use crate::transport::core::state::{
+    ConnId, MessageId, Op, OpBuffer, OpId, Outcome, Rights, Role, State, TestCopy,
+};
 use crate::transport::core::transfer::byte_stream::StreamReader;
 use crate::transport::core::transfer::rma_owner::RegionOwner;
 use crate::transport::core::transfer::{eager, matching, send};
@@ -13,10 +15,17 @@ use crate::transport::protocol::frame::{Channel, Status};
 
 impl State {
     /// Sends a tagged message from host memory that its request owns. It has an op only if it could not go at once.
+    ///
+    /// # Safety
+    /// If it returns an op, the memory of `data` is kept as for [`OpBuffer::new`].
     #[inline(never)]
-    pub fn post_plain_send(&mut self, conn: ConnId, tag: u64, data: &[u8]) -> Option<OpId> {
-        (!self.send_at_once(conn, Channel::Tag, tag, &[], Some(data)))
-            .then(|| send::post_plain(&mut self.transfer(), conn, tag, data))
+    pub unsafe fn post_plain_send(&mut self, conn: ConnId, tag: u64, data: &[u8]) -> Option<OpId> {
+        if self.send_at_once(conn, Channel::Tag, tag, &[], Some(data)) {
+            return None;
+        }
+        // SAFETY: the caller vouches for the memory.
+        let source = unsafe { OpBuffer::new(Description::owned(data.into())) };
+        Some(send::post_plain(&mut self.transfer(), conn, tag, source))
     }
 
     /// Sends a small message without making an op, if its `data` is at hand and nothing is in its way.
@@ -37,13 +46,7 @@ impl State {
 
     /// Posts a message that [`send_at_once`](Self::send_at_once) did not take.
     #[inline]
-    pub fn post_send(
-        &mut self,
-        conn: ConnId,
-        role: Role,
-        header: &[u8],
-        source: Description,
-    ) -> Result<OpId> {
+    pub fn post_send(&mut self, conn: ConnId, role: Role, header: &[u8], source: OpBuffer) -> Result<OpId> {
         send::post_message(&mut self.transfer(), conn, role, header, source)
     }
 
@@ -58,7 +61,7 @@ impl State {
         send::post_after(&mut self.transfer(), conn, op, earlier)
     }
 
-    pub fn post_read(&mut self, conn: ConnId, buffer: Description, exact: bool) -> OpId {
+    pub fn post_read(&mut self, conn: ConnId, buffer: OpBuffer, exact: bool) -> OpId {
         StreamReader::of(self).post_read(conn, buffer, exact)
     }
 
@@ -68,7 +71,7 @@ impl State {
     }
 
     /// See [`RegionOwner::register`].
-    pub fn register(&mut self, region: u64, buffer: Description, rights: Rights) -> OpId {
+    pub fn register(&mut self, region: u64, buffer: OpBuffer, rights: Rights) -> OpId {
         RegionOwner::of(self).register(region, buffer, rights)
     }
 
@@ -89,20 +92,24 @@ impl State {
     }
 
     /// The same for a tagged receive into plain memory that its request owns.
+    ///
+    /// # Safety
+    /// As for [`OpBuffer::new`].
     #[inline(never)]
-    pub fn post_plain_recv(&mut self, sink: Plain, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
-        let id = self.requests.create_plain_recv(sink);
+    pub unsafe fn post_plain_recv(
+        &mut self,
+        sink: Plain,
+        filter: TagFilter,
+        endpoint: Option<ConnId>,
+    ) -> OpId {
+        // SAFETY: the caller vouches for the memory.
+        let id = unsafe { self.requests.create_plain_recv(sink) };
         matching::post_or_match(&mut self.transfer(), id, false, filter, endpoint)
     }
 
     /// The same for a tagged receive into any memory.
     #[inline(always)]
-    pub fn post_tagged_recv(
-        &mut self,
-        sink: Description,
-        filter: TagFilter,
-        endpoint: Option<ConnId>,
-    ) -> OpId {
+    pub fn post_tagged_recv(&mut self, sink: OpBuffer, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
         let id = self.requests.create(Role::Recv, sink);
         matching::match_recv(&mut self.transfer(), id, filter, endpoint)
     }
@@ -118,7 +125,7 @@ impl State {
     }
 
     /// Has every peer close its mappings of this memory.
-    pub fn post_unmap(&mut self, memory: Description) -> OpId {
+    pub fn post_unmap(&mut self, memory: OpBuffer) -> OpId {
         let id = self.requests.insert(Op::new(Role::Unmap, memory));
         polling::unmap(self, id);
         id

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::super::{Op, OpId, Origin, Rights, Role, State, Target};
+use super::super::{Op, OpBuffer, OpId, Origin, Rights, Role, State, Target};
 use super::ledger::CLASSES;
 use super::memory::{LONGEST, Lease, Memory, pattern};
 use super::node::Node;
 use super::world::{Flag, Handle, Region, Request, World};
 use crate::cuda::AtomicEntry;
-use crate::memory::Description;
+
 use crate::transport::path::Carrier;
 use crate::transport::protocol::frame::Channel;
 use crate::{MemoryKind, TagFilter};
@@ -110,7 +110,7 @@ impl World {
         node: usize,
         intent: Intent,
         content: &[u8],
-        post: impl FnOnce(&mut State, Description) -> Option<OpId>,
+        post: impl FnOnce(&mut State, OpBuffer) -> Option<OpId>,
     ) {
         // Of these, a process can map only its own virtual memory. Managed memory cannot be exported at all.
         let kinds = [MemoryKind::CudaVmm, MemoryKind::CudaVmm, MemoryKind::Cuda, MemoryKind::CudaManaged];
@@ -124,7 +124,9 @@ impl World {
             // As `Worker::register` waits for the work on the buffer.
             lease.0.read();
         }
-        let op = self.nodes[node].call(|state| post(state, lease.0.describe()));
+        // SAFETY: the world keeps every memory until its end.
+        let buffer = unsafe { OpBuffer::new(lease.0.describe()) };
+        let op = self.nodes[node].call(|state| post(state, buffer));
         self.requests.extend(op.map(|op| Request { number, node, op, intent, lease, woken }));
     }
 
@@ -163,8 +165,7 @@ impl World {
             ((name as u64) << 8 | class, pattern(name, 1, usize::from(channel == Channel::Active) * 9));
         let mut at_once = false;
         self.start(node, Intent::Send(name), pattern(name, 0, len), |state, source| {
-            // SAFETY: the test keeps the memory.
-            at_once = state.send_at_once(conn, channel, tag, header, unsafe { source.span.bytes() });
+            at_once = state.send_at_once(conn, channel, tag, header, source.bytes());
             let mut op = Op::new(Role::Send { channel, tag }, source);
             op.rare().header = header.to_vec();
             (!at_once).then(|| state.post(conn, op).ok())?
@@ -222,7 +223,7 @@ impl World {
         let content = [&[0; COUNTER][..], pattern(self.regions.len(), COUNTER, REGION - COUNTER)].concat();
         let (id, mut on_gpu) = (self.regions.len() as u64 + 1, false);
         self.start(node, Intent::Region, &content, |state, sink| {
-            on_gpu = !sink.span.is_host();
+            on_gpu = !sink.span().is_host();
             Some(state.register(id, sink, Rights::READ_WRITE))
         });
         let memory = self.memories.last().unwrap().1.clone();

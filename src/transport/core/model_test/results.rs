@@ -73,7 +73,7 @@ impl World {
             Intent::Get { region, at } => {
                 assert!(bytes == pattern(region, at, bytes.len()), "a get has wrong bytes")
             }
-            Intent::Atomic { region } => self.ledger.counted(region, outcome.tag),
+            Intent::Atomic { region } => self.ledger.counted(region, outcome.value),
             Intent::Region | Intent::Flush | Intent::Close => {}
         }
     }
@@ -83,7 +83,9 @@ impl World {
 fn describe(collected: &Collected) -> String {
     let kind = |error: &Error| format!("{error:?}").split(' ').next().unwrap().to_owned();
     match collected {
-        Collected::Done(Outcome { len, tag, protocol, .. }) => format!("{len} bytes, {tag:#x}, {protocol:?}"),
+        Collected::Done(Outcome { len, tag, value, protocol, .. }) => {
+            format!("{len} bytes, {:#x}, {protocol:?}", tag | value)
+        }
         Collected::Failed(error) => kind(error),
         Collected::Held(error) => format!("{} and held", kind(error)),
     }

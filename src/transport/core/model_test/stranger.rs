@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use super::super::{Collected, ConnId, Op, OpId, Origin, Rights, Role, State, Target, cancel};
+use super::super::{Collected, ConnId, Op, OpBuffer, OpId, Origin, Rights, Role, State, Target, cancel};
 use super::node::Node;
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, RecvBuffer, Staging};
@@ -30,11 +30,12 @@ struct Victim {
 }
 
 impl Victim {
-    fn buffer(&mut self, len: usize) -> Description {
+    fn buffer(&mut self, len: usize) -> OpBuffer {
         let mut bytes = [&FENCE[..], &vec![0; len], &FENCE].concat();
         let span = bytes.sink().unwrap().span.slice(FENCE.len() as u64, len).unwrap();
         self.buffers.push(bytes);
-        Description::owned(span)
+        // SAFETY: the buffers are dropped after the worker.
+        unsafe { OpBuffer::new(Description::owned(span)) }
     }
 
     /// Does one of the things that a user can.

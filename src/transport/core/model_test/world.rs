@@ -172,7 +172,7 @@ impl World {
 
     fn ops(&self) -> String {
         let ops =
-            |node: &Node| Vec::from_iter(node.state.requests.iter().map(|op| (op.role, op.phase, op.conn)));
+            |node: &Node| Vec::from_iter(node.state.requests.iter().map(|op| (op.role, op.phase(), op.conn)));
         format!("the ops of each worker are {:?}", Vec::from_iter(self.nodes.iter().map(ops)))
     }
 

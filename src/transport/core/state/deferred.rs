@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::byte_streams::StreamKey;
 use super::job::Job;
 use super::keys::{ConnId, MessageId, OpId};
+use super::tokens::Hold;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::frame::Fetch;
 use crate::{Error, Result};
@@ -46,7 +47,7 @@ pub enum Followup {
     /// The notification of this put has been sent.
     Succeed(OpId),
     /// An access to this region is done.
-    Release(OpId),
+    Release(Hold),
     /// An offer has found no receive, and no endpoint is left that could post one.
     TurnAway(MessageId),
     /// The body of this receive's message has become available.

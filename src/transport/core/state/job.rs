@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::connection::Chunk;
 use super::keys::{ConnId, OpId};
+use super::tokens::{CopyToken, Hold};
 use crate::memory::{Allocation, Slot};
 
 pub enum Step {
@@ -14,9 +15,7 @@ pub enum Step {
     /// The same, from a slot of our own.
     Uploaded(#[expect(dead_code, reason = "the GPU reads it")] Box<Slot>),
     /// The same, from the buffer of a dropped receive, which the job holds.
-    Reclaimed {
-        keeper: OpId,
-    },
+    Reclaimed(Hold),
     Pushed {
         reader: u64,
         len: usize,
@@ -28,10 +27,12 @@ pub enum Step {
 }
 
 /// A copy for an op, which cannot be done until the copy is.
+#[must_use]
 pub struct Job {
-    pub op: OpId,
+    pub token: CopyToken,
     pub conn: ConnId,
     pub step: Step,
+    /// From `Conn::begin_access`, if the peer must not take its memory back during the copy.
     pub access: Option<u64>,
     /// Keeps the peer's memory mapped.
     pub mapping: Option<Arc<Allocation>>,
@@ -39,7 +40,7 @@ pub struct Job {
 
 impl Job {
     #[inline(always)]
-    pub fn new(op: OpId, conn: ConnId, step: Step) -> Self {
-        Self { op, conn, step, access: None, mapping: None }
+    pub fn op(&self) -> OpId {
+        self.token.0
     }
 }

@@ -5,6 +5,7 @@ use slotmap::Key;
 use super::keys::{ConnId, OpId};
 use super::op::Outcome;
 use super::peer_memory::PeerMemory;
+use super::tokens::Hold;
 use crate::Error;
 use crate::topology::PeerSysDevice;
 use crate::transport::protocol::frame::Channel;
@@ -23,7 +24,7 @@ pub enum Body {
     Bytes(Vec<u8>),
     Offered(Offered),
     /// In the buffer of this dropped receive, which it holds.
-    Kept(OpId),
+    Kept(Hold),
     /// On its way into the buffer of a dropped receive.
     Coming,
     /// A claimed active message, or part of a stream, that its sender took back.
@@ -82,6 +83,16 @@ impl Message {
             queued,
             reader,
         }
+    }
+
+    /// If its body is in a keeper's buffer, takes the hold on that.
+    #[inline(always)]
+    pub fn take_keeper(&mut self) -> Option<Hold> {
+        if !matches!(self.body, Body::Kept(_)) {
+            return None;
+        }
+        let Body::Kept(hold) = std::mem::replace(&mut self.body, Body::Coming) else { return None };
+        Some(hold)
     }
 
     pub fn outcome(&self) -> Outcome {

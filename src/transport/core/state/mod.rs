@@ -16,6 +16,7 @@ mod keys;
 mod message;
 mod op;
 mod peer_memory;
+mod phase;
 mod plan;
 mod progress;
 mod regions;
@@ -23,6 +24,7 @@ mod requests;
 mod rights;
 mod stream_order;
 mod table;
+mod tokens;
 mod ucx;
 mod waiters;
 
@@ -36,7 +38,7 @@ pub use acceptors::{Acceptors, MAX_UNACCEPTED};
 pub use byte_streams::{ByteStreams, Remains, StreamKey};
 pub use counters::Counters;
 pub(crate) use keys::{ConnId, MessageId, OpId, wire};
-pub(crate) use op::{Collected, Op, Outcome, Phase, Role, Target};
+pub(crate) use op::{Collected, Op, OpBuffer, Outcome, Role, Target};
 pub use regions::Regions;
 pub use rights::Rights;
 pub use stream_order::StreamOrder;
@@ -96,3 +98,5 @@ impl State {
         }
     }
 }
+pub(crate) use phase::{Phase, Transition};
+pub(crate) use tokens::Hold;

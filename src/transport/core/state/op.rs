@@ -1,5 +1,9 @@
-//! The worker's record of one request.
+//! The worker's record of one request: an *op*.
+//!
+//! An op's memory is valid from its creation until it is done. [`OpBuffer::new`] is where a caller promises that, and the
+//! core's `unsafe` blocks rely on it.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -7,13 +11,15 @@ use cudarc::driver::CudaStream;
 use slotmap::Key;
 
 use super::keys::{ConnId, MessageId, OpId};
+use super::phase::{Phase, Transition};
+use super::tokens::Hold;
 use crate::Error;
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Lender, Span};
 use crate::topology::Protocol;
 use crate::transport::group_latch::LatchHold;
 use crate::transport::protocol::frame::Channel;
-use crate::transport::protocol::{PostedAt, Source, WorkerId};
+use crate::transport::protocol::{Source, WorkerId};
 
 /// Bytes of a peer's region.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -45,7 +51,8 @@ pub(crate) enum Role {
     },
     /// Waits for an active message, and leaves its payload.
     Claim,
-    Accept,
+    /// Waits for a connection to the listener with this token.
+    Accept(u64),
     /// Keeps a region's buffer.
     Region,
     /// Does a peer's atomic, for its op with this number.
@@ -54,33 +61,13 @@ pub(crate) enum Role {
     Unmap,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Phase {
-    /// In a backlog or another queue, unknown to the peer.
-    Queued,
-    Posted(PostedAt),
-    /// Waits for an answer, or for a copy of its own.
-    Waiting,
-    /// The peer may read the buffer.
-    Offered,
-    /// Has a message, and waits for the work on a stream: the sender's or its own.
-    Matched,
-    Receiving,
-    /// The peer may write the buffer.
-    Exposed,
-    /// A region that waits for accesses in flight.
-    Draining,
-    /// Has its result. It is done once nothing holds it.
-    Ended,
-    Done,
-}
-
 /// What a request that succeeded has to tell.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Outcome {
     pub len: usize,
-    /// Or an atomic's result.
     pub tag: u64,
+    /// What an atomic found.
+    pub value: u64,
     pub peer: WorkerId,
     pub conn: ConnId,
     /// A claimed active message.
@@ -92,7 +79,7 @@ impl Default for Outcome {
     #[inline]
     fn default() -> Self {
         let (conn, message) = (ConnId::null(), MessageId::null());
-        Self { len: 0, tag: 0, peer: WorkerId(0), conn, message, protocol: Protocol::Eager }
+        Self { len: 0, tag: 0, value: 0, peer: WorkerId(0), conn, message, protocol: Protocol::Eager }
     }
 }
 
@@ -117,8 +104,10 @@ pub(crate) struct Rare {
     pub lender: Option<Arc<Lender>>,
     /// The buffer, once no request owns it.
     pub keep: Option<Box<dyn Send>>,
-    /// The region that it serves.
-    pub parent: OpId,
+    /// For a peer's put, get or atomic: a hold on the op of its region.
+    pub region: Option<Hold>,
+    /// For a flush or close: how many messages had been sent when it asked.
+    pub messages_before: usize,
     /// What must end before it touches its memory: puts and gets of its stream group, or a copy by its region's owner.
     pub waits_for: u32,
     /// Whether the region's owner has stopped waiting for it.
@@ -137,53 +126,79 @@ pub(crate) struct Rare {
     pub cost: u32,
 }
 
+/// Memory that stays valid for an op.
+pub(crate) struct OpBuffer(pub(super) Description);
+
+impl OpBuffer {
+    /// # Safety
+    /// The memory stays valid, and is not touched against the op's reads and writes, until the op that is made from
+    /// this has been collected as done or failed. Before that, its owner may only be handed to `State::detach`.
+    #[inline(always)]
+    pub unsafe fn new(description: Description) -> Self {
+        Self(description)
+    }
+
+    #[inline(always)]
+    pub fn span(&self) -> &Span {
+        &self.0.span
+    }
+
+    /// Its bytes, if it is empty, or contiguous host memory that is ready.
+    #[inline(always)]
+    pub fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: the memory is valid for as long as this exists.
+        unsafe { self.0.span.bytes() }
+    }
+}
+
 pub(crate) struct Op {
-    pub span: Span,
-    pub role: Role,
-    pub phase: Phase,
+    pub(in crate::transport::core) span: Span,
+    pub(in crate::transport::core) role: Role,
+    phase: Phase,
     /// Null while it depends on no connection.
-    pub conn: ConnId,
+    pub(in crate::transport::core) conn: ConnId,
     /// The message that it is receiving.
-    pub message: MessageId,
-    /// What it takes to give a tagged or active message back: whose it was, and its place among the arrivals. For a
-    /// read, `order` is the stream's position at its first byte.
-    pub source: Option<Source>,
-    pub order: u64,
-    pub outcome: Outcome,
-    pub error: Option<Box<Error>>,
-    /// Receiving: the bytes that it takes of its message. Sending: where the last fetch ended.
-    /// Flushing: the messages before it.
-    pub segment: usize,
+    pub(in crate::transport::core) message: MessageId,
+    /// Whose tagged or active message it has taken. Giving the message back needs this and `order`.
+    pub(in crate::transport::core) source: Option<Source>,
+    /// That message's place among the arrivals. For a read, it is the stream's position at its first byte.
+    pub(in crate::transport::core) order: u64,
+    pub(in crate::transport::core) outcome: Outcome,
+    pub(in crate::transport::core) error: Option<Box<Error>>,
+    /// For a receive or read: how many bytes it takes of its message.
+    pub(in crate::transport::core) segment: usize,
+    /// For a send: where the last `Fetch` ended.
+    pub(in crate::transport::core) fetched_to: usize,
     /// The bytes that have not arrived, or that the peer has not taken.
-    pub left: usize,
-    /// Our own copies in flight.
-    pub copies: u32,
-    /// Other things that may touch the buffer: a peer, or the ops that serve a region.
-    pub holds: u32,
-    pub owned: bool,
+    pub(in crate::transport::core) left: usize,
+    /// How many [`CopyToken`]s and [`Hold`]s are out.
+    pub(super) copies: u32,
+    pub(super) holds: u32,
+    /// Whether its request owns the buffer, so that the op can keep it. A loan has to go back to its scope.
+    pub(in crate::transport::core) owned: bool,
     /// Whether a fence waits for it.
-    pub fenced: bool,
+    pub(in crate::transport::core) fenced: bool,
     /// Whether it has read a peer's memory, which may have been revoked meanwhile.
-    pub has_read: bool,
-    /// No request waits for it.
-    pub orphan: bool,
-    /// Its request need not wait for the holds any longer.
-    pub overdue: bool,
-    pub waker: Option<Waker>,
+    pub(in crate::transport::core) has_read: bool,
+    /// No request waits for it, so it is freed as soon as it is done.
+    pub(in crate::transport::core) orphan: bool,
+    /// It has failed, and its request need not wait for the buffer any longer.
+    pub(super) overdue: bool,
+    pub(in crate::transport::core) waker: Option<Waker>,
     /// The stream on which dropping the buffer queues work.
-    pub freed_on: Option<Arc<CudaStream>>,
-    pub rare: Option<Box<Rare>>,
+    pub(in crate::transport::core) freed_on: Option<Arc<CudaStream>>,
+    pub(in crate::transport::core) rare: Option<Box<Rare>>,
 }
 
 impl Op {
     #[inline]
-    pub fn new(role: Role, Description { span, owned, lender, freed_on }: Description) -> Self {
+    pub fn new(role: Role, OpBuffer(Description { span, owned, lender, freed_on }): OpBuffer) -> Self {
         let rare = lender.is_some().then(|| Box::new(Rare { lender, ..Rare::default() }));
         Self { freed_on, rare, ..Self::of(role, span, owned) }
     }
 
     #[inline(always)]
-    pub fn of(role: Role, span: Span, owned: bool) -> Self {
+    pub(super) fn of(role: Role, span: Span, owned: bool) -> Self {
         Self {
             span,
             role,
@@ -195,6 +210,7 @@ impl Op {
             outcome: Outcome::default(),
             error: None,
             segment: 0,
+            fetched_to: 0,
             left: 0,
             copies: 0,
             holds: 0,
@@ -209,12 +225,74 @@ impl Op {
         }
     }
 
+    /// One that has no memory.
     pub fn bare(role: Role) -> Self {
-        Self::new(role, Description::owned(Span::EMPTY))
+        Self::of(role, Span::EMPTY, true)
+    }
+
+    /// One that no request waits for, and that owns its memory.
+    pub fn with_bytes(role: Role, mut bytes: Vec<u8>) -> Self {
+        let mut op = Self::of(role, Span::host(bytes.as_mut_ptr() as u64, bytes.len()), true);
+        op.orphan = true;
+        op.rare().keep = Some(Box::new(bytes));
+        op
+    }
+
+    /// For a put or get: the bytes of the remote region, if they are not contiguous.
+    pub fn with_layout(mut self, layout: Option<Layout>) -> Self {
+        if layout.is_some() {
+            self.rare().layout = layout;
+        }
+        self
+    }
+
+    /// For a put: the message to send once its bytes have landed.
+    pub fn with_notification(mut self, tag: u64, bytes: Vec<u8>) -> Self {
+        self.rare().notification = Some((tag, bytes));
+        self
+    }
+
+    pub fn with_atomic(mut self, entry: AtomicEntry) -> Self {
+        self.rare().atomic = Some(entry);
+        self
+    }
+
+    /// Makes it one of a stream group's transfers.
+    pub fn with_latch_hold(mut self, hold: Arc<LatchHold>) -> Self {
+        self.rare().latch_hold = Some(hold);
+        self
+    }
+
+    #[inline(always)]
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// The only way in which a phase changes.
+    #[inline(always)]
+    pub(in crate::transport::core) fn advance(&mut self, transition: Transition) {
+        self.phase = self.phase.after(transition);
+    }
+
+    /// Whether a copy or a hold keeps it from being done.
+    #[inline(always)]
+    pub fn is_held(&self) -> bool {
+        self.copies + self.holds > 0
+    }
+
+    #[inline(always)]
+    pub fn is_copying(&self) -> bool {
+        self.copies > 0
+    }
+
+    /// For a peer's put, get or atomic: the op of the region that it accesses.
+    #[inline]
+    pub fn region(&self) -> Option<OpId> {
+        self.rare.as_ref()?.region.as_ref().map(Hold::op)
     }
 
     #[inline(never)]
-    pub fn rare(&mut self) -> &mut Rare {
+    pub(in crate::transport::core) fn rare(&mut self) -> &mut Rare {
         self.rare.get_or_insert_default()
     }
 
@@ -295,12 +373,22 @@ impl Op {
         (self.span.len == 0 || is_small || self.is_notification()) && !self.follows_others()
     }
 
+    /// The data of a running send, if it [fits](Self::fits_frame) in its first frame.
+    #[inline]
+    pub fn inline_data(&self, eager_limit: usize) -> Option<Cow<'_, [u8]>> {
+        if self.has_ended() || !self.fits_frame(eager_limit) {
+            return None;
+        }
+        // SAFETY: a running op's memory is valid, and this is host memory that is ready.
+        Some(unsafe { self.span.bytes().map_or_else(|| Cow::Owned(gather(&self.span)), Cow::Borrowed) })
+    }
+
     /// Whether it has got something that must not be lost with its request.
     pub fn has_taken(&self) -> bool {
         self.error.is_none()
             && match self.role {
                 Role::Read { .. } => self.outcome.len > 0 || !self.message.is_null(),
-                Role::Accept => self.phase == Phase::Done,
+                Role::Accept(_) => self.phase == Phase::Done,
                 _ => self.source.is_some(),
             }
     }
@@ -316,4 +404,14 @@ impl Op {
     pub fn header(&self) -> &[u8] {
         self.rare.as_ref().map_or(&[], |rare| &rare.header)
     }
+}
+
+/// # Safety
+/// The span is valid host memory.
+#[cold]
+unsafe fn gather(span: &Span) -> Vec<u8> {
+    let mut gathered = vec![0; span.len];
+    // SAFETY: the caller vouches for the span, and the vector is as long.
+    unsafe { Span::host(gathered.as_mut_ptr() as u64, span.len).copy_from(0, span, 0, span.len) };
+    gathered
 }

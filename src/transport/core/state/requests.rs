@@ -5,9 +5,12 @@ use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
 use super::clock;
+use super::job::{Job, Step};
 use super::keys::{ConnId, OpId, unwire};
-use super::op::{Collected, Op, Outcome, Phase, Role};
+use super::op::{Collected, Op, OpBuffer, Outcome, Role};
+use super::phase::Phase;
 use super::table::Table;
+use super::tokens::{CopyToken, Hold};
 use crate::cuda::is_mps_client;
 use crate::memory::{Description, Plain};
 use crate::transport::lanes::RevocationEpoch;
@@ -22,7 +25,7 @@ const MPS_DRAIN_TIME: Duration = Duration::from_secs(5);
 
 /// An op whose buffer was revoked from a peer that may still be copying it.
 struct Quarantine {
-    op: OpId,
+    hold: Hold,
     epoch: RevocationEpoch,
     revocation: u64,
     /// Under MPS: when the peer was first seen to have exited.
@@ -55,7 +58,8 @@ impl Requests {
 
     /// As [`insert`](Self::insert), but builds the op in its slot, which is quicker than moving it there.
     #[inline(always)]
-    pub fn create(&mut self, role: Role, Description { span, owned, lender, freed_on }: Description) -> OpId {
+    pub fn create(&mut self, role: Role, buffer: OpBuffer) -> OpId {
+        let Description { span, owned, lender, freed_on } = buffer.0;
         let id = self.ops.insert_with(
             #[inline(always)]
             || Op::of(role, span, owned),
@@ -70,8 +74,11 @@ impl Requests {
     }
 
     /// As [`create`](Self::create), for a receive into plain memory that its request owns.
+    ///
+    /// # Safety
+    /// As for [`OpBuffer::new`].
     #[inline(always)]
-    pub fn create_plain_recv(&mut self, sink: Plain) -> OpId {
+    pub unsafe fn create_plain_recv(&mut self, sink: Plain) -> OpId {
         self.ops.insert_with(
             #[inline(always)]
             || Op::of(Role::Recv, sink.span(), true),
@@ -121,14 +128,14 @@ impl Requests {
 
     /// Whether one of these ops may still touch its buffer.
     pub fn any_in_use(&self, which: impl Fn(&Op) -> bool) -> bool {
-        self.iter().any(|op| op.phase != Phase::Done && which(op))
+        self.iter().any(|op| op.phase() != Phase::Done && which(op))
     }
 
     /// The result of a request's op, once there is one. The op is then gone, unless it is still held.
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Collected> {
         let op = &mut self.ops[id];
-        match op.phase {
+        match op.phase() {
             Phase::Done => {
                 let collected = op.error.take().map_or(Collected::Done(op.outcome), Collected::Failed);
                 self.ops.remove(id);
@@ -143,27 +150,56 @@ impl Requests {
     #[inline(always)]
     pub fn collect_success(&mut self, id: OpId, outcome: &mut Outcome) -> Option<bool> {
         let op = &self.ops[id];
-        if op.phase != Phase::Done || op.error.is_some() {
-            return (op.phase == Phase::Done || op.overdue).then_some(false);
+        if op.phase() != Phase::Done || op.error.is_some() {
+            return (op.phase() == Phase::Done || op.overdue).then_some(false);
         }
         *outcome = op.outcome;
         self.ops.remove_quickly(id, Op::owns_nothing);
         Some(true)
     }
 
+    /// Keeps an op from being done until [`release`](Self::release).
+    pub fn hold(&mut self, id: OpId) -> Hold {
+        self.ops[id].holds += 1;
+        Hold(id)
+    }
+
+    /// Returns the op, which may now be ready to complete.
+    pub fn release(&mut self, Hold(id): Hold) -> OpId {
+        self.ops[id].holds -= 1;
+        id
+    }
+
+    /// Every copy starts here, whether a GPU, the CPU or UCX does it. The op is not done until [`end_copy`](Self::end_copy).
+    #[inline(always)]
+    pub fn begin_copy(&mut self, id: OpId, step: Step) -> Job {
+        let op = &mut self.ops[id];
+        op.copies += 1;
+        Job { token: CopyToken(id), conn: op.conn, step, access: None, mapping: None }
+    }
+
+    #[inline(always)]
+    pub fn end_copy(&mut self, CopyToken(id): CopyToken) -> &mut Op {
+        let op = &mut self.ops[id];
+        op.copies -= 1;
+        op
+    }
+
     /// Holds an op until the peer can no longer touch what this revocation took back.
-    pub fn quarantine(&mut self, op: OpId, epoch: RevocationEpoch, revocation: u64) {
-        let mut held = Quarantine { op, epoch, revocation, exited_at: None };
-        if !held.is_over(!self.ops[op].span.is_host()) {
-            self.ops[op].holds += 1;
+    pub fn quarantine(&mut self, id: OpId, epoch: RevocationEpoch, revocation: u64) {
+        let mut held = Quarantine { hold: self.hold(id), epoch, revocation, exited_at: None };
+        if held.is_over(!self.ops[id].span.is_host()) {
+            self.release(held.hold);
+        } else {
             self.quarantine.push(held);
         }
     }
 
-    /// Ends the quarantines that are over, and returns the ops whose holds must now be released.
-    pub fn end_quarantines(&mut self) -> Vec<OpId> {
-        let over = self.quarantine.extract_if(.., |held| held.is_over(!self.ops[held.op].span.is_host()));
-        over.map(|held| held.op).collect()
+    /// Ends the quarantines that are over, and returns their holds.
+    pub fn end_quarantines(&mut self) -> Vec<Hold> {
+        let over =
+            self.quarantine.extract_if(.., |held| held.is_over(!self.ops[held.hold.op()].span.is_host()));
+        over.map(|held| held.hold).collect()
     }
 
     pub fn quarantined(&self) -> usize {
@@ -179,7 +215,7 @@ impl Requests {
     pub fn next_overdue(&mut self) -> Option<&mut Op> {
         loop {
             let &(due, id) = self.overdue.front()?;
-            let is_held = self.ops.get(id).is_some_and(|op| op.phase == Phase::Ended);
+            let is_held = self.ops.get(id).is_some_and(|op| op.phase() == Phase::Ended);
             if is_held && clock::now() < due {
                 return None;
             }

@@ -5,9 +5,9 @@ use slotmap::Key;
 use super::context::{Others, Transfer};
 use super::{keeper, receive};
 use crate::Error;
-use crate::memory::Description;
 use crate::transport::core::state::{
-    Body, ByteStreams, ConnId, Inbox, MessageId, Op, OpId, Remains, Requests, Retry, Role, State, StreamKey,
+    Body, ByteStreams, ConnId, Inbox, MessageId, Op, OpBuffer, OpId, Remains, Requests, Retry, Role, State,
+    StreamKey,
 };
 use crate::transport::protocol::Source;
 use crate::transport::protocol::frame::{Channel, Status};
@@ -29,7 +29,7 @@ impl<'a> StreamReader<'a> {
         Self { t, streams }
     }
 
-    pub fn post_read(&mut self, conn: ConnId, buffer: Description, exact: bool) -> OpId {
+    pub fn post_read(&mut self, conn: ConnId, buffer: OpBuffer, exact: bool) -> OpId {
         let (peer, pair_index) = (self.t.conns[conn].peer, self.t.conns[conn].pair_index);
         let id = self.t.requests.insert(Op::new(Role::Read { peer, pair_index, exact }, buffer));
         self.t.completion().attach(id, conn);

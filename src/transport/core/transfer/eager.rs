@@ -1,30 +1,13 @@
 //! The fast path of a small host message, which travels whole in one `Eager` frame.
 
-use std::borrow::Cow;
-
 use slotmap::Key;
 
 use super::context::Transfer;
-use crate::memory::{Span, copy_bytes};
+use crate::memory::copy_bytes;
 use crate::topology::Protocol;
-use crate::transport::core::state::{ConnId, Outcome, Phase};
+use crate::transport::core::state::{ConnId, Outcome, Phase, Transition};
 use crate::transport::protocol::frame::{self, Channel};
 use crate::transport::protocol::message_cost;
-
-/// The bytes of a span that is empty or ready host memory, while its op runs.
-#[inline]
-pub fn bytes_of<'a>(span: &Span) -> Cow<'a, [u8]> {
-    // SAFETY: the request keeps the memory valid and unchanged, and callers use the bytes at once.
-    unsafe { span.bytes() }.map_or_else(|| Cow::Owned(gather(span)), Cow::Borrowed)
-}
-
-#[cold]
-fn gather(span: &Span) -> Vec<u8> {
-    let mut gathered = vec![0; span.len];
-    // SAFETY: as in `bytes_of`, and the vector is as long as the span.
-    unsafe { Span::host(gathered.as_mut_ptr() as u64, span.len).copy_from(0, span, 0, span.len) };
-    gathered
-}
 
 /// Sends a small message without making an op, if its `data` is at hand and nothing is in its way.
 #[inline(always)]
@@ -54,7 +37,7 @@ pub fn receive_at_once(t: &mut Transfer<'_>, id: ConnId, frame: &[u8]) -> bool {
         return false;
     };
     let op = &mut t.requests[reader];
-    let Phase::Posted(at) = op.phase else { return false };
+    let Phase::Posted(at) = op.phase() else { return false };
     let is_ours = op.conn == id;
     if !op.is_plain_for(data.len()) || !conn.credits.pass(message_cost(data.len())) {
         return false;
@@ -62,7 +45,8 @@ pub fn receive_at_once(t: &mut Transfer<'_>, id: ConnId, frame: &[u8]) -> bool {
     // SAFETY: the request keeps its host memory valid, and it is long enough.
     unsafe { copy_bytes(data, op.span.ptr as *mut u8) };
     op.outcome = Outcome { len: data.len(), tag, peer: conn.peer, conn: id, ..op.outcome };
-    (op.phase, op.span.allocation) = (Phase::Done, None);
+    op.advance(Transition::ReceiveAtOnce);
+    op.span.allocation = None;
     (op.source, op.order) = (Some(conn.source), t.inbox.next_arrival());
     conn.counters.count_received(data.len(), Protocol::Eager, true);
     if is_ours {

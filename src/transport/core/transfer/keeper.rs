@@ -14,7 +14,7 @@ use crate::Result;
 use crate::cuda::Via;
 use crate::memory::{Span, pair_up};
 use crate::transport::core::state::{
-    Body, ConnId, Followup, Job, Message, MessageId, OpId, Phase, Plan, Step,
+    Body, ConnId, Followup, Message, MessageId, OpId, Plan, Step, Transition,
 };
 use crate::transport::protocol::frame::{Channel, MAX_DATA};
 use crate::transport::protocol::{Source, message_cost};
@@ -80,7 +80,7 @@ pub fn fill_stand_in(t: &mut Transfer<'_>, id: OpId) {
 pub fn fill(t: &mut Transfer<'_>, message: MessageId, id: OpId) {
     let (Some(message), op) = (t.inbox.get_mut(message), &mut t.requests[id]) else { return };
     if op.orphan && op.owned && (!op.span.is_host() || message.len > MAX_DATA) {
-        (message.body, op.holds) = (Body::Kept(id), op.holds + 1);
+        message.body = Body::Kept(t.requests.hold(id));
     } else {
         // SAFETY: the op still has its buffer, and has received these bytes.
         let bytes = unsafe { copy_out(&op.span, 0..message.len) };
@@ -90,7 +90,7 @@ pub fn fill(t: &mut Transfer<'_>, message: MessageId, id: OpId) {
 
 /// It now only keeps its buffer, for as long as messages hold it, and no connection waits for it.
 pub fn retire(t: &mut Transfer<'_>, id: OpId) {
-    t.requests[id].phase = Phase::Ended;
+    t.requests[id].advance(Transition::Keep);
     t.completion().attach(id, ConnId::null());
     t.completion().try_complete(id);
 }
@@ -108,18 +108,20 @@ pub fn copy_kept(t: &mut Transfer<'_>, id: OpId, keeper: OpId) {
         // Nothing has proved that copies between these two arrive.
         // SAFETY: the keeper has its buffer, which holds the message.
         let bytes = unsafe { copy_out(&kept.span, 0..message.len) };
+        let hold = message.take_keeper();
         message.body = bytes.map_or_else(|error| Body::Gone(Box::new(error)), Body::Bytes);
-        t.completion().release(keeper);
+        hold.into_iter().for_each(|hold| t.completion().release(hold));
         return t.deferred.follow_up(Followup::Receive(id));
     }
     // SAFETY: the request keeps its memory valid, and the job holds the keeper.
     let plan =
         unsafe { Plan::new(&op.span, op.outcome.len, &kept.span, message.taken, op.segment, op.span.device) };
     let protocol = kept.outcome.protocol;
-    t.requests[keeper].holds += 1;
+    let hold = t.requests.hold(keeper);
     let op = &mut t.requests[id];
-    (op.phase, op.left, op.outcome.protocol) = (Phase::Receiving, 0, protocol);
-    let job = Job::new(id, op.conn, Step::Reclaimed { keeper });
+    op.advance(Transition::Receive);
+    (op.left, op.outcome.protocol) = (0, protocol);
+    let job = t.requests.begin_copy(id, Step::Reclaimed(hold));
     launch::start(t, plan, job);
 }
 

@@ -7,34 +7,60 @@ use slotmap::Key;
 use super::context::Transfer;
 use super::{keeper, launch};
 use crate::memory::Span;
-use crate::transport::core::state::{Job, OpId, Phase, Plan, Retry, Role, Step};
+use crate::transport::core::state::{
+    Body, Env, Job, Message, OpId, Phase, Plan, Requests, Retry, Role, Step, Transition,
+};
 use crate::transport::protocol::frame::{Finish, Status};
 
-/// Copies up to a frame's worth of bytes to `at` bytes into the segment that an op is receiving.
-pub fn land(t: &mut Transfer<'_>, id: OpId, at: usize, data: &Span) {
-    let op = &mut t.requests[id];
-    op.left -= data.len;
+/// Copies a frame's bytes to `at` bytes into the segment that an op is receiving.
+pub fn land(t: &mut Transfer<'_>, id: OpId, at: usize, data: &[u8]) {
+    let upload = copy_in(t.env, t.requests, id, at, data);
+    finish(t, id, upload);
+}
+
+/// The same for the whole segment, if the op's message holds its bytes itself.
+pub fn land_message(t: &mut Transfer<'_>, id: OpId) {
+    let (op, inbox) = (&t.requests[id], &*t.inbox);
+    let Message { body: Body::Bytes(bytes), taken, .. } = &inbox[op.message] else { return };
+    let data = &bytes[*taken..][..op.segment];
+    let upload = copy_in(t.env, t.requests, id, 0, data);
+    finish(t, id, upload);
+}
+
+/// Copies `data` into a host buffer, or else into a slot. In that case, it returns the copy that is left to do.
+#[inline]
+fn copy_in(env: &Env, requests: &mut Requests, id: OpId, at: usize, data: &[u8]) -> Option<(Plan, Job)> {
+    let (op, data) = (&mut requests[id], Span::from(data));
     let at = op.outcome.len + at;
+    assert!(!op.has_ended() && at + data.len <= op.span.len, "the caller has checked the frame");
+    op.left -= data.len;
     if op.span.is_host() {
-        // SAFETY: the request keeps its memory valid.
-        unsafe { op.span.copy_from(at, data, 0, data.len) };
-        return check_arrival(t, id);
+        // SAFETY: a running op's memory is valid, and holds the range.
+        unsafe { op.span.copy_from(at, &data, 0, data.len) };
+        return None;
     }
-    let slot = t.env.host_slot(data.len);
-    // SAFETY: the request keeps its memory valid. A GPU reads from the slot, which the job keeps.
+    let slot = env.host_slot(data.len);
+    // SAFETY: as above. The slot is as long as the data, and the job keeps it.
     let plan = unsafe {
-        slot.span.copy_from(0, data, 0, data.len);
+        slot.span.copy_from(0, &data, 0, data.len);
         Plan::new(&op.span, at, &slot.span, 0, data.len, None)
     };
-    let job = Job::new(id, op.conn, Step::Uploaded(Box::new(slot)));
-    launch::start(t, plan, job);
+    Some((plan, requests.begin_copy(id, Step::Uploaded(Box::new(slot)))))
+}
+
+#[inline]
+fn finish(t: &mut Transfer<'_>, id: OpId, upload: Option<(Plan, Job)>) {
+    match upload {
+        Some((plan, job)) => launch::start(t, plan, job),
+        None => check_arrival(t, id),
+    }
 }
 
 /// Completes the segment if all of it has landed, and nothing that it read was revoked meanwhile.
 #[inline]
 pub fn check_arrival(t: &mut Transfer<'_>, id: OpId) {
     let Some(op) =
-        t.requests.get(id).filter(|op| op.phase == Phase::Receiving && op.left == 0 && op.copies == 0)
+        t.requests.get(id).filter(|op| op.phase() == Phase::Receiving && op.left == 0 && !op.is_copying())
     else {
         return;
     };
@@ -49,7 +75,8 @@ pub fn segment_done(t: &mut Transfer<'_>, id: OpId, answer: bool) {
     let op = &mut t.requests[id];
     let (message_id, len, protocol) = (std::mem::take(&mut op.message), op.segment, op.outcome.protocol);
     let message = &mut t.inbox[message_id];
-    (op.phase, op.has_read, message.reader) = (Phase::Queued, false, OpId::null());
+    op.advance(Transition::FinishSegment);
+    (op.has_read, message.reader) = (false, OpId::null());
     op.outcome.len += len;
     message.taken += len;
     let has_stand_in = op.rare.as_ref().is_some_and(|rare| !rare.stand_in.is_null());

@@ -6,8 +6,7 @@ use crate::transport::core::state::{Job, Plan};
 
 #[inline(always)]
 pub fn start(t: &mut Transfer<'_>, plan: Plan, job: Job) {
-    let op = &mut t.requests[job.op];
-    op.copies += 1;
+    let op = &t.requests[job.op()];
     match plan {
         Plan::Done => t.deferred.copy_done(job, Ok(0)),
         _ if op.latch_hold().is_some_and(|hold| hold.latch.has_expired()) => {

@@ -3,7 +3,9 @@
 use super::context::Transfer;
 use super::{keeper, receive};
 use crate::Error;
-use crate::transport::core::state::{Body, ConnId, Followup, Message, MessageId, OpId, Outcome, Phase, Role};
+use crate::transport::core::state::{
+    Body, ConnId, Followup, Message, MessageId, OpId, Outcome, Phase, Role, Transition,
+};
 use crate::transport::protocol::TagFilter;
 use crate::transport::protocol::frame::Channel;
 
@@ -28,7 +30,7 @@ pub fn post_or_match(
         take_queued(t, id, message);
         return id;
     }
-    op.phase = Phase::Posted(matcher.post(filter, from, id));
+    op.advance(Transition::Post(matcher.post(filter, from, id)));
     match endpoint.zip(conn) {
         Some((endpoint, conn)) if conn.is_open() => (op.conn, conn.ops) = (endpoint, conn.ops + 1),
         Some((endpoint, _)) => follow_successor(t, id, endpoint),
@@ -59,7 +61,8 @@ fn follow_successor(t: &mut Transfer<'_>, reader: OpId, endpoint: ConnId) {
 pub fn match_message(t: &mut Transfer<'_>, id: MessageId) {
     let &Message { conn, source, channel, tag, op, .. } = &t.inbox[id];
     while let Some(reader) = t.inbox.matcher(channel).receive_for(tag, source) {
-        if let Phase::Posted(at) = std::mem::replace(&mut t.requests[reader].phase, Phase::Queued) {
+        if let Phase::Posted(at) = t.requests[reader].phase() {
+            t.requests[reader].advance(Transition::Unpost);
             t.inbox.matcher_mut(channel).unpost(at, reader);
         }
         if give(t, reader, id) {

@@ -7,7 +7,7 @@ use crate::cuda::pointer::Class;
 use crate::cuda::{CompletionFlag, CudaError, Piece, StreamCopy, Via};
 use crate::memory::Span;
 use crate::topology::Protocol;
-use crate::transport::core::state::{Body, Job, Offered, OpId, PeerMemory, Phase, Step};
+use crate::transport::core::state::{Body, Job, Offered, OpId, PeerMemory, Step, Transition};
 
 /// Queues the copy for a receive that is being committed and has its message, or says that it cannot.
 pub fn queue_copy(t: &mut Transfer<'_>, id: OpId) -> bool {
@@ -71,10 +71,10 @@ pub fn queue_copy(t: &mut Transfer<'_>, id: OpId) -> bool {
         // SAFETY: the pin keeps the send buffer, and the stream's own order keeps the receive buffer.
         unsafe { StreamCopy::queue(stream, piece, via, completion, release) }
     };
-    let (queued, job) =
-        (queue(), Job { access: Some(access), ..Job::new(id, op.conn, Step::Landed { chunk: 0 }) });
-    (op.phase, op.left, op.outcome.protocol) = (Phase::Receiving, 0, Protocol::ZeroCopy);
-    op.copies += 1;
+    let queued = queue();
+    op.advance(Transition::Receive);
+    (op.left, op.outcome.protocol) = (0, Protocol::ZeroCopy);
+    let job = Job { access: Some(access), ..t.requests.begin_copy(id, Step::Landed { chunk: 0 }) };
     match queued {
         Ok(copy) => {
             same_group.into_iter().chain([&latch_hold]).for_each(|latch_hold| latch_hold.release());

@@ -5,15 +5,15 @@ use slotmap::Key;
 use super::context::Transfer;
 use super::{keeper, landing, on_stream, rendezvous_recv};
 use crate::Error;
-use crate::memory::Span;
 use crate::topology::Protocol;
-use crate::transport::core::state::{Body, ConnId, MessageId, Offered, OpId, Phase, Retry};
+use crate::transport::core::state::{Body, ConnId, MessageId, Offered, OpId, Phase, Retry, Transition};
 
 /// Has `reader` receive a message, or as much of a stream's as it has room for.
 #[inline]
 pub fn bind(t: &mut Transfer<'_>, reader: OpId, id: MessageId) {
     let (op, message) = (&mut t.requests[reader], &mut t.inbox[id]);
-    (op.phase, op.message, message.reader) = (Phase::Matched, id, reader);
+    op.advance(Transition::Match);
+    (op.message, message.reader) = (id, reader);
     (op.outcome.tag, op.outcome.peer, op.outcome.conn) = (message.tag, message.peer, message.conn);
     op.segment = (message.len - message.taken).min(op.span.len - op.outcome.len);
     op.left = op.segment;
@@ -28,7 +28,7 @@ pub fn bind(t: &mut Transfer<'_>, reader: OpId, id: MessageId) {
 /// Starts to move the data, if both buffers are ready.
 #[inline]
 pub fn start(t: &mut Transfer<'_>, id: OpId) {
-    let Some(op) = t.requests.get(id).filter(|op| op.phase == Phase::Matched) else { return };
+    let Some(op) = t.requests.get(id).filter(|op| op.phase() == Phase::Matched) else { return };
     if t.order.is_committing() && op.latch_hold().is_some() && on_stream::queue_copy(t, id) {
         return;
     }
@@ -41,17 +41,20 @@ pub fn start(t: &mut Transfer<'_>, id: OpId) {
         }
         Body::Offered(Offered { late: true, .. }) | Body::Coming => {}
         _ if op.segment == 0 => {
-            op.phase = Phase::Receiving;
+            op.advance(Transition::Receive);
             landing::check_arrival(t, id);
         }
         _ if !op.is_ready() => t.order.await_ready(id),
         _ if op.would_block() => t.deferred.retry(Retry::Receive(id)),
-        Body::Bytes(bytes) => {
-            let data = Span::from(&bytes[message.taken..][..op.segment]);
-            (op.phase, op.outcome.protocol) = (Phase::Receiving, Protocol::Eager);
-            landing::land(t, id, 0, &data);
+        Body::Bytes(_) => {
+            op.advance(Transition::Receive);
+            op.outcome.protocol = Protocol::Eager;
+            landing::land_message(t, id);
         }
-        &Body::Kept(keeper) => keeper::copy_kept(t, id, keeper),
+        Body::Kept(hold) => {
+            let keeper = hold.op();
+            keeper::copy_kept(t, id, keeper)
+        }
         Body::Offered(_) => rendezvous_recv::route(t, id),
     }
 }

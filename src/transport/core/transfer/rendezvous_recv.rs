@@ -5,7 +5,7 @@ use super::{landing, launch};
 use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    Body, ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, device_of, wire,
+    Body, ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, device_of, wire,
 };
 use crate::transport::protocol::frame::{Channel, Fetch, Mode};
 use crate::transport::protocol::{Case, Reach, Route, Violation, Why};
@@ -75,25 +75,26 @@ fn pull(t: &mut Transfer<'_>, id: OpId) -> Result<(), Why> {
     let (message, conn) = (&t.inbox[op.message], &mut t.conns[op.conn]);
     let Body::Offered(offered) = &message.body else { return Err(Why::Natural) };
     let source = conn.importer.import(&offered.memory, offered.device, message.len, op.span.device)?;
-    let mut job = Job::new(id, op.conn, Step::Landed { chunk: 0 });
+    let mut access = None;
     if conn.local {
         if !op.span.copies_with(&source) {
             fetch(t, id, Mode::Bounce, Why::Natural, Place::default());
             return Ok(());
         }
-        job.access = conn.begin_access();
-        if job.access.is_none() {
+        access = conn.begin_access();
+        if access.is_none() {
             t.deferred.retry(Retry::Receive(id));
             return Ok(());
         }
     }
-    (op.phase, op.left, op.has_read) = (Phase::Receiving, 0, !conn.local);
+    op.advance(Transition::Receive);
+    (op.left, op.has_read) = (0, !conn.local);
     op.outcome.protocol = Protocol::ZeroCopy;
     // SAFETY: the request keeps its memory valid. The job keeps the mapping, or pins the sender's buffer.
     let plan =
         unsafe { Plan::new(&op.span, op.outcome.len, &source, message.taken, op.segment, op.span.device) };
-    job.mapping = source.allocation;
-    launch::start(t, plan, job);
+    let job = t.requests.begin_copy(id, Step::Landed { chunk: 0 });
+    launch::start(t, plan, Job { access, mapping: source.allocation, ..job });
     Ok(())
 }
 
@@ -106,10 +107,11 @@ fn fetch(t: &mut Transfer<'_>, id: OpId, mode: Mode, why: Why, Place { export, o
     }
     let op = &mut t.requests[id];
     let message = &t.inbox[op.message];
-    (op.phase, op.outcome.protocol) = match mode {
-        Mode::Push => (Phase::Exposed, Protocol::ZeroCopy),
-        Mode::Stage => (Phase::Receiving, Protocol::HostStaging),
-        _ => (Phase::Receiving, Protocol::DeviceBounce),
+    op.advance(if mode == Mode::Push { Transition::Expose } else { Transition::Receive });
+    op.outcome.protocol = match mode {
+        Mode::Push => Protocol::ZeroCopy,
+        Mode::Stage => Protocol::HostStaging,
+        Mode::Bounce | Mode::SharedBounce => Protocol::DeviceBounce,
     };
     let (mode, why, device, reader) = (mode as u8, why as u8, device_of(&op.span), wire(id));
     let (from, len, op) = (message.taken as u64, op.segment as u64, message.op);
@@ -119,7 +121,7 @@ fn fetch(t: &mut Transfer<'_>, id: OpId, mode: Mode, why: Why, Place { export, o
 #[inline]
 pub fn on_pushed(t: &mut Transfer<'_>, conn: ConnId, reader: u64) -> Result<(), Violation> {
     let Some(id) = t.requests.named(conn, reader) else { return Ok(()) };
-    if t.requests[id].phase != Phase::Exposed {
+    if t.requests[id].phase() != Phase::Exposed {
         return Err("a push that was not asked for");
     }
     landing::segment_done(t, id, false);

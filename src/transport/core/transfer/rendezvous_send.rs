@@ -2,16 +2,13 @@
 //!
 //! If the receiver pulls the data itself, the sender hears nothing until the `Finish` that acknowledges it.
 
-use std::borrow::Cow;
-
 use zerocopy::IntoBytes;
 
 use super::context::Transfer;
-use super::eager::bytes_of;
 use super::{launch, staged_send};
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, Way, device_of, wire,
+    ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, Way, device_of, wire,
 };
 use crate::transport::protocol::frame::{self, Channel, Fetch, Head, Mode, Offer, Ready, flag};
 use crate::transport::protocol::{Violation, Why, message_cost};
@@ -19,15 +16,14 @@ use crate::transport::protocol::{Violation, Why, message_cost};
 /// Completes `head` from the op, and sends it. `extra` bytes of runs went ahead of it.
 #[inline]
 pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, extra: usize) {
-    let inline = t.requests[id].fits_frame(t.env.config().eager_limit);
     let (op, connection) = (&mut t.requests[id], &mut t.conns[conn]);
-    (op.phase, op.left) = (Phase::Offered, op.span.len);
+    op.advance(Transition::Offer);
+    op.left = op.span.len;
     (head.header, head.device) = (op.header().len() as u16, device_of(&op.span));
     (head.len, head.op) = (op.span.len as u64, wire(id));
-    let mut data = Cow::default();
-    if inline {
+    let data = op.inline_data(t.env.config().eager_limit);
+    if data.is_some() {
         head.flags |= flag::INLINE;
-        data = bytes_of(&op.span);
     } else {
         if !op.is_ready() {
             head.flags |= flag::LATE | if op.follows_others() { flag::FOLLOWS } else { 0 };
@@ -44,6 +40,7 @@ pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, extr
             (head.export, head.offset) = (place.export, place.offset);
         }
     }
+    let data = data.unwrap_or_default();
     if head.channel != Channel::Reply as u8 && head.flags & flag::WANTED == 0 {
         connection.credits_for(head.channel).spend(message_cost(extra + op.header().len() + data.len()));
     }
@@ -61,15 +58,15 @@ pub fn on_fetch(t: &mut Transfer<'_>, conn: ConnId, fetch: Fetch) -> Result<(), 
     let (mode, why) = (Mode::decode(fetch.mode)?, Why::decode(fetch.why)?);
     let Some(id) = t.requests.named(conn, fetch.op) else { return Ok(()) };
     let op = &mut t.requests[id];
-    if op.phase != Phase::Offered || !op.is_ready() {
+    if op.phase() != Phase::Offered || !op.is_ready() {
         return Err("a fetch of something that is not on offer");
     }
     // No byte is fetched twice, which bounds the work that a peer can ask for.
     let end = fetch.from.saturating_add(fetch.len) as usize;
-    if (fetch.from as usize) < op.segment || fetch.len == 0 || end > op.span.len {
+    if (fetch.from as usize) < op.fetched_to || fetch.len == 0 || end > op.span.len {
         return Err("a fetch outside the offer");
     }
-    op.segment = end;
+    op.fetched_to = end;
     match mode {
         Mode::Push => push(t, id, fetch),
         Mode::SharedBounce => staged_send::stage(t, id, fetch, Way::SharedBounce, why),
@@ -96,7 +93,7 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch) {
     };
     // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
     let plan = unsafe { Plan::new(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
-    let job = Job::new(id, op.conn, Step::Pushed { reader: fetch.reader, len });
+    let job = t.requests.begin_copy(id, Step::Pushed { reader: fetch.reader, len });
     launch::start(t, plan, Job { access: Some(access), mapping: sink.allocation, ..job });
 }
 

@@ -10,7 +10,8 @@ use super::{launch, rendezvous_send};
 use crate::cuda::Device;
 use crate::memory::{Run, Span};
 use crate::transport::core::state::{
-    Attachment, ConnId, Job, MappedRegion, OpId, PeerMemory, Phase, Plan, Rights, Role, Step, Target, wire,
+    Attachment, ConnId, Job, MappedRegion, OpId, PeerMemory, Plan, Rights, Role, Step, Target, Transition,
+    wire,
 };
 use crate::transport::protocol::frame::{
     self, Atomic, Attach, Attached, Channel, Get, MAX_DATA, Offer, Runs, flag,
@@ -120,12 +121,9 @@ fn issue_direct(t: &mut Transfer<'_>, id: ConnId, op_id: OpId, target: Target) -
     let (dst, src) = if is_put { (&remote, &op.span) } else { (&op.span, &remote) };
     // SAFETY: the request keeps its memory valid. The job keeps the mapping, and the pin the region.
     let plan = unsafe { Plan::new(dst, 0, src, 0, op.span.len, Some(ours)) };
-    t.requests[op_id].phase = Phase::Waiting;
-    launch::start(
-        t,
-        plan,
-        Job { access: Some(access), mapping: remote.allocation, ..Job::new(op_id, id, Step::Direct) },
-    );
+    t.requests[op_id].advance(Transition::Wait);
+    let job = t.requests.begin_copy(op_id, Step::Direct);
+    launch::start(t, plan, Job { access: Some(access), mapping: remote.allocation, ..job });
     Some(true)
 }
 
@@ -137,15 +135,17 @@ fn ask_owner(t: &mut Transfer<'_>, conn: ConnId, id: OpId, Target { region, at, 
     }
     let (op, flags) = (&mut t.requests[id], if runs.is_empty() { 0 } else { flag::RUNS });
     let (credits, len) = (&mut t.conns[conn].access_credits, op.span.len);
-    op.phase = Phase::Waiting;
+
     match (op.role, op.rare.as_ref().and_then(|rare| rare.atomic)) {
         (_, Some(entry)) => {
+            op.advance(Transition::Wait);
             credits.spend(message_cost(0));
             let (operation, bytes, value, compare) =
                 (entry.operation as u8, entry.bytes as u8, entry.value, entry.compare);
             t.conns.send(conn, Atomic { operation, bytes, op: wire(id), region, at, value, compare });
         }
         (Role::Get(_), _) => {
+            op.advance(Transition::Wait);
             credits.spend(get_cost(size_of_val(runs), len));
             t.conns.send(conn, Get { flags, op: wire(id), region, at, len: len as u64 });
         }

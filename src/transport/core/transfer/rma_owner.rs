@@ -3,20 +3,26 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::context::{Others, Transfer};
-use super::eager::bytes_of;
 use super::rma::{get_cost, select};
 use super::{launch, receive, rendezvous_send};
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Run, Span};
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, Job, MessageId, Op, OpId, Phase, Plan, Regions, Rights, Role, State, Step, device_of,
+    ConnId, MessageId, Op, OpBuffer, OpId, Plan, Regions, Rights, Role, State, Step, Transition, device_of,
 };
 use crate::transport::protocol::frame::{
     Atomic, Attached, Channel, Eager, Finish, Get, Offer, Revoked, Status,
 };
 use crate::transport::protocol::{Violation, message_cost};
 use crate::{Error, Refusal};
+
+/// Bytes of a region that a peer may access.
+struct Access {
+    region: u64,
+    owner: OpId,
+    span: Span,
+}
 
 pub struct RegionOwner<'a> {
     t: Transfer<'a>,
@@ -31,7 +37,7 @@ impl<'a> RegionOwner<'a> {
     }
 
     /// Returns the op that keeps the buffer. `region` is what peers name it by, so it must be hard to guess.
-    pub fn register(&mut self, region: u64, buffer: Description, rights: Rights) -> OpId {
+    pub fn register(&mut self, region: u64, buffer: OpBuffer, rights: Rights) -> OpId {
         let op = self.t.requests.insert(Op::new(Role::Region, buffer));
         self.regions.insert(region, op, rights);
         op
@@ -44,7 +50,7 @@ impl<'a> RegionOwner<'a> {
             self.t.completion().revoke(op, conn, Revoked::Region, region, mapped);
         }
         if !self.t.requests[op].has_ended() {
-            self.t.requests[op].phase = Phase::Draining;
+            self.t.requests[op].advance(Transition::Drain);
         }
         self.t.completion().try_complete(op);
     }
@@ -72,37 +78,39 @@ impl<'a> RegionOwner<'a> {
         self.t.conns.send(id, head);
     }
 
-    /// An op on some bytes of a region, if the peer may have that. [`adopt`](Self::adopt) must follow.
-    fn serving(
+    /// The region's op and these bytes of it, if a peer may have them.
+    fn check(
         &self,
-        role: Role,
         region: u64,
         needed: Rights,
         at: u64,
         len: usize,
         runs: Vec<Run>,
-    ) -> Result<Op, Refusal> {
+    ) -> Result<Access, Refusal> {
         let (owner, rights) = self.regions.get(region).ok_or(Refusal::UnknownKey)?;
         rights.check(needed)?;
         let layout = (!runs.is_empty())
             .then(|| Layout::from_runs(runs))
             .transpose()
             .map_err(|_| Refusal::OutOfBounds)?;
-        let whole = &self.t.requests[owner];
-        let span = select(whole.span.clone(), at, len, layout.as_ref())?;
-        let mut op = Op::new(role, Description { owned: whole.owned, ..Description::owned(span) });
-        (op.orphan, op.rare().parent) = (true, owner);
-        Ok(op)
+        Ok(Access {
+            region,
+            owner,
+            span: select(self.t.requests[owner].span.clone(), at, len, layout.as_ref())?,
+        })
     }
 
-    /// Adds an op that holds its region, and `cost` of the peer's credit.
-    fn adopt(&mut self, mut op: Op, region: u64, cost: u32) -> OpId {
-        op.rare().cost = cost;
-        self.t.requests[op.rare().parent].holds += 1;
-        let id = self.t.requests.insert(op);
-        if self.regions.hold_back(region, id) {
-            self.t.requests[id].rare().waits_for = 1;
-        }
+    /// Adds the op that serves an access. It holds its region, and `cost` of the peer's credit.
+    fn add_op(&mut self, role: Role, Access { region, owner, span }: Access, cost: u32) -> OpId {
+        let (owned, hold) = (self.t.requests[owner].owned, self.t.requests.hold(owner));
+        // SAFETY: the span lies within the region, whose op keeps it valid and is held until this one is done.
+        let id = self
+            .t
+            .requests
+            .create(role, unsafe { OpBuffer::new(Description { owned, ..Description::owned(span) }) });
+        let op = &mut self.t.requests[id];
+        (op.orphan, op.rare().region, op.rare().cost) = (true, Some(hold), cost);
+        op.rare().waits_for = self.regions.hold_back(region, id).into();
         id
     }
 
@@ -114,12 +122,13 @@ impl<'a> RegionOwner<'a> {
     pub fn may_copy(&mut self, region: u64, part: &Span, writes: bool, patient: bool) -> bool {
         let Some((owner, _)) = self.regions.get(region) else { return true };
         let conflicts = |op: &Op| {
-            op.rare.as_ref().is_some_and(|rare| rare.parent == owner && rare.waits_for == 0)
+            op.region() == Some(owner)
+                && !op.follows_others()
                 && (writes || op.role == Role::Recv)
                 && op.span.overlaps(part)
         };
         let in_flight =
-            if self.t.requests[owner].holds > 0 { self.t.requests.select(conflicts) } else { Vec::new() };
+            if self.t.requests[owner].is_held() { self.t.requests.select(conflicts) } else { Vec::new() };
         let mut is_free = true;
         for id in in_flight {
             let op = &mut self.t.requests[id];
@@ -147,9 +156,9 @@ impl<'a> RegionOwner<'a> {
 
     pub fn serve_put(&mut self, id: MessageId, at: u64, runs: Vec<Run>) -> Result<(), Violation> {
         let message = &self.t.inbox[id];
-        match self.serving(Role::Recv, message.tag, Rights::WRITE, at, message.len, runs) {
-            Ok(op) => {
-                let reader = self.adopt(op, message.tag, 0);
+        match self.check(message.tag, Rights::WRITE, at, message.len, runs) {
+            Ok(access) => {
+                let reader = self.add_op(Role::Recv, access, 0);
                 receive::bind(&mut self.t, reader, id);
             }
             Err(refusal) => self.t.completion().discard(id, Status::of(Err(&Error::Refused(refusal)))),
@@ -165,10 +174,11 @@ impl<'a> RegionOwner<'a> {
         let (runs, len) = (self.t.conns[conn].take_runs(flags), len as usize);
         let cost = get_cost(size_of_val(&*runs), len);
         self.t.conns[conn].access_credits.charge(cost)?;
-        match self.serving(Role::Send { channel: Channel::Reply, tag }, region, Rights::READ, at, len, runs) {
-            Ok(op) => {
-                let id = self.adopt(op, region, cost);
-                self.reply(conn, id, tag);
+        match self.check(region, Rights::READ, at, len, runs) {
+            Ok(access) => {
+                let id = self.add_op(Role::Send { channel: Channel::Reply, tag }, access, cost);
+                self.t.completion().attach(id, conn);
+                self.reply(id);
             }
             Err(refusal) => self.refuse(conn, tag, refusal, cost),
         }
@@ -176,23 +186,23 @@ impl<'a> RegionOwner<'a> {
     }
 
     /// Answers a get. The peer has asked for it, so it needs no credit and does not wait its turn.
-    fn reply(&mut self, conn: ConnId, id: OpId, tag: u64) {
-        self.t.completion().attach(id, conn);
-        let span = &self.t.requests[id].span;
-        if self.t.requests[id].fits_frame(self.t.env.config().eager_limit) {
-            let data = bytes_of(span);
-            self.t.conns.send_with(conn, Eager { channel: Channel::Reply as u8, header: 0, tag }, &data, &[]);
-            self.t.conns[conn].counters.count_sent(data.len(), Protocol::Eager);
-            self.t.completion().succeed(id);
-        } else {
-            rendezvous_send::offer(
-                &mut self.t,
+    pub fn reply(&mut self, id: OpId) {
+        let t = &mut self.t;
+        let Some(op @ &Op { role: Role::Send { channel, tag }, conn, .. }) = t.requests.running(id) else {
+            return;
+        };
+        let Some(data) = op.inline_data(t.env.config().eager_limit) else {
+            return rendezvous_send::offer(
+                t,
                 conn,
                 id,
-                Offer { channel: Channel::Reply as u8, tag, ..Offer::default() },
+                Offer { channel: channel as u8, tag, ..Offer::default() },
                 0,
             );
-        }
+        };
+        t.conns.send_with(conn, Eager { channel: channel as u8, header: 0, tag }, &data, &[]);
+        t.conns[conn].counters.count_sent(data.len(), Protocol::Eager);
+        t.completion().succeed(id);
     }
 
     pub fn on_atomic(&mut self, conn: ConnId, head: Atomic) -> Result<(), Violation> {
@@ -202,34 +212,30 @@ impl<'a> RegionOwner<'a> {
         }
         let cost = message_cost(0);
         self.t.conns[conn].access_credits.charge(cost)?;
-        let aligned =
-            |op: Op| if op.span.ptr.is_multiple_of(bytes.into()) { Ok(op) } else { Err(Refusal::Misaligned) };
-        match self
-            .serving(Role::Serve(asker), region, Rights::READ_WRITE, at, bytes.into(), Vec::new())
-            .and_then(aligned)
-        {
-            Ok(op) => {
-                let Span { ptr: address, device, .. } = op.span;
-                let entry =
-                    AtomicEntry { address, value, compare, operation: operation.into(), bytes: bytes.into() };
-                let Some(device) = device else {
-                    self.t.conns[conn].access_credits.free(cost);
-                    // SAFETY: the word is aligned host memory of a region.
-                    let value = unsafe { apply(entry) };
-                    self.t.conns.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
-                    return Ok(());
-                };
-                let (is_reached, id) = (op.span.is_mapped_on(device), self.adopt(op, region, cost));
-                self.t.completion().attach(id, conn);
-                if !is_reached {
-                    self.t
-                        .completion()
-                        .fail(id, Error::invalid("atomics need memory of a primary CUDA context"));
-                    return Ok(());
-                }
-                launch::start(&mut self.t, Plan::Atomic(device, entry), Job::new(id, conn, Step::Atomic));
+        let access = match self.check(region, Rights::READ_WRITE, at, bytes.into(), Vec::new()) {
+            Ok(access) if access.span.ptr.is_multiple_of(bytes.into()) => access,
+            other => {
+                self.refuse(conn, asker, other.err().unwrap_or(Refusal::Misaligned), cost);
+                return Ok(());
             }
-            Err(refusal) => self.refuse(conn, asker, refusal, cost),
+        };
+        let Span { ptr: address, device, .. } = access.span;
+        let entry = AtomicEntry { address, value, compare, operation: operation.into(), bytes: bytes.into() };
+        let Some(device) = device else {
+            self.t.conns[conn].access_credits.free(cost);
+            // SAFETY: the word is aligned host memory of a region.
+            let value = unsafe { apply(entry) };
+            self.t.conns.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
+            return Ok(());
+        };
+        let (is_reached, id) =
+            (access.span.is_mapped_on(device), self.add_op(Role::Serve(asker), access, cost));
+        self.t.completion().attach(id, conn);
+        if is_reached {
+            let job = self.t.requests.begin_copy(id, Step::Atomic);
+            launch::start(&mut self.t, Plan::Atomic(device, entry), job);
+        } else {
+            self.t.completion().fail(id, Error::invalid("atomics need memory of a primary CUDA context"));
         }
         Ok(())
     }

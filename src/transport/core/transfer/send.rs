@@ -3,18 +3,16 @@
 //! An op waits in its connection's backlog behind a fence or a full link, and among the stalled sends for credit.
 
 use super::context::Transfer;
-use super::eager::bytes_of;
 use super::{rendezvous_send, rma};
-use crate::memory::Description;
 use crate::topology::Protocol;
-use crate::transport::core::state::{ConnId, Op, OpId, Phase, Role, wire};
+use crate::transport::core::state::{ConnId, Op, OpBuffer, OpId, Phase, Role, Transition, wire};
 use crate::transport::protocol::Violation;
 use crate::transport::protocol::frame::{self, Channel, Flush, Offer, Status, flag};
 use crate::{Error, Result};
 
 #[inline(never)]
-pub fn post_plain(t: &mut Transfer<'_>, conn: ConnId, tag: u64, data: &[u8]) -> OpId {
-    let id = t.requests.create(Role::Send { channel: Channel::Tag, tag }, Description::owned(data.into()));
+pub fn post_plain(t: &mut Transfer<'_>, conn: ConnId, tag: u64, source: OpBuffer) -> OpId {
+    let id = t.requests.create(Role::Send { channel: Channel::Tag, tag }, source);
     match t.conns[conn].check_open() {
         Ok(()) => _ = take_turn(t, conn, id),
         Err(error) => t.completion().fail(id, error),
@@ -46,7 +44,7 @@ pub fn post_after(
         if let Some(error) = t.requests[access].error.clone() {
             t.completion().fail(id, *error);
             return Ok(id);
-        } else if t.requests[access].phase != Phase::Done {
+        } else if t.requests[access].phase() != Phase::Done {
             t.requests[access].rare().followers.push(id);
             t.requests[id].rare().waits_for += 1;
         }
@@ -61,7 +59,7 @@ pub fn post_message(
     conn: ConnId,
     role: Role,
     header: &[u8],
-    source: Description,
+    source: OpBuffer,
 ) -> Result<OpId> {
     t.conns[conn].check_open()?;
     let id = t.requests.create(role, source);
@@ -107,24 +105,30 @@ fn issue_in_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> bool {
     let (op, connection) = (&t.requests[id], &t.conns[conn]);
     match op.role {
         Role::Send { .. } if connection.link.is_full() => return false,
-        Role::Send { channel, tag } if op.fits_frame(t.env.config().eager_limit) => {
-            let (data, header) = (bytes_of(&op.span), bytes_of(&op.header().into()));
-            if !t.conns.send_eager(conn, channel, tag, &header, &data) {
-                return false;
+        Role::Send { channel, tag } => match op.inline_data(t.env.config().eager_limit) {
+            Some(data) if t.conns.send_eager(conn, channel, tag, op.header(), &data) => {
+                t.completion().succeed(id)
             }
-            t.completion().succeed(id);
-        }
-        Role::Send { channel, tag } => {
-            rendezvous_send::offer(t, conn, id, Offer { channel: channel as u8, tag, ..Offer::default() }, 0);
-            // A flush tells that the offer has arrived, not that it was taken.
-            t.conns[conn].messages += 1;
-        }
+            Some(_) => return false,
+            None => {
+                rendezvous_send::offer(
+                    t,
+                    conn,
+                    id,
+                    Offer { channel: channel as u8, tag, ..Offer::default() },
+                    0,
+                );
+                // A flush tells that the offer has arrived, not that it was taken.
+                t.conns[conn].messages += 1;
+            }
+        },
         Role::Put(target) | Role::Get(target) | Role::Atomic(target) => {
             return rma::issue(t, conn, id, target);
         }
         Role::Close if connection.ops > 1 => return false,
         Role::Flush | Role::Close if connection.flushed != connection.messages => {
-            (t.requests[id].phase, t.requests[id].segment) = (Phase::Waiting, connection.messages);
+            t.requests[id].advance(Transition::Wait);
+            t.requests[id].rare().messages_before = connection.messages;
             t.conns.send(conn, Flush { op: wire(id) });
         }
         _ => flushed(t, conn, id),
@@ -135,7 +139,8 @@ fn issue_in_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> bool {
 fn flushed(t: &mut Transfer<'_>, conn: ConnId, id: OpId) {
     if t.requests[id].role == Role::Close {
         // The end of the connection completes it.
-        (t.requests[id].phase, t.conns[conn].draining) = (Phase::Waiting, true);
+        t.requests[id].advance(Transition::Wait);
+        t.conns[conn].draining = true;
     } else {
         t.completion().succeed(id);
     }
@@ -175,9 +180,9 @@ fn propose(t: &mut Transfer<'_>, conn: ConnId) {
 pub fn on_verdict(t: &mut Transfer<'_>, conn: ConnId, taken: bool) -> Result<(), Violation> {
     let connection = &mut t.conns[conn];
     let (id, had_data) = connection.stalled_sends.on_verdict(taken)?;
-    let op = t.requests.get_mut(id).filter(|op| op.phase == Phase::Offered);
+    let op = t.requests.get_mut(id).filter(|op| op.phase() == Phase::Offered);
     if !taken {
-        op.into_iter().for_each(|op| op.phase = Phase::Queued);
+        op.into_iter().for_each(|op| op.advance(Transition::Retract));
         return Ok(());
     }
 
@@ -192,18 +197,18 @@ pub fn on_verdict(t: &mut Transfer<'_>, conn: ConnId, taken: bool) -> Result<(),
 pub fn on_finish(t: &mut Transfer<'_>, conn: ConnId, finish: frame::Finish) -> Result<(), Violation> {
     let Some(id) = t.requests.named(conn, finish.op) else { return Ok(()) };
     let (result, op) = (Status::decode(finish.status)?.result(), &mut t.requests[id]);
-    match (op.phase, op.role, result) {
+    match (op.phase(), op.role, result) {
         (Phase::Offered | Phase::Waiting, _, Err(error)) => t.completion().fail(id, error),
         (Phase::Offered, _, Ok(protocol)) => {
             return rendezvous_send::taken(t, id, finish.value as usize, protocol);
         }
         (Phase::Waiting, Role::Atomic(_), Ok(_)) => {
-            op.outcome.tag = finish.value;
+            op.outcome.value = finish.value;
             t.conns[conn].counters.atomics += 1;
             t.completion().succeed(id);
         }
         (Phase::Waiting, Role::Flush | Role::Close, Ok(_)) => {
-            t.conns[conn].flushed = op.segment;
+            t.conns[conn].flushed = op.rare().messages_before;
             flushed(t, conn, id);
         }
         _ => return Err("an answer to something that was not asked"),

@@ -2,9 +2,8 @@
 
 use super::context::Transfer;
 use super::{bulk, landing, launch};
-use crate::memory::Span;
 use crate::topology::Protocol;
-use crate::transport::core::state::{ConnId, Direction, Job, LARGEST_BULK, OpId, Phase, Plan, Step};
+use crate::transport::core::state::{ConnId, Job, LARGEST_BULK, OpId, Phase, Plan, Step, Transition};
 use crate::transport::protocol::frame::{self, Bulk, ChunkDone, Data};
 use crate::transport::protocol::{Violation, Why};
 
@@ -19,12 +18,12 @@ fn staged_reader(
 ) -> Result<Option<OpId>, Violation> {
     let Some(id) = t.requests.named(conn, reader) else { return Ok(None) };
     let op = &mut t.requests[id];
-    let receiving = matches!(op.phase, Phase::Receiving | Phase::Exposed);
+    let receiving = matches!(op.phase(), Phase::Receiving | Phase::Exposed);
     if !(receiving && (1..=op.left).contains(&len) && at <= (op.segment - len) as u64) {
         return Err("data that was not asked for");
     }
     // A sender that cannot push stages instead.
-    op.phase = Phase::Receiving;
+    op.advance(Transition::Receive);
     if let Err(error) = t.conns.note_staging(conn, why, t.env.config()) {
         t.completion().fail(id, error);
         return Ok(None);
@@ -35,7 +34,7 @@ fn staged_reader(
 pub fn on_data(t: &mut Transfer<'_>, conn: ConnId, head: Data, data: &[u8]) -> Result<(), Violation> {
     if let Some(id) = staged_reader(t, conn, head.reader, head.at, data.len(), Why::decode(head.why)?)? {
         t.requests[id].outcome.protocol = Protocol::HostStaging;
-        landing::land(t, id, head.at as usize, &Span::from(data));
+        landing::land(t, id, head.at as usize, data);
     }
     Ok(())
 }
@@ -59,11 +58,8 @@ pub fn on_chunk(t: &mut Transfer<'_>, conn: ConnId, head: frame::Chunk) -> Resul
             let plan = unsafe {
                 Plan::new(&op.span, op.outcome.len + head.at as usize, &slot, 0, len, op.span.device)
             };
-            launch::start(
-                t,
-                plan,
-                Job { mapping: slot.allocation, ..Job::new(id, conn, Step::Landed { chunk }) },
-            );
+            let job = t.requests.begin_copy(id, Step::Landed { chunk });
+            launch::start(t, plan, Job { mapping: slot.allocation, ..job });
         }
         Err(why) => t
             .conns
@@ -73,7 +69,6 @@ pub fn on_chunk(t: &mut Transfer<'_>, conn: ConnId, head: frame::Chunk) -> Resul
 }
 
 pub fn on_bulk(t: &mut Transfer<'_>, conn: ConnId, head: Bulk) -> Result<(), Violation> {
-    const UNSUITED: Violation = "bulk data on a link that carries none";
     let len = head.len as usize;
     if len > LARGEST_BULK {
         return Err("an oversized piece of bulk data");
@@ -81,25 +76,6 @@ pub fn on_bulk(t: &mut Transfer<'_>, conn: ConnId, head: Bulk) -> Result<(), Vio
     let Some(id) = staged_reader(t, conn, head.reader, head.at, len, Why::decode(head.why)?)? else {
         return Ok(());
     };
-    let link = t.conns[conn].link.bulk().ok_or(UNSUITED)?;
-    let op = &mut t.requests[id];
-    let at = op.outcome.len + head.at as usize;
-    let (into, slot) = match (link.reaches(&op.span)
-        && op.span.device.is_none_or(|gpu| gpu.takes_remote_writes()))
-    .then(|| op.span.clone().slice(at as u64, len))
-    .flatten()
-    {
-        Some(direct) => (direct, None),
-        None => {
-            let slot = t.env.host_slot(len);
-            (slot.span.clone(), Some(slot))
-        }
-    };
-    op.left -= len;
-    op.outcome.protocol = if into.is_host() { Protocol::HostStaging } else { Protocol::ZeroCopy };
-    let transfer = bulk::begin(t, id, conn, slot, Direction::In { at });
-    let link = t.conns[conn].link.bulk().ok_or(UNSUITED)?;
-    // SAFETY: the transfer keeps the slot, or the op from being done.
-    unsafe { link.receive(&into, transfer) };
-    Ok(())
+    let at = t.requests[id].outcome.len + head.at as usize;
+    bulk::receive(t, conn, id, at, len)
 }

@@ -7,7 +7,7 @@ use super::context::Transfer;
 use super::{bulk, launch};
 use crate::memory::{Slot, Span, Staging};
 use crate::transport::core::state::{
-    Chunk, ConnId, DEPTH, Job, LARGEST_BULK, OpId, Part, Plan, Step, Way, device_of,
+    Chunk, ConnId, DEPTH, LARGEST_BULK, OpId, Part, Plan, Step, Way, device_of,
 };
 use crate::transport::protocol::frame::{self, ChunkDone, Fetch};
 use crate::transport::protocol::{Violation, Why};
@@ -89,7 +89,8 @@ fn fill_next(t: &mut Transfer<'_>, id: ConnId, mut part: Part) -> bool {
         Plan::new(&slot.span, 0, span, part.from + part.range.start, part.range.len(), span.device)
     };
     let (op, chunk) = (part.op, Box::new(Chunk { part, slot }));
-    launch::start(t, plan, Job::new(op, id, Step::Filled(chunk)));
+    let job = t.requests.begin_copy(op, Step::Filled(chunk));
+    launch::start(t, plan, job);
     true
 }
 
@@ -103,7 +104,8 @@ fn lend_next(t: &mut Transfer<'_>, id: ConnId, part: Part) -> bool {
     }
     let part = pipeline.split(part, len, on_gpu);
     let data = Span { ptr: span.ptr + (part.from + part.range.start) as u64, len, ..span.clone() };
-    bulk::send(t, id, part.op, part.bulk_head(), &data, None);
+    // SAFETY: the part lies within the op's buffer, which `fill_next` has found the link to reach.
+    unsafe { bulk::send(t, id, part.op, part.bulk_head(), &data, None) };
     true
 }
 
@@ -115,7 +117,8 @@ pub fn ship(t: &mut Transfer<'_>, id: ConnId, chunk: Box<Chunk>) {
     }
     if chunk.part.way == Way::Bulk {
         let Chunk { part, slot } = *chunk;
-        return bulk::send(t, id, part.op, part.bulk_head(), &slot.span.clone(), Some(slot));
+        // SAFETY: the data is the slot, which is host memory.
+        return unsafe { bulk::send(t, id, part.op, part.bulk_head(), &slot.span.clone(), Some(slot)) };
     }
     let span = &chunk.slot.span;
     let mappable = chunk.part.way != Way::Link && span.allocation.is_some();
