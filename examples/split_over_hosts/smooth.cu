@@ -1,4 +1,4 @@
-// Its twin is in crates/sim/src/kernels/split.rs.
+// Its twin is in crates/sim/cuda/src/kernels/split.rs.
 // Regenerate the PTX with: scripts/build-ptx examples/split_over_hosts/smooth.cu
 
 // Replaces each of `cells` cells by a weighted mean. Both arrays have one more cell at each end, which is only read.

@@ -1,4 +1,4 @@
-// Kernels for tests; any launch shape works. Their twins are in crates/sim/src/kernels/test.rs.
+// Kernels for tests; any launch shape works. Their twins are in crates/sim/cuda/src/kernels/test.rs.
 // Regenerate the PTX with: scripts/build-ptx tests/kernels/kernels.cu
 
 typedef unsigned char u8;

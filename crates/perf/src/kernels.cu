@@ -1,4 +1,4 @@
-// The kernels of the measurements. Their twins are in crates/sim/src/kernels/perf.rs.
+// The kernels of the measurements. Their twins are in crates/sim/cuda/src/kernels/perf.rs.
 // Regenerate the PTX with: scripts/build-ptx crates/perf/src/kernels.cu
 
 typedef unsigned char u8;

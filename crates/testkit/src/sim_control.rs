@@ -24,7 +24,7 @@ fn text(name: &str) -> CString {
 
 macro_rules! call {
     ($name:ident($($value:expr => $type:ty),*)) => {{
-        // SAFETY: the types are those in crates/sim/src/api/control.rs, or in cuda.h.
+        // SAFETY: the types are those in crates/sim/cuda/src/api/control.rs, or in cuda.h.
         let code = unsafe {
             type Function = unsafe extern "C" fn($($type),*) -> u32;
             std::mem::transmute::<*mut libc::c_void, Function>(symbol(stringify!($name)))($($value),*)

@@ -8,28 +8,29 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-/// Directories under `crates/`. Each holds the package `gpulane-NAME`.
-const LIBRARIES: &[&str] = &["sim", "sim-nvml", "preload"];
+/// The NAME of each package `gpulane-NAME`, and its directory.
+const LIBRARIES: &[(&str, &str)] =
+    &[("sim", "crates/sim/cuda"), ("sim-nvml", "crates/sim/nvml"), ("preload", "crates/preload")];
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..").canonicalize()?;
+    let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../../..").canonicalize()?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     if env::var_os("CARGO_CFG_MIRI").is_some() {
         // Miri can neither build nor load them.
-        LIBRARIES.iter().try_for_each(|name| fs::write(out.join(format!("{name}.so")), []))?;
+        LIBRARIES.iter().try_for_each(|(name, _)| fs::write(out.join(format!("{name}.so")), []))?;
         println!("cargo::rustc-env=EMBEDDED_DIGEST=none");
         return Ok(());
     }
     let built = build(&workspace, &out)?;
 
     let mut digest = DefaultHasher::new();
-    for name in LIBRARIES {
+    for (name, directory) in LIBRARIES {
         let library = built.join(format!("libgpulane_{}.so", name.replace('-', "_")));
         let bytes = fs::read(&library)?;
         digest.write(&bytes);
         fs::write(out.join(format!("{name}.so")), bytes)?;
         watch_sources(&fs::read_to_string(library.with_extension("d"))?);
-        watch(&workspace.join("crates").join(name).join("Cargo.toml"));
+        watch(&workspace.join(directory).join("Cargo.toml"));
     }
     watch(&workspace.join("Cargo.lock"));
     println!("cargo::rustc-env=EMBEDDED_DIGEST={:016x}", digest.finish());
@@ -48,7 +49,7 @@ fn build(workspace: &Path, out: &Path) -> Result<PathBuf, Box<dyn Error>> {
     let mut cargo = Command::new(env::var("CARGO")?);
     cargo.current_dir(workspace).args(["build", "--quiet", "--profile", profile, "--target", &target]);
     cargo.args(["--config", &format!("profile.{profile}.strip='debuginfo'")]);
-    cargo.args(LIBRARIES.iter().map(|name| format!("--package=gpulane-{name}")));
+    cargo.args(LIBRARIES.iter().map(|(name, _)| format!("--package=gpulane-{name}")));
     cargo.env("CARGO_TARGET_DIR", &target_dir).env("CARGO_BUILD_BUILD_DIR", &target_dir);
     // Lints and instrumentation of the outer build have no place in libraries that other programs load.
     for variable in ["RUSTC_WORKSPACE_WRAPPER", "CLIPPY_ARGS", "RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS"] {
