@@ -9,7 +9,9 @@ use gpulane_placement::spec::Spec;
 use gpulane_placement::{Driver, Inventory, real_number, take_map};
 
 use crate::driver::{Error, Result, cuDeviceGetUuid_v2, get};
-use crate::{checked_settings, debug, loader, report, settings};
+use crate::loader;
+use crate::log::{debug, report};
+use crate::settings::{checked_settings, settings};
 
 /// Applies the environment's device map, before the driver first reads `CUDA_VISIBLE_DEVICES`.
 ///

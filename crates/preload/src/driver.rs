@@ -1,6 +1,7 @@
-//! The driver functions that this library calls for itself.
+//! The driver's types, and the functions that this library calls for itself.
 
 use std::ffi::{CStr, c_int, c_uint};
+use std::mem::MaybeUninit;
 
 use crate::loader::{self, Address, Cached};
 
@@ -30,6 +31,23 @@ pub(crate) type Pool = usize;
 
 /// `CU_STREAM_PER_THREAD`.
 pub(crate) const PER_THREAD_STREAM: Stream = 2;
+
+/// A pointer to a result. It may be null.
+pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+/// `CUmemLocation`.
+#[repr(C)]
+pub(crate) struct Location {
+    kind: c_uint,
+    pub id: c_int,
+}
+
+impl Location {
+    /// The host, one of its NUMA nodes, or the calling thread's node.
+    pub fn is_host(&self) -> bool {
+        (2..=4).contains(&self.kind)
+    }
+}
 
 pub(crate) const fn symbol(with_nul: &'static str) -> &'static CStr {
     match CStr::from_bytes_with_nul(with_nul.as_bytes()) {

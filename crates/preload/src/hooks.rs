@@ -1,36 +1,13 @@
 //! The driver functions that this library stands in for.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::mem::MaybeUninit;
 
-use crate::driver::{Error, PER_THREAD_STREAM, Pool, Result, Stream, check, symbol};
+use crate::devices;
+use crate::driver::{Error, Location, Out, PER_THREAD_STREAM, Pool, Result, Stream, check, symbol};
 use crate::loader::{self, Address, Cached};
+use crate::lookup::{self, Hook};
 use crate::memory::physical::{self, Handle, Properties};
-use crate::memory::{self, Location, Order, notices, pools};
-use crate::{debug, devices, lookup};
-
-/// One ABI of one function.
-pub(crate) struct Hook {
-    /// The name that the driver exports it under.
-    pub symbol: &'static CStr,
-    /// The CUDA version that brought this ABI, from cudaTypedefs.h.
-    pub version: c_int,
-    /// For linked calls. It goes on to the next library that has the symbol.
-    pub exported: fn() -> Address,
-    /// For programs that ask the driver itself. It goes straight to the driver: another interposer may
-    /// be the one who asked, and passing the call back to it would never end.
-    direct: fn() -> Address,
-}
-
-impl Hook {
-    pub fn hand_out(&self, asked_through: &str) -> Address {
-        debug(format_args!("caught {} through {asked_through}", self.symbol.to_string_lossy()));
-        (self.direct)()
-    }
-}
-
-/// A pointer to a result. It may be null.
-pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+use crate::memory::{self, Order, notices, pools};
 
 /// `VERSION fn name(arguments) |real| body`, where `real` calls the function that was replaced.
 macro_rules! hooks {
@@ -96,14 +73,14 @@ hooks! {
     11030 fn cuGetProcAddress(name: *const c_char, out: *mut *mut c_void, version: c_int, flags: u64) |real|
         real(name, out, version, flags).map(|()| {
             // SAFETY: the driver has accepted both pointers.
-            unsafe { lookup::replace(name, out, |out, version, flags| real(name, out, version, flags)) }
+            unsafe { lookup::replace(ALL, name, out, |out, version, flags| real(name, out, version, flags)) }
         });
     12000 fn cuGetProcAddress_v2(
         name: *const c_char, out: *mut *mut c_void, version: c_int, flags: u64, status: *mut c_uint
     ) |real|
         real(name, out, version, flags, status).map(|()| {
             // SAFETY: the driver has accepted both pointers.
-            unsafe { lookup::replace(name, out, |out, version, flags| real(name, out, version, flags, &mut 0)) }
+            unsafe { lookup::replace(ALL, name, out, |out, version, flags| real(name, out, version, flags, &mut 0)) }
         });
 
     2000 fn cuInit(flags: c_uint) |real|

@@ -1,13 +1,11 @@
-//! The dynamic loader: our `dlsym`, and the way to the real one.
+//! Finds the functions that this library replaces: glibc's `dlsym` and the driver's own.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::{devices, hooks};
-
 pub(crate) type Address = NonNull<c_void>;
-type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+pub(crate) type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
 /// A value that is looked up until it is found. It takes no lock and no memory, because allocators
 /// and sanitizers call `dlsym` before either works.
@@ -24,7 +22,7 @@ impl Cached {
     }
 }
 
-fn real_dlsym() -> Dlsym {
+pub(crate) fn real_dlsym() -> Dlsym {
     // The version that glibc gave it first on x86-64 and on AArch64, and the one since it joined libc.
     const VERSIONS: [&CStr; 3] = [c"GLIBC_2.34", c"GLIBC_2.2.5", c"GLIBC_2.17"];
     static REAL: Cached = Cached::new();
@@ -39,7 +37,7 @@ fn real_dlsym() -> Dlsym {
 
 /// Not inlined, and not a tail call: the real `dlsym` must find that this library called it.
 #[inline(never)]
-fn find(handle: *mut c_void, name: &CStr) -> Option<Address> {
+pub(crate) fn find(handle: *mut c_void, name: &CStr) -> Option<Address> {
     // SAFETY: `handle` is one of the special ones or comes from dlopen.
     NonNull::new(std::hint::black_box(unsafe { real_dlsym()(handle, name.as_ptr()) }))
 }
@@ -72,91 +70,4 @@ pub(crate) fn next(name: &CStr) -> Option<Address> {
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
-}
-
-// glibc takes the meaning of RTLD_NEXT and RTLD_DEFAULT from the return address. So `dlsym` asks `route`
-// who should answer, and jumps there with the caller's return address in place.
-#[cfg(target_arch = "x86_64")]
-#[unsafe(naked)]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    std::arch::naked_asm!(
-        "endbr64",
-        "push rdi",
-        "push rsi",
-        "sub rsp, 8",
-        "call {route}",
-        "add rsp, 8",
-        "pop rsi",
-        "pop rdi",
-        "jmp rax",
-        route = sym route,
-    )
-}
-
-#[cfg(target_arch = "aarch64")]
-#[unsafe(naked)]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    std::arch::naked_asm!(
-        "stp x29, x30, [sp, #-32]!",
-        "stp x0, x1, [sp, #16]",
-        "bl {route}",
-        "mov x16, x0",
-        "ldp x0, x1, [sp, #16]",
-        "ldp x29, x30, [sp], #32",
-        "br x16",
-        route = sym route,
-    )
-}
-
-unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
-    if name.is_null() {
-        return real_dlsym();
-    }
-    // SAFETY: dlsym takes a C string.
-    let name = unsafe { CStr::from_ptr(name) };
-    let is_library = handle != libc::RTLD_NEXT && handle != libc::RTLD_DEFAULT;
-    if is_library && is_nvidia_opencl_starting(handle, name) {
-        // OpenCL offers no way to fail from here, and the reason has been printed.
-        let _ = devices::renumber_once();
-    }
-    let Some(hook) = hooks::ALL.iter().find(|hook| hook.symbol == name) else { return real_dlsym() };
-
-    let found = find(if is_library { handle } else { libc::RTLD_DEFAULT }, name);
-    if found == Some((hook.exported)()) && next(name).is_none() {
-        // A program that looks for CUDA in a process without it must not find our exports.
-        find_nothing
-    } else if is_library && found.is_some() && found == in_driver(name) {
-        find_hook
-    } else {
-        real_dlsym()
-    }
-}
-
-/// OpenCL's loader asks each vendor's library for this function before it calls anything there.
-fn is_nvidia_opencl_starting(handle: *mut c_void, name: &CStr) -> bool {
-    if name != c"clGetExtensionFunctionAddress" {
-        return false;
-    }
-    // SAFETY: this loads nothing, and gives back the reference that it takes.
-    unsafe {
-        let nvidia = libc::dlopen(c"libnvidia-opencl.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        !nvidia.is_null() && libc::dlclose(nvidia) == 0 && nvidia == handle
-    }
-}
-
-/// Fails through the real `dlsym`, so that `dlerror` has something to say.
-unsafe extern "C" fn find_nothing(_handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    // SAFETY: dlsym takes a C string.
-    find(libc::RTLD_NEXT, unsafe { CStr::from_ptr(name) }).map_or(null_mut(), NonNull::as_ptr)
-}
-
-unsafe extern "C" fn find_hook(_handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    // SAFETY: dlsym takes a C string.
-    let name = unsafe { CStr::from_ptr(name) };
-    hooks::ALL
-        .iter()
-        .find(|hook| hook.symbol == name)
-        .map_or(null_mut(), |hook| hook.hand_out("dlsym").as_ptr())
 }

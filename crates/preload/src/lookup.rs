@@ -1,14 +1,34 @@
-//! `cuGetProcAddress`, where one name stands for several functions.
+//! Chooses the hook for a call of `cuGetProcAddress`, where one name stands for several ABIs of a function.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use crate::driver::Result;
-use crate::hooks::{self, Hook};
-use crate::loader;
+use crate::loader::{self, Address};
+use crate::log::debug;
 
 /// `CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM`.
 const PER_THREAD_FLAG: u64 = 2;
+
+/// One ABI of one function.
+pub(crate) struct Hook {
+    /// The name that the driver exports it under.
+    pub symbol: &'static CStr,
+    /// The CUDA version that brought this ABI, from cudaTypedefs.h.
+    pub version: c_int,
+    /// For linked calls. It goes on to the next library that has the symbol.
+    pub exported: fn() -> Address,
+    /// For programs that ask the driver itself. It goes straight to the driver: another interposer may
+    /// be the one who asked, and passing the call back to it would never end.
+    pub direct: fn() -> Address,
+}
+
+impl Hook {
+    pub fn hand_out(&self, asked_through: &str) -> Address {
+        debug(format_args!("caught {} through {asked_through}", self.symbol.to_string_lossy()));
+        (self.direct)()
+    }
+}
 
 /// The name and flags with which `cuGetProcAddress` is asked for a hook's ABI.
 fn request(hook: &Hook) -> (&[u8], u64) {
@@ -27,6 +47,7 @@ fn request(hook: &Hook) -> (&[u8], u64) {
 /// # Safety
 /// `name` is a C string and `out` holds the driver's answer.
 pub(crate) unsafe fn replace(
+    hooks: &[Hook],
     name: *const c_char,
     out: *mut *mut c_void,
     ask: impl Fn(&mut *mut c_void, c_int, u64) -> Result,
@@ -42,7 +63,7 @@ pub(crate) unsafe fn replace(
                     || (ask(&mut function, hook.version, flags).is_ok() && function == *out)
             })
     };
-    if let Some(hook) = hooks::ALL.iter().find(is_answer).filter(|_| !out.is_null()) {
+    if let Some(hook) = hooks.iter().find(is_answer).filter(|_| !out.is_null()) {
         *out = hook.hand_out("cuGetProcAddress").as_ptr();
     }
 }

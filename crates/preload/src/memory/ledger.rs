@@ -5,7 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::block::Block;
 use crate::driver::{Context, Error, Result, despite_captures};
-use crate::{debug, settings};
+use crate::log::debug;
+use crate::settings::settings;
 
 /// Freed blocks are kept up to the most that was ever in use, or up to this if it is more. A loop
 /// over blocks of several sizes needs more than its peak.

@@ -1,11 +1,18 @@
 //! Serves allocations from managed memory, reusing freed blocks as a stream-ordered pool does.
 
-use super::Order;
 use super::block::Block;
 use super::ledger::{admit, ledger};
 use super::pools::Share;
-use crate::debug;
 use crate::driver::{self, Context, Error, Pool, Result, Stream, get, in_context};
+use crate::log::debug;
+
+/// What a stream-ordered allocation names.
+#[derive(Clone, Copy)]
+pub(crate) struct Order {
+    pub stream: Stream,
+    /// `None` for the current pool of the stream's device.
+    pub pool: Option<Pool>,
+}
 
 pub(super) fn allocate(bytes: usize, order: Option<Order>) -> Result<u64> {
     let stream = order.map(|order| order.stream);

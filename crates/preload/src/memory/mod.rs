@@ -8,41 +8,20 @@ pub(crate) mod notices;
 pub(crate) mod physical;
 pub(crate) mod pools;
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_uint;
 use std::mem::MaybeUninit;
 
 use self::block::Block;
 use self::ledger::ledger;
+pub(crate) use self::managed::Order;
 use crate::driver::{
-    Error, Pool, Result, Stream, cuCtxGetCurrent, cuStreamIsCapturing, despite_captures, get,
+    Error, Out, Result, Stream, cuCtxGetCurrent, cuStreamIsCapturing, despite_captures, get,
 };
-use crate::hooks::Out;
-use crate::{debug, report, settings};
+use crate::log::{debug, report};
+use crate::settings::settings;
 
 /// The alignment of the driver's own allocations and rows, on every GPU since Fermi.
 const ALIGNMENT: usize = 512;
-
-/// What a stream-ordered allocation names.
-#[derive(Clone, Copy)]
-pub(crate) struct Order {
-    pub stream: Stream,
-    /// `None` for the current pool of the stream's device.
-    pub pool: Option<Pool>,
-}
-
-/// `CUmemLocation`.
-#[repr(C)]
-pub(crate) struct Location {
-    kind: c_uint,
-    id: c_int,
-}
-
-impl Location {
-    /// The host, one of its NUMA nodes, or the calling thread's node.
-    fn is_host(&self) -> bool {
-        (2..=4).contains(&self.kind)
-    }
-}
 
 fn is_tracking() -> bool {
     settings().managed || settings().memory_limit.is_some()

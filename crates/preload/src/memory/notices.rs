@@ -5,7 +5,8 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::driver::{cuDeviceTotalMem_v2, get};
-use crate::{report, settings};
+use crate::log::report;
+use crate::settings::settings;
 
 /// Not a `Once`, on which a child would wait for ever if it was forked while another thread was writing.
 fn is_first(told: &AtomicBool) -> bool {

@@ -10,10 +10,9 @@ use std::mem::MaybeUninit;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::ledger::Charge;
-use super::{Location, notices};
-use crate::driver::{Error, Result};
-use crate::hooks::Out;
-use crate::settings;
+use super::notices;
+use crate::driver::{Error, Location, Out, Result};
+use crate::settings::settings;
 
 /// `CUmemGenericAllocationHandle`.
 pub(crate) type Handle = u64;

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_uint;
 use std::sync::{Mutex, PoisonError};
 
-use super::Location;
-use crate::driver::Pool;
+use crate::driver::{Location, Pool};
 
 // `CUmemPool_attribute`.
 const RESERVED: c_uint = 5;
