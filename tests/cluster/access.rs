@@ -1,5 +1,6 @@
 //! Keys, and the errors of a connection that cannot be made.
 
+use std::fmt::{Debug, Display};
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use gpulane_testkit::{Launch, Test, need_ucx, scratch};
 use crate::support::swap_addresses;
 
 const KEY: &str = "sixteen bytes or more";
+const DIFFERENT_KEY: &str = "it has a different key";
 
 pub fn tests() -> Vec<Test> {
     let test = |name, body: fn()| Test::no_driver(name, body);
@@ -56,22 +58,37 @@ fn greeting() -> Vec<u8> {
     [&b"GPLG\x02\x00\x01"[..], &[7; 8], &[9; 32]].concat()
 }
 
+#[track_caller]
+fn assert_key_error<T: Debug>(result: Result<T, Error>, expected: &str) {
+    assert!(matches!(&result, Err(Error::Key { reason, .. }) if *reason == expected), "{result:?}");
+}
+
+#[track_caller]
+fn assert_invalid<T: Debug>(result: Result<T, Error>, expected: &str) {
+    assert!(
+        matches!(&result, Err(Error::InvalidArgument { reason, .. }) if reason == expected),
+        "{result:?}"
+    );
+}
+
 fn wrong_key() {
     let listener = worker(Some(KEY)).listen("127.0.0.1:0").unwrap();
-    for (key, words) in [(Some("another key, as long"), "different key"), (None, "GPULANE_KEY")] {
-        let error = worker(key).connect_to(listener.local_addr()).unwrap_err();
-        assert!(matches!(error, Error::Key { .. }) && error.to_string().contains(words), "{error}");
+    let no_key = "it needs a key, and this side has none; set GPULANE_KEY or GPULANE_KEY_FILE";
+    for (key, reason) in [(Some("another key, as long"), DIFFERENT_KEY), (None, no_key)] {
+        assert_key_error(worker(key).connect_to(listener.local_addr()), reason);
     }
     assert!(!listener.accept().test_for(Duration::from_millis(50)));
     need_ucx();
-    let error =
+    let result =
         worker_on(Some("another key, as long"), &[Lane::Ucx]).connect(&listener.worker().address().unwrap());
-    assert!(matches!(error, Err(Error::Key { .. })), "{error:?}");
+    assert_key_error(result, DIFFERENT_KEY);
 }
 
 fn beyond_loopback() {
     for at in ["0.0.0.0:0", "[::]:0"] {
-        assert!(worker(None).listen(at).unwrap_err().to_string().contains("needs a key"));
+        let reason =
+            format!("listening on {at}, beyond loopback, needs a key: set GPULANE_KEY or GPULANE_KEY_FILE");
+        assert_invalid(worker(None).listen(at), &reason);
     }
 }
 
@@ -88,8 +105,9 @@ fn key_sources() {
         assert_eq!(listener.accept().wait().unwrap().recv(1, vec![0u8]).wait().unwrap().0, [5]);
     }
     Launch::new().env("GPULANE_KEY", "hunter2").spawn(|_| {
-        let error = Context::host().unwrap_err().to_string();
-        assert!(error.contains("GPULANE_KEY must have 16") && !error.contains("hunter2"), "{error}");
+        // The message must not repeat the secret.
+        let reason = "GPULANE_KEY must have 16 to 4096 bytes; `openssl rand -hex 32` makes a good one";
+        assert_invalid(Context::host(), reason);
     });
 }
 
@@ -102,7 +120,7 @@ fn replay() {
     };
     let ((mut first, greeting), (mut second, _)) = (call(), call());
     let (at, heard) = mock([&greeting[..], b"\x08\0\0\0\0"].concat());
-    assert!(worker(Some(KEY)).connect_to(at).is_err());
+    assert_key_error(worker(Some(KEY)).connect_to(at), DIFFERENT_KEY);
     let response = heard.join().unwrap();
     assert!(response.len() == 64 && !response.windows(7).any(|part| part == b"sixteen"));
     // Kind 9 admits, and 8 says that the key is wrong.
@@ -115,25 +133,35 @@ fn replay() {
 
 fn impostor() {
     let (at, _) = mock([&greeting()[..], b"\x09\x40\0\0\0", &[0; 64]].concat());
-    let error = worker(Some(KEY)).connect_to(at).unwrap_err();
-    assert!(matches!(error, Error::Key { .. }) && error.to_string().contains("could not prove"), "{error}");
+    assert_key_error(worker(Some(KEY)).connect_to(at), "it could not prove that it has the key");
 }
 
 fn distinct_errors() {
     let worker = Context::builder().connect_timeout(Duration::from_secs(1)).host().unwrap().worker().unwrap();
     let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    for (at, words) in [
-        (mock(b"GPLG\x01\x00".into()).0.to_string(), "has version 1"),
-        (mock(b"SSH-2.0-".into()).0.to_string(), "not a gpulane listener"),
-        (mock(Vec::new()).0.to_string(), "did not answer in time"),
-        (closed.to_string(), "refused"),
-        // The resolver refuses an empty label without asking a server.
-        ("no..such.invalid:1".into(), "no known host"),
-    ] {
-        let (start, error) = (Instant::now(), worker.connect_to(&at).unwrap_err());
+    let fails = |at: &dyn Display, words: &str| {
+        let (start, error) = (Instant::now(), worker.connect_to(at).unwrap_err());
         assert!(
             error.to_string().contains(words) && start.elapsed() < Duration::from_secs(5),
             "{at}: {error}"
+        );
+        error
+    };
+    let error = fails(&mock(b"GPLG\x01\x00".into()).0, "has version 1");
+    assert!(matches!(error, Error::Version { ours: 2, theirs: 1, .. }), "{error:?}");
+    let error = fails(&mock(b"SSH-2.0-".into()).0, "not a gpulane listener");
+    let other_bytes = "it begins with other bytes than gpulane writes";
+    assert!(matches!(error, Error::Malformed { reason, .. } if reason == other_bytes), "{error:?}");
+    for (at, start) in [
+        (mock(Vec::new()).0.to_string(), "it did not answer in time"),
+        (closed.to_string(), "Connection refused"),
+        // The resolver refuses an empty label without asking a server.
+        ("no..such.invalid:1".into(), "it is no known host and port: "),
+    ] {
+        let error = fails(&at, start);
+        assert!(
+            matches!(&error, Error::Unreachable { peer, reason, .. } if *peer == at && reason.starts_with(start)),
+            "{error:?}"
         );
     }
 }
