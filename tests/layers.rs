@@ -15,7 +15,7 @@ use syn::{Item, ItemUse, UseTree, Visibility};
 const CRATES: &[&str] = &["src/lib.rs", "crates/preload/src/lib.rs"];
 
 /// Folders whose files form no import cycle.
-const ACYCLIC: &[&str] = &["src/cuda_ipc", "crates/preload/src"];
+const ACYCLIC: &[&str] = &["src/cuda", "src/cuda_ipc", "crates/preload/src"];
 
 /// Each list runs from the top layer down. A layer is some files or folders, and imports nothing from the layers above
 /// it. A file belongs to the longest path that it starts with. A list says nothing about the files that it leaves out.

@@ -1,9 +1,10 @@
 //! The copies of one launch, shared out between the kernel and the driver.
 
 use super::device::Device;
-use super::driver::{CudaError, RawContext, RawStream};
+use super::driver::CudaError;
 use super::kernels::{INLINE_PIECES, Kernels, Piece};
 use super::queue::{Queue, TABLE_PIECES};
+use super::via::Via;
 
 /// From here on the driver's copy is as quick as the kernel, and the 4 µs that an uneven length adds to it matter little.
 pub(super) const DRIVER_BYTES: u64 = 64 << 20;
@@ -15,60 +16,6 @@ const DRIVER_HOST_BYTES: u64 = 256 << 10;
 const CROWDED_PIECE_BYTES: u64 = 1 << 20;
 /// Driver copies in one launch. With the queue's depth, this keeps the driver's own queue from filling and blocking.
 const DRIVER_CALLS: usize = 64;
-
-/// What the two ends of a copy are, as seen from the engine's GPU.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Via {
-    /// GPU memory that this GPU can address.
-    Device,
-    /// From pinned host memory.
-    Upload,
-    /// To pinned host memory.
-    Download,
-    /// One end is pageable host memory.
-    Pageable,
-    /// The memory of two contexts of this process. Only if it is `mapped` can this GPU address both ends.
-    Peer { from: RawContext, to: RawContext, mapped: bool },
-    /// This GPU can address both ends, and the driver may have forgotten one.
-    KernelOnly,
-    /// One end is pageable host memory, and the driver may have forgotten the other.
-    Relay { upload: bool },
-}
-
-impl Via {
-    /// Whether the kernel can do it at the speed of GPU memory or of a peer link.
-    #[inline]
-    pub(super) fn is_between_gpus(self) -> bool {
-        matches!(self, Self::Device | Self::Peer { mapped: true, .. })
-    }
-
-    /// Queues the driver's copy. Between GPUs that is always the peer call: pool and VMM memory belongs to no context,
-    /// and a plain copy of it fails on some machines.
-    ///
-    /// # Safety
-    /// `device` is current, and both ranges stay valid until the stream has passed this point.
-    pub(super) unsafe fn copy(
-        self,
-        device: &Device,
-        Piece { src, dst, len }: Piece,
-        stream: RawStream,
-    ) -> Result<(), CudaError> {
-        // SAFETY: the caller vouches for the ranges.
-        unsafe {
-            match self {
-                Self::Peer { from, to, .. } => {
-                    device.driver.cuMemcpyPeerAsync(dst, to, src, from, len as usize, stream)
-                }
-                _ => device.driver.cuMemcpyAsync(dst, src, len as usize, stream),
-            }
-        }
-    }
-
-    /// The way for the same copy without the driver's.
-    pub fn without_driver(self, upload: bool) -> Self {
-        if self == Self::Pageable { Self::Relay { upload } } else { Self::KernelOnly }
-    }
-}
 
 /// A list of copies. It is read in stretches, as a dynamic call for each piece would cost more than the GPU's copy.
 pub(crate) trait Pieces: Send {

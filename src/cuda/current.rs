@@ -12,7 +12,7 @@ const RELAXED: u32 = 2;
 /// While it lives the mode is relaxed. In any other, an allocation, a free or a query made while some thread captures
 /// a graph is refused, and spoils that capture.
 pub(crate) struct Current {
-    driver: &'static Driver,
+    pub(super) driver: &'static Driver,
     previous: RawContext,
     mode: u32,
 }

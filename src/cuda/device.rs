@@ -1,39 +1,26 @@
-//! A GPU's primary context, and what gpulane keeps in it.
+//! A GPU's primary context.
 
-use std::sync::{Once, OnceLock};
+use std::sync::OnceLock;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLockReadGuard};
 
 use super::current::Current;
-use super::draining::Draining;
-use super::driver::{CudaError, Driver, RawContext, RawEvent, code, driver, out};
-use super::kernels::Kernels;
-use super::pool::Pool;
-use super::queue::Queue;
-use super::reclaim;
-use super::stream_copy::CompletionFlags;
-use crate::backoff::Backoff;
+use super::draining::{Drain, Draining};
+use super::driver::{CudaError, Driver, RawContext, code, driver, out};
 
 static DEVICES: OnceLock<Box<[OnceLock<Device>]>> = OnceLock::new();
 
 /// A GPU whose primary context this process holds until it ends.
 ///
-/// Streams, events and pinned pages are recycled here and never freed, because a free waits for the whole GPU.
+/// What gpulane keeps for each GPU, such as spare streams and events, lies beside its type in a
+/// [`PerDevice`](super::per_device::PerDevice).
 pub(crate) struct Device {
     pub ordinal: usize,
     pub context: RawContext,
     pub(super) driver: &'static Driver,
     /// Whether gpulane created the context, and not the program.
     is_ours: bool,
-    pub(super) draining: Draining,
-    pub(super) kernels: OnceLock<Kernels>,
-    /// When to try loading them again. `None` while a load is under way, and after one has succeeded.
-    next_load: Mutex<Option<Backoff>>,
-    pub(super) pools: Mutex<Vec<Pool>>,
-    pub(super) spare_events: Mutex<Vec<RawEvent>>,
-    pub(super) spare_queues: Mutex<Vec<Queue>>,
-    pub(super) flag_pool: Mutex<Option<CompletionFlags>>,
-    prepared: Once,
+    draining: Draining,
     /// The GPUs to which peer access was enabled. If the program disables it again, it stays off.
     peers: Mutex<Vec<usize>>,
 }
@@ -63,13 +50,6 @@ impl Device {
             driver,
             is_ours: was_active == 0,
             draining: Draining::default(),
-            kernels: OnceLock::new(),
-            next_load: Mutex::new(Some(Backoff::default())),
-            pools: Mutex::default(),
-            spare_events: Mutex::default(),
-            spare_queues: Mutex::default(),
-            flag_pool: Mutex::default(),
-            prepared: Once::new(),
             peers: Mutex::default(),
         }))
     }
@@ -77,6 +57,11 @@ impl Device {
     /// Those that [`get`](Self::get) has given.
     pub fn all() -> impl Iterator<Item = &'static Self> {
         DEVICES.get().into_iter().flatten().filter_map(OnceLock::get)
+    }
+
+    /// The number of GPUs that CUDA shows. It is known once any `Device` exists.
+    pub(super) fn count() -> usize {
+        DEVICES.get().map_or(0, |all| all.len())
     }
 
     /// Makes this GPU current until the guard drops, which also undoes any `bind_to_thread` of cudarc's.
@@ -103,51 +88,23 @@ impl Device {
         Ok(())
     }
 
-    fn load_kernels(&self) -> Result<(), CudaError> {
-        if self.kernels.get().is_none() {
-            let (_current, _draining) = (self.enter()?, self.drain());
-            Kernels::of(self)?;
-        }
-        Ok(())
+    /// Announces a driver call that waits for every kernel on this GPU, and lasts until the guard drops.
+    ///
+    /// It first waits for the launches that have begun. Calls may be nested.
+    pub fn drain(&self) -> Drain<'_> {
+        self.draining.begin()
     }
 
-    /// Loads the kernels and makes a stream, so that a post need not. `run` is given that work unless it is done or
-    /// under way.
-    fn warm_up_with(&'static self, run: fn(Box<dyn FnOnce() + Send>)) {
-        let Some(mut backoff) = self.next_load.lock().take_if(Backoff::is_due) else { return };
-        run(Box::new(move || match self.load_kernels() {
-            Ok(()) => {
-                let queue = self.enter().and_then(|_current| Queue::take(self));
-                self.spare_queues.lock().extend(queue);
-            }
-            Err(error) => {
-                tracing::debug!(%error, "cannot load the kernels; the driver does the copies");
-                backoff.failed();
-                *self.next_load.lock() = Some(backoff);
-            }
-        }));
+    /// Whether a [`drain`](Self::drain) is under way, during which a launch, a copy or an allocation would block.
+    #[inline]
+    pub fn is_draining(&self) -> bool {
+        self.draining.is_under_way()
     }
 
-    /// For a call that sets things up. Loading waits for every kernel on the GPU, of which there are few this early.
-    pub fn warm_up(&'static self) {
-        self.warm_up_with(reclaim::run_or_defer);
-    }
-
-    /// For a post that finds the kernels missing.
-    pub(super) fn warm_up_later(&'static self) {
-        self.warm_up_with(reclaim::defer);
-    }
-
-    /// Does now what would wait for the whole GPU at first use, and so for a stream that is about to be held.
-    pub fn prepare(&'static self) -> Result<(), CudaError> {
-        if self.prepared.is_completed() {
-            return Ok(());
-        }
-        self.load_kernels()?;
-        let _current = self.enter()?;
-        // Without them, copies only take longer to queue. A try that fails keeps what it had allocated.
-        self.prepared.call_once(|| *self.flag_pool.lock() = CompletionFlags::new(self).ok());
-        Ok(())
+    /// Keeps any [`drain`](Self::drain) from starting until the guard drops. `None` if one is already under way.
+    #[inline]
+    pub(super) fn hold_off_drains(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.draining.hold_off()
     }
 }
 

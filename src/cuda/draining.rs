@@ -7,8 +7,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{RwLock, RwLockReadGuard};
 
-use super::device::Device;
-
 #[derive(Default)]
 pub(super) struct Draining {
     count: AtomicUsize,
@@ -25,22 +23,20 @@ impl Drop for Drain<'_> {
     }
 }
 
-impl Device {
-    /// Waits for the launches that have begun. It may be nested.
-    pub fn drain(&self) -> Drain<'_> {
-        self.draining.count.fetch_add(1, Ordering::Relaxed);
-        drop(self.draining.launches.write());
-        Drain(&self.draining)
+impl Draining {
+    pub fn begin(&self) -> Drain<'_> {
+        self.count.fetch_add(1, Ordering::Relaxed);
+        drop(self.launches.write());
+        Drain(self)
     }
 
     #[inline]
-    pub fn is_draining(&self) -> bool {
-        self.draining.count.load(Ordering::Acquire) > 0
+    pub fn is_under_way(&self) -> bool {
+        self.count.load(Ordering::Acquire) > 0
     }
 
-    /// Unless one is under way, keeps any from starting until the result is dropped.
     #[inline]
-    pub(super) fn hold_off_drains(&self) -> Option<RwLockReadGuard<'_, ()>> {
-        self.draining.launches.try_read().filter(|_| !self.is_draining())
+    pub fn hold_off(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.launches.try_read().filter(|_| !self.is_under_way())
     }
 }

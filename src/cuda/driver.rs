@@ -263,6 +263,18 @@ entry_points! {
 pub(super) type ParameterQuery = unsafe extern "C" fn(Opaque, usize, *mut usize, *mut usize) -> u32;
 
 impl Driver {
+    pub(crate) fn device(&self, ordinal: usize) -> Result<c_int, CudaError> {
+        let mut device = 0;
+        // SAFETY: `device` is a valid place for the result.
+        unsafe { self.cuDeviceGet(&mut device, ordinal as c_int) }.map(|()| device)
+    }
+
+    pub(crate) fn attribute(&self, device: c_int, attribute: u32) -> Result<u32, CudaError> {
+        let mut value = 0;
+        // SAFETY: `value` is a valid place for the result.
+        unsafe { self.cuDeviceGetAttribute(&mut value, attribute, device) }.map(|()| value as u32)
+    }
+
     /// It came with CUDA 12.4, so it is not in the table, all of which a driver must have.
     pub(super) fn parameter_query(&self) -> Option<ParameterQuery> {
         // SAFETY: the type is that of the function in cuda.h.
@@ -283,6 +295,12 @@ fn table() -> Result<&'static Driver, CudaError> {
 }
 
 static READY: OnceLock<Result<&'static Driver, CudaError>> = OnceLock::new();
+static MAX_CONNECTIONS: OnceLock<Option<usize>> = OnceLock::new();
+
+/// The value that `CUDA_DEVICE_MAX_CONNECTIONS` had when [`driver`] started the driver.
+pub(super) fn max_connections() -> Option<usize> {
+    MAX_CONNECTIONS.get().copied().flatten()
+}
 
 /// The driver, if [`driver`] has loaded it.
 pub(super) fn initialised() -> Option<&'static Driver> {
@@ -293,7 +311,8 @@ pub(super) fn initialised() -> Option<&'static Driver> {
 #[inline]
 pub(crate) fn driver() -> Result<&'static Driver, CudaError> {
     let start = || {
-        super::scheduling::read_environment();
+        // The driver reads its variables once, as it starts. Reading this one at the same moment gives the same value.
+        MAX_CONNECTIONS.get_or_init(|| std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok()?.parse().ok());
         // SAFETY: cuInit takes no pointer.
         table().and_then(|table| unsafe { table.cuInit(0) }.map(|()| table))
     };

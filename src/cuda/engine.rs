@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::batch::{Batch, Pieces, Via};
+use super::batch::{Batch, Pieces};
 use super::device::Device;
 use super::driver::{CudaError, has_ended};
 use super::health::Health;
 use super::kernels::{AtomicEntry, Kernels, Piece};
 use super::queue::{DEPTH, Queue, TABLE_BYTES};
+use super::via::Via;
+use super::warm_up::warm_up_later;
 
 /// While the GPU is busy, work waits until there is this much. A launch takes 4 µs of CPU time, whatever it holds.
 const GATHER_COPIES: usize = 64;
@@ -213,7 +215,7 @@ impl<T> Engine<T> {
         let (device, signal) = (self.device, queue.signal());
         let mut batch = std::mem::take(&mut self.batch);
         batch.clear();
-        let (lone, has_kernels) = (self.pending.len() <= 2, device.kernels.get().is_some());
+        let (lone, has_kernels) = (self.pending.len() <= 2, Kernels::are_loaded(device));
         while let Some((work, _)) = self.pending.front_mut() {
             let use_kernel = self.use_kernel && has_kernels;
             let whole = match work {
@@ -233,7 +235,7 @@ impl<T> Engine<T> {
         let result = batch.launch(device, queue);
         self.batch = batch;
         if self.use_kernel && !has_kernels {
-            device.warm_up_later();
+            warm_up_later(device);
         }
         result
     }
@@ -293,7 +295,8 @@ impl<T> Engine<T> {
 
 impl<T> Drop for Engine<T> {
     fn drop(&mut self) {
-        let idle = self.is_idle();
-        self.device.spare_queues.lock().extend(self.queue.take().filter(|_| idle));
+        if let Some(queue) = self.queue.take().filter(|_| self.is_idle()) {
+            queue.give_back(self.device);
+        }
     }
 }

@@ -26,20 +26,6 @@ pub(crate) mod attribute {
     pub const COMPUTE_MINOR: u32 = 76;
 }
 
-impl Driver {
-    pub(crate) fn device(&self, ordinal: usize) -> Result<c_int, CudaError> {
-        let mut device = 0;
-        // SAFETY: `device` is a valid place for the result.
-        unsafe { self.cuDeviceGet(&mut device, ordinal as c_int) }.map(|()| device)
-    }
-
-    pub(crate) fn attribute(&self, device: c_int, attribute: u32) -> Result<u32, CudaError> {
-        let mut value = 0;
-        // SAFETY: `value` is a valid place for the result.
-        unsafe { self.cuDeviceGetAttribute(&mut value, attribute, device) }.map(|()| value as u32)
-    }
-}
-
 /// The visible GPUs in CUDA's order. A driver that shows none gives an empty list.
 pub(crate) fn visible_gpus() -> Result<Vec<VisibleGpu>, CudaError> {
     let driver = match driver() {

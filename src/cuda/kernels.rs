@@ -1,9 +1,11 @@
 //! Loading and launching the kernels of `kernels.cu`.
 
 use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
 
 use super::device::Device;
 use super::driver::{CudaError, Opaque, RawStream, out};
+use super::per_device::PerDevice;
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 /// The kernel's launch bound.
@@ -75,10 +77,17 @@ pub(super) struct Kernels {
     atomics: Opaque,
 }
 
+static KERNELS: PerDevice<OnceLock<Kernels>> = PerDevice::new();
+
 impl Kernels {
+    #[inline]
+    pub fn are_loaded(device: &Device) -> bool {
+        KERNELS.of(device).get().is_some()
+    }
+
     /// Loads them on first use. `device` must be current.
     pub fn of(device: &Device) -> Result<Self, CudaError> {
-        if let Some(&kernels) = device.kernels.get() {
+        if let Some(&kernels) = KERNELS.of(device).get() {
             return Ok(kernels);
         }
         // SAFETY: the image ends with a zero, and `out` supplies the place for the result.
@@ -87,7 +96,7 @@ impl Kernels {
         let find =
             |name: &CStr| out(|f| unsafe { device.driver.cuModuleGetFunction(f, module, name.as_ptr()) });
         let kernels = Self { copy: find(c"gpulane_copy")?, atomics: find(c"gpulane_atomics")? };
-        Ok(*device.kernels.get_or_init(|| kernels))
+        Ok(*KERNELS.of(device).get_or_init(|| kernels))
     }
 
     /// Launches a copy of `pieces`, which the kernel reads in place if there are more than [`INLINE_PIECES`].

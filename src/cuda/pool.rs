@@ -5,9 +5,12 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::device::Device;
 use super::driver::{CudaError, Opaque, Properties, out};
 use super::memory::{Release, log_failure};
+use super::per_device::PerDevice;
 use super::pooled_event::PooledEvent;
 use super::reclaim;
 use super::stream::Stream;
@@ -18,7 +21,10 @@ const KEPT_BYTES: usize = 256 << 20;
 /// The most that is allocated from one shared pool. Each pool that was exported takes a descriptor, so they are few.
 const SHARED_BYTES: usize = 1 << 30;
 
-pub(super) struct Pool {
+/// The oldest comes first.
+static POOLS: PerDevice<Mutex<Vec<Pool>>> = PerDevice::new();
+
+struct Pool {
     raw: Opaque,
     /// No other pool ever has it. The driver gives handles out again.
     name: u64,
@@ -64,7 +70,7 @@ fn surplus(pools: &[Pool], all: bool) -> impl Iterator<Item = &Pool> {
 
 /// Destroys the [`surplus`] whose frees have run, and says whether that was all of it.
 fn sweep(device: &Device, all: bool) -> bool {
-    let mut pools = device.pools.lock();
+    let mut pools = POOLS.of(device).lock();
     let is_idle = |pool: &&Pool| pool.frees.iter().all(|free| free.is_over());
     let doomed: Vec<Opaque> = surplus(&pools, all).filter(is_idle).map(|pool| pool.raw).collect();
     pools.retain(|pool| !doomed.contains(&pool.raw));
@@ -79,7 +85,7 @@ fn sweep(device: &Device, all: bool) -> bool {
 
 /// Notes that `size` bytes of a pool are no longer used, once the stream has passed `free`, or were never allocated.
 fn give_back(device: &'static Device, name: u64, size: usize, free: Result<Option<Arc<PooledEvent>>, ()>) {
-    let mut pools = device.pools.lock();
+    let mut pools = POOLS.of(device).lock();
     let Some(pool) = pools.iter_mut().find(|pool| pool.name == name) else { return };
     // An allocation that failed took nothing.
     pool.peak = pool.peak.max(pool.used - if free.is_err() { size } else { 0 });
@@ -107,13 +113,13 @@ pub(crate) fn allocate(
     let (device, shares, _current) = (stream.device, !lasting && size <= KEPT_BYTES, stream.enter()?);
     // The oldest comes first, so that long-lived allocations gather in few.
     let found =
-        device.pools.lock().iter_mut().find(|pool| pool.takes(size, shares)).map(|pool| pool.count(size));
+        POOLS.of(device).lock().iter_mut().find(|pool| pool.takes(size, shares)).map(|pool| pool.count(size));
     let (raw, name) = match found {
         Some(found) => found,
         None => {
             let mut pool = Pool::new(device, shares)?;
             let counted = pool.count(size);
-            device.pools.lock().push(pool);
+            POOLS.of(device).lock().push(pool);
             counted
         }
     };
@@ -131,12 +137,17 @@ pub(crate) fn allocate(
         );
         super::keeping_context(|| drop(owner));
     };
-    Ok((ptr, Box::new(move || if stream.is_capturing() { stream.defer(free) } else { free() })))
+    let release = move || match stream.is_capturing() {
+        // SAFETY: `free` holds `owner`, which keeps the stream alive.
+        true => unsafe { reclaim::defer_past_capture(stream, free) },
+        false => free(),
+    };
+    Ok((ptr, Box::new(release)))
 }
 
 /// Gives the GPU back what empty pools keep, and says whether some did or soon will.
 pub(crate) fn trim(device: &Device) -> bool {
-    let any = surplus(&device.pools.lock(), true).any(|pool| pool.peak > 0);
+    let any = surplus(&POOLS.of(device).lock(), true).any(|pool| pool.peak > 0);
     sweep(device, true);
     any
 }
@@ -144,5 +155,5 @@ pub(crate) fn trim(device: &Device) -> bool {
 /// A number for one of these pools that no other pool ever has. `None` for a pool of the program's.
 pub(crate) fn name(pool: Opaque) -> Option<u64> {
     Device::all()
-        .find_map(|device| device.pools.lock().iter().find(|ours| ours.raw == pool).map(|ours| ours.name))
+        .find_map(|device| POOLS.of(device).lock().iter().find(|ours| ours.raw == pool).map(|ours| ours.name))
 }

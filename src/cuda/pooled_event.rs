@@ -4,21 +4,26 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::CudaEvent;
+use parking_lot::Mutex;
 
 use super::driver::{CudaError, RawEvent, has_ended, out};
+use super::event::CachedEvent;
 use super::health::is_sticky;
+use super::per_device::PerDevice;
 use super::stream::Stream;
 use super::{keeping_context, reclaim};
 
 const DISABLE_TIMING: u32 = 2;
 
+/// Unused events of each primary context.
+static SPARE_EVENTS: PerDevice<Mutex<Vec<RawEvent>>> = PerDevice::new();
+
 /// The work that was queued on a stream at some moment.
 pub(crate) struct PooledEvent {
     pub stream: Stream,
-    raw: RawEvent,
+    event: CachedEvent,
     /// An event must be of its stream's context. Outside the primary one, this owns it and keeps that context alive.
     owner: Option<CudaEvent>,
-    passed: AtomicBool,
     deferred: AtomicBool,
 }
 
@@ -46,11 +51,13 @@ impl PooledEvent {
         let spare = owner
             .as_ref()
             .map(|owner| owner.cu_event() as RawEvent)
-            .or_else(|| device.spare_events.lock().pop());
+            .or_else(|| SPARE_EVENTS.of(device).lock().pop());
         // SAFETY: `out` supplies the place for the result.
         let create = || out(|event| unsafe { device.driver.cuEventCreate(event, DISABLE_TIMING) });
         let raw = spare.map_or_else(create, Ok)?;
-        Ok(Arc::new(Self { stream, raw, owner, passed: false.into(), deferred: true.into() }))
+        // SAFETY: a spare event is never destroyed, and any other lives as long as `owner`.
+        let event = unsafe { CachedEvent::new(raw) };
+        Ok(Arc::new(Self { stream, event, owner, deferred: true.into() }))
     }
 
     pub fn is_deferred(&self) -> bool {
@@ -62,24 +69,14 @@ impl PooledEvent {
         if self.is_deferred() {
             let _current = self.stream.enter()?;
             // SAFETY: the event is ours, and the stream is alive during this call.
-            unsafe { self.stream.device.driver.cuEventRecord(self.raw, self.stream.raw) }?;
+            unsafe { self.stream.device.driver.cuEventRecord(self.event.raw(), self.stream.raw) }?;
             self.deferred.store(false, Ordering::Release);
         }
         Ok(())
     }
 
     pub fn has_passed(&self) -> Result<bool, CudaError> {
-        if self.passed.load(Ordering::Acquire) {
-            return Ok(true);
-        }
-        if self.is_deferred() {
-            return Ok(false);
-        }
-        let _current = self.stream.enter()?;
-        // SAFETY: the event is ours.
-        let passed = has_ended(unsafe { self.stream.device.driver.cuEventQuery(self.raw) })?;
-        self.passed.fetch_or(passed, Ordering::Release);
-        Ok(passed)
+        Ok(!self.is_deferred() && self.event.has_passed(|| self.stream.enter())?)
     }
 
     /// Whether the marked work no longer runs: it has ended, was never marked, or its GPU has faulted.
@@ -94,7 +91,7 @@ impl PooledEvent {
         }
         let _current = stream.enter()?;
         // SAFETY: the event is ours, and the stream is alive during this call.
-        unsafe { stream.device.driver.cuStreamWaitEvent(stream.raw, self.raw, 0) }
+        unsafe { stream.device.driver.cuStreamWaitEvent(stream.raw, self.event.raw(), 0) }
     }
 }
 
@@ -104,7 +101,7 @@ impl Drop for PooledEvent {
             // It may be the last to hold its context, and destroying that waits for the GPU.
             Some(owner) => reclaim::defer(move || keeping_context(|| drop(owner))),
             None if crate::process::is_fork() => {}
-            None => self.stream.device.spare_events.lock().push(self.raw),
+            None => SPARE_EVENTS.of(self.stream.device).lock().push(self.event.raw()),
         }
     }
 }

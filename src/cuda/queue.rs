@@ -3,13 +3,15 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
+use parking_lot::Mutex;
 
-use super::batch::Via;
 use super::device::Device;
 use super::driver::{CudaError, RawStream, out};
 use super::health::Health;
 use super::kernels::{Kernels, LaunchSignal, Piece};
 use super::memory::alloc_pinned;
+use super::per_device::PerDevice;
+use super::via::Via;
 
 const NON_BLOCKING: u32 = 1;
 /// Launches that may be in flight. Each has its own table.
@@ -21,6 +23,7 @@ pub(super) const TABLE_BYTES: usize = TABLE_PIECES * size_of::<Piece>();
 const INLINE_UPLOAD_BYTES: u64 = 32 << 10;
 const RELAY_BYTES: u64 = 256 << 10;
 
+static SPARE_QUEUES: PerDevice<Mutex<Vec<Queue>>> = PerDevice::new();
 static HAS_NEIGHBOUR: AtomicBool = AtomicBool::new(false);
 
 /// Notes that another process of this host may be using the same GPUs.
@@ -40,9 +43,9 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    /// A spare queue of the current `device`, or a new one. Return it to `spare_queues` when it is idle.
+    /// A spare queue of the current `device`, or a new one. [Give it back](Self::give_back) when it is idle.
     pub fn take(device: &Device) -> Result<Self, CudaError> {
-        if let Some(queue) = device.spare_queues.lock().pop() {
+        if let Some(queue) = SPARE_QUEUES.of(device).lock().pop() {
             return Ok(queue);
         }
         let driver = device.driver;
@@ -56,6 +59,11 @@ impl Queue {
             (flag as *mut u32).write(0);
             Ok(Self { stream, counter, flag, tables: None, relay: None, issued: 0 })
         }
+    }
+
+    /// Keeps an idle queue of `device` for the next [`take`](Self::take).
+    pub fn give_back(self, device: &Device) {
+        SPARE_QUEUES.of(device).lock().push(self);
     }
 
     fn flag(&self) -> &AtomicU32 {
@@ -189,7 +197,7 @@ impl Device {
             let queued = copies.into_iter().try_for_each(|(piece, via)| via.copy(self, piece, queue.stream));
             queued.and(queue.drain(self))
         };
-        self.spare_queues.lock().push(queue);
+        queue.give_back(self);
         result
     }
 }

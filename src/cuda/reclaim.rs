@@ -9,11 +9,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
 
 use super::device::Device;
 use super::keeping_context;
 use super::stream::Stream;
+use super::watchdog::{WaitingStream, Watchdog};
 use crate::process;
 
 type Chore = Box<dyn FnOnce() + Send>;
@@ -21,34 +22,21 @@ type Chore = Box<dyn FnOnce() + Send>;
 /// Between two looks at what postponed chores wait for, of which nothing tells: a capture's end, or a peer's unmapping.
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
-/// A stream that waits until `word` reaches `value`.
-pub(super) struct WaitingStream {
-    pub word: &'static AtomicU32,
-    pub value: u32,
-    pub stream: Stream,
-    pub deadline: Instant,
-    /// Runs before the watchdog releases the stream. It must not call the driver or wait for a worker.
-    pub on_expiry: Chore,
-}
-
-pub(super) struct ReclaimState {
+struct ReclaimState {
     chores: VecDeque<Chore>,
     /// Chores to queue again, each with its time, in that order.
     postponed: VecDeque<(Instant, Chore)>,
     running: usize,
-    pub waits: Vec<WaitingStream>,
+    watchdog: Watchdog,
     started: bool,
-    /// When the thread will look at the waits next, if it waits with a timeout.
-    next_look: Option<Instant>,
 }
 
 static STATE: Mutex<ReclaimState> = Mutex::new(ReclaimState {
     chores: VecDeque::new(),
     postponed: VecDeque::new(),
     running: 0,
-    waits: Vec::new(),
+    watchdog: Watchdog::new(),
     started: false,
-    next_look: None,
 });
 static CHANGED: Condvar = Condvar::new();
 
@@ -78,11 +66,25 @@ pub(crate) fn defer_until(
     defer(move || attempt(is_ready, chore));
 }
 
+/// Runs `chore` on the reclaim thread, with the context of `stream` current, once that is not capturing a graph.
+///
+/// # Safety
+/// `stream` stays alive until `chore` has run, as it does if `chore` owns it.
+pub(crate) unsafe fn defer_past_capture(stream: Stream, chore: impl FnOnce() + Send + 'static) {
+    defer_until(
+        move || !stream.is_capturing(),
+        move || {
+            let _current = stream.enter();
+            chore();
+        },
+    );
+}
+
 /// Runs `chore` on this thread, unless a stream waits.
 pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
     if !process::is_fork() {
         let mut state = STATE.lock();
-        if state.waits.is_empty() {
+        if state.watchdog.is_empty() {
             return run(&mut state, chore);
         }
     }
@@ -91,49 +93,47 @@ pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
 
 /// Whether any stream waits.
 pub(crate) fn holds_a_stream() -> bool {
-    !STATE.lock().waits.is_empty()
+    !STATE.lock().watchdog.is_empty()
 }
 
 /// Waits a short while for the deferred chores, and says whether there were any.
 pub(crate) fn catch_up() -> bool {
     let (mut state, deadline) = (STATE.lock(), Instant::now() + Duration::from_secs(1));
-    let busy =
-        |state: &mut ReclaimState| state.waits.is_empty() && (state.running > 0 || !state.chores.is_empty());
+    let busy = |state: &mut ReclaimState| {
+        state.watchdog.is_empty() && (state.running > 0 || !state.chores.is_empty())
+    };
     let any = busy(&mut state);
     CHANGED.wait_while_until(&mut state, busy, deadline);
     any
 }
 
-/// The locked state, at a moment when a wait may be added. `None` if there is no thread to watch it.
-pub(super) fn lock_between_chores() -> Option<MutexGuard<'static, ReclaimState>> {
+/// Has the watchdog watch a wait that is about to be queued. It first waits for any chore that is running.
+///
+/// Returns `false`, and watches nothing, if the thread cannot be started.
+#[must_use]
+pub(super) fn watch(wait: WaitingStream) -> bool {
     let mut state = STATE.lock();
     CHANGED.wait_while(&mut state, |state| state.running > 0);
     start(&mut state);
-    state.started.then_some(state)
+    if state.started && state.watchdog.add(wait) {
+        CHANGED.notify_all();
+    }
+    state.started
 }
 
-/// The locked state, once no chore holds up work on this GPU.
-pub(super) fn lock_for(device: &Device) -> MutexGuard<'static, ReclaimState> {
+/// Locks the watchdog for reading. It first waits for any chore that blocks work on `device`.
+pub(super) fn watchdog_for(device: &Device) -> MappedMutexGuard<'static, Watchdog> {
     let mut state = STATE.lock();
     CHANGED.wait_while(&mut state, |state| state.running > 0 && device.is_draining());
-    state
-}
-
-impl ReclaimState {
-    pub(super) fn add(&mut self, wait: WaitingStream) {
-        if self.next_look.is_none_or(|look| wait.deadline < look) {
-            CHANGED.notify_all();
-        }
-        self.waits.push(wait);
-    }
+    MutexGuard::map(state, |state| &mut state.watchdog)
 }
 
 /// Releases a stream, unless the watchdog has.
 pub(super) fn release(word: &'static AtomicU32, value: u32) {
     word.store(value, Ordering::Release);
     let mut state = STATE.lock();
-    state.waits.retain(|wait| !std::ptr::eq(wait.word, word));
-    if state.waits.is_empty() && !(state.chores.is_empty() && state.postponed.is_empty()) {
+    state.watchdog.remove(word);
+    if state.watchdog.is_empty() && !(state.chores.is_empty() && state.postponed.is_empty()) {
         CHANGED.notify_all();
     }
 }
@@ -155,14 +155,7 @@ fn start(state: &mut ReclaimState) {
 fn work() {
     let mut state = STATE.lock();
     loop {
-        let now = Instant::now();
-        for wait in state.waits.extract_if(.., |wait| wait.deadline <= now) {
-            tracing::warn!("a stream waited past its deadline while progress was stuck; releasing it");
-            (wait.on_expiry)();
-            wait.word.store(wait.value, Ordering::Release);
-        }
-        state.next_look = state.waits.iter().map(|wait| wait.deadline).min();
-        if let Some(deadline) = state.next_look {
+        if let Some(deadline) = state.watchdog.release_overdue() {
             CHANGED.wait_until(&mut state, deadline);
         } else if let Some(chore) = state.chores.pop_front() {
             run(&mut state, || {

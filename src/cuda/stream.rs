@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use super::current::Current;
 use super::device::Device;
 use super::driver::{CudaError, RawContext, RawStream, code, out};
-use super::reclaim;
 use crate::{Error, Result};
 
 /// The contexts other than primary ones whose streams gpulane has been given.
@@ -79,17 +78,6 @@ impl Stream {
 
     pub fn is_capturing(self) -> bool {
         matches!(self.enter_outside_capture(), Err(Error::InvalidArgument { .. }))
-    }
-
-    /// Has the reclaim thread run `work`, which uses the stream and keeps it alive, once the stream is not capturing.
-    pub fn defer(self, work: impl FnOnce() + Send + 'static) {
-        reclaim::defer_until(
-            move || !self.is_capturing(),
-            move || {
-                let _current = self.enter();
-                work();
-            },
-        );
     }
 
     /// Queues a copy between two ranges that this stream's GPU reaches.

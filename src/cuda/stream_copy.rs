@@ -4,21 +4,28 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use super::batch::{DRIVER_BYTES, Via};
+use parking_lot::Mutex;
+
+use super::batch::DRIVER_BYTES;
 use super::device::Device;
 use super::driver::{CudaError, out};
 use super::health::Health;
 use super::kernels::{Kernels, LaunchSignal, Piece};
 use super::memory::alloc_pinned;
+use super::per_device::PerDevice;
 use super::pooled_event::PooledEvent;
 use super::stream::Stream;
 use super::stream_wait::StreamRelease;
 use super::timeline::OwnedStream;
+use super::via::Via;
 
 /// Copies beyond these are the driver's.
 const FLAGS: usize = 1024;
 /// Between two checks for a GPU fault, which leaves the flag unwritten.
 const CHECK_EVERY: Duration = Duration::from_millis(1);
+
+/// `None` until [`CompletionFlags::allocate`] has succeeded.
+static FLAG_POOLS: PerDevice<Mutex<Option<CompletionFlags>>> = PerDevice::new();
 
 /// One GPU's completion flags.
 pub(super) struct CompletionFlags {
@@ -34,8 +41,8 @@ struct Words {
 }
 
 impl CompletionFlags {
-    /// `device` must be current.
-    pub fn new(device: &'static Device) -> Result<Self, CudaError> {
+    /// Fills the pool of `device`, which must be current. Call it once for each GPU.
+    pub fn allocate(device: &'static Device) -> Result<(), CudaError> {
         let (witness, size) = (OwnedStream::new(device)?, FLAGS * size_of::<u32>());
         let page = alloc_pinned(device, size)?;
         // SAFETY: both ranges were just allocated with this size, and are never freed.
@@ -46,10 +53,9 @@ impl CompletionFlags {
             (std::slice::from_raw_parts(page as *const AtomicU32, FLAGS), counters)
         };
         let counters = (counters..).step_by(size_of::<u32>());
-        Ok(Self {
-            spare: flags.iter().zip(counters).map(|(flag, counter)| Words { flag, counter }).collect(),
-            witness,
-        })
+        let spare = flags.iter().zip(counters).map(|(flag, counter)| Words { flag, counter }).collect();
+        *FLAG_POOLS.of(device).lock() = Some(Self { spare, witness });
+        Ok(())
     }
 }
 
@@ -69,7 +75,7 @@ impl CompletionFlag {
 
     /// One of those that [`Device::prepare`] made, if any is spare.
     pub fn take(device: &'static Device) -> Option<Self> {
-        let words = device.flag_pool.lock().as_mut()?.spare.pop()?;
+        let words = FLAG_POOLS.of(device).lock().as_mut()?.spare.pop()?;
         Some(Self { device, words, sequence: words.flag.load(Ordering::Relaxed) })
     }
 
@@ -82,7 +88,7 @@ impl Drop for CompletionFlag {
     fn drop(&mut self) {
         if !crate::process::is_fork()
             && self.is_set()
-            && let Some(flag_pool) = &mut *self.device.flag_pool.lock()
+            && let Some(flag_pool) = &mut *FLAG_POOLS.of(self.device).lock()
         {
             flag_pool.spare.push(self.words);
         }
@@ -157,7 +163,7 @@ impl StreamCopy {
             End::CompletionFlag(completion, checked) => {
                 if checked.elapsed() >= CHECK_EVERY {
                     *checked = Instant::now();
-                    let flag_pool = completion.device.flag_pool.lock();
+                    let flag_pool = FLAG_POOLS.of(completion.device).lock();
                     self.health.judge(flag_pool.as_ref().map_or(Ok(true), |all| all.witness.is_idle()))?;
                 }
                 Ok(false)

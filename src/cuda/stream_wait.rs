@@ -10,9 +10,10 @@ use smallvec::SmallVec;
 use super::device::Device;
 use super::driver::CudaError;
 use super::memory::alloc_pinned;
-use super::reclaim::{self, WaitingStream};
+use super::reclaim;
 use super::scheduling::waiting_stream_limit;
 use super::stream::Stream;
+use super::watchdog::WaitingStream;
 use crate::{Error, Result};
 
 /// `CU_STREAM_WAIT_VALUE_GEQ`. It compares cyclically, so a word can be reused by counting up.
@@ -54,10 +55,9 @@ impl StreamWait {
         let word = take_word(stream.device)?;
         let value = word.load(Ordering::Relaxed).wrapping_add(1);
         let wait = Self(Arc::new(StreamRelease { word, value }));
-        let mut state =
-            reclaim::lock_between_chores().ok_or_else(|| Error::invalid("cannot start a watchdog thread"))?;
-        state.add(WaitingStream { word, value, stream, deadline, on_expiry: Box::new(on_expiry) });
-        drop(state);
+        if !reclaim::watch(WaitingStream { word, value, stream, deadline, on_expiry: Box::new(on_expiry) }) {
+            return Err(Error::invalid("cannot start a watchdog thread"));
+        }
         let (driver, _current) = (stream.device.driver, stream.enter()?);
         // SAFETY: the word is pinned memory that is never freed, and the stream is alive during this call.
         unsafe { driver.cuStreamWaitValue32_v2(stream.raw, word.as_ptr() as u64, value, AT_LEAST) }?;
@@ -70,16 +70,16 @@ impl StreamWait {
 
     /// How many waits hold `stream`. Fails if one more waiting stream could starve our own.
     pub fn count(stream: Stream) -> Result<usize> {
-        let state = reclaim::lock_for(stream.device);
+        let watchdog = reclaim::watchdog_for(stream.device);
         let mut streams = SmallVec::<[Stream; 8]>::from_elem(stream, 1);
-        for wait in state.waits.iter().filter(|wait| wait.stream.device == stream.device) {
-            if !streams.contains(&wait.stream) {
-                streams.push(wait.stream);
+        for waiting in watchdog.streams().filter(|waiting| waiting.device == stream.device) {
+            if !streams.contains(&waiting) {
+                streams.push(waiting);
             }
         }
         let what = "streams of one GPU that wait for transfers (raise CUDA_DEVICE_MAX_CONNECTIONS)";
         Error::check_limit(what, streams.len(), waiting_stream_limit())?;
-        Ok(state.waits.iter().filter(|wait| wait.stream == stream).count())
+        Ok(watchdog.streams().filter(|&waiting| waiting == stream).count())
     }
 }
 

@@ -1,9 +1,8 @@
 //! Streams and timed events that gpulane makes for a user, and destroys again.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use super::device::Device;
-use super::driver::{CudaError, RawEvent, has_ended, out};
+use super::driver::{CudaError, has_ended, out};
+use super::event::CachedEvent;
 use super::stream::Stream;
 
 /// `CU_STREAM_NON_BLOCKING`.
@@ -41,7 +40,8 @@ impl OwnedStream {
         let (device, _current) = (self.0.device, self.0.device.enter()?);
         // SAFETY: `out` supplies the place for the result.
         let raw = out(|event| unsafe { device.driver.cuEventCreate(event, 0) })?;
-        let event = Event { device, raw, passed: AtomicBool::new(false) };
+        // SAFETY: only dropping the `Event` destroys it.
+        let event = Event { device, event: unsafe { CachedEvent::new(raw) } };
         // SAFETY: both are ours.
         unsafe { device.driver.cuEventRecord(raw, self.0.raw) }.map(|()| event)
     }
@@ -50,7 +50,7 @@ impl OwnedStream {
     pub fn follow(&self, event: &Event) -> Result<(), CudaError> {
         let _current = self.0.device.enter()?;
         // SAFETY: both are ours.
-        unsafe { self.0.device.driver.cuStreamWaitEvent(self.0.raw, event.raw, 0) }
+        unsafe { self.0.device.driver.cuStreamWaitEvent(self.0.raw, event.event.raw(), 0) }
     }
 }
 
@@ -65,27 +65,21 @@ impl Drop for OwnedStream {
 /// A recorded point in a stream. Unlike a [`PooledEvent`](super::PooledEvent), it knows its time and outlives its stream.
 pub(crate) struct Event {
     device: &'static Device,
-    raw: RawEvent,
-    passed: AtomicBool,
+    event: CachedEvent,
 }
 
 impl Event {
     pub fn has_passed(&self) -> Result<bool, CudaError> {
-        if self.passed.load(Ordering::Acquire) {
-            return Ok(true);
-        }
-        let _current = self.device.enter()?;
-        // SAFETY: the event is ours.
-        let passed = has_ended(unsafe { self.device.driver.cuEventQuery(self.raw) })?;
-        self.passed.fetch_or(passed, Ordering::Release);
-        Ok(passed)
+        self.event.has_passed(|| self.device.enter())
     }
 
     /// Both events must have passed, on one GPU.
     pub fn milliseconds_since(&self, start: &Self) -> Result<f32, CudaError> {
         let _current = self.device.enter()?;
         // SAFETY: the events are ours, and `out` supplies the place for the result.
-        out(|time| unsafe { self.device.driver.cuEventElapsedTime(time, start.raw, self.raw) })
+        out(|time| unsafe {
+            self.device.driver.cuEventElapsedTime(time, start.event.raw(), self.event.raw())
+        })
     }
 }
 
@@ -93,6 +87,7 @@ impl Drop for Event {
     fn drop(&mut self) {
         let driver = self.device.driver;
         // SAFETY: the event is destroyed once. Streams that wait for it still do.
-        let _ = self.device.enter().and_then(|_current| unsafe { driver.cuEventDestroy_v2(self.raw) });
+        let _ =
+            self.device.enter().and_then(|_current| unsafe { driver.cuEventDestroy_v2(self.event.raw()) });
     }
 }

@@ -274,7 +274,8 @@ impl<T> Drop for DeviceBuffer<T> {
         let let_go: Box<dyn FnOnce() + Send + '_> = Box::new(let_go);
         // SAFETY: a slice holds no `T`, so it may outlive whatever `T` borrows.
         let let_go: Box<dyn FnOnce() + Send> = unsafe { std::mem::transmute(let_go) };
-        stream.defer(let_go);
+        // SAFETY: `let_go` holds `on`, which is the stream.
+        unsafe { reclaim::defer_past_capture(stream, let_go) };
     }
 }
 
