@@ -74,7 +74,10 @@ impl Batch {
     }
 
     /// Adds pieces until the batch is full, and says whether the list has ended.
-    pub fn add_list(
+    ///
+    /// # Safety
+    /// As [`add`](Self::add), for every piece.
+    pub unsafe fn add_list(
         &mut self,
         device: &Device,
         queue: &mut Queue,
@@ -85,13 +88,18 @@ impl Batch {
         let below = self.kernel_below(via, use_kernel).min(CROWDED_PIECE_BYTES);
         while !self.is_full() {
             let Some(piece) = list.skim(&mut self.pieces, below, &mut self.longest) else { return Ok(true) };
-            self.add(device, queue, piece, via, use_kernel)?;
+            // SAFETY: the caller vouches for every piece.
+            unsafe { self.add(device, queue, piece, via, use_kernel) }?;
         }
         Ok(list.has_ended())
     }
 
+    /// Keeps a piece for the kernel, or else queues the driver's copy of it now.
+    ///
+    /// # Safety
+    /// `device` is current. Both ranges are as `via` says, and stay valid until the batch's launch has ended.
     #[inline]
-    pub fn add(
+    pub unsafe fn add(
         &mut self,
         device: &Device,
         queue: &mut Queue,
@@ -105,7 +113,7 @@ impl Batch {
             return Ok(());
         }
         self.calls += 1;
-        // SAFETY: whoever submitted the copy vouches for its ranges.
+        // SAFETY: the caller vouches for the ranges.
         unsafe {
             match via {
                 _ if piece.len == 0 => Ok(()),
@@ -141,7 +149,7 @@ impl Batch {
         }
         let kernels = Kernels::of(device)?;
         if self.pieces.len() <= INLINE_PIECES {
-            // SAFETY: whoever submitted the copies vouches for their ranges.
+            // SAFETY: the callers of `add` and `add_list` vouch for the ranges.
             return unsafe { kernels.copy(device, &self.pieces, self.longest, signal) };
         }
         if self.longest > CROWDED_PIECE_BYTES {

@@ -224,9 +224,13 @@ impl<T> Engine<T> {
                 &mut Work::One(piece, via) => {
                     // Alone, a copy to or from the host is as quick on a copy engine, and disturbs no kernel.
                     let use_kernel = use_kernel && (via.is_between_gpus() || !lone);
-                    batch.add(device, queue, piece, via, use_kernel).map(|()| true)?
+                    // SAFETY: the caller of `copy` vouches for the ranges.
+                    unsafe { batch.add(device, queue, piece, via, use_kernel) }.map(|()| true)?
                 }
-                Work::Many(pieces, via) => batch.add_list(device, queue, &mut **pieces, *via, use_kernel)?,
+                // SAFETY: the caller of `scatter` vouches for the ranges.
+                Work::Many(pieces, via) => unsafe {
+                    batch.add_list(device, queue, &mut **pieces, *via, use_kernel)?
+                },
             };
             if whole {
                 self.land_front(signal.sequence, 0);

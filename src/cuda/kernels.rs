@@ -154,6 +154,8 @@ impl Kernels {
     }
 }
 
+/// # Safety
+/// `device` is current, `kernel` and `stream` are alive, and `parameters` points to what the kernel takes.
 unsafe fn launch(
     device: &Device,
     kernel: Opaque,

@@ -101,10 +101,13 @@ fn give_back(device: &'static Device, name: u64, size: usize, free: Result<Optio
     }
 }
 
-/// Allocates in the order of `stream`, which `owner` keeps alive. The release never waits.
+/// Allocates in the order of `stream`. The release frees on the same stream, and never waits.
 ///
-/// Memory that is `lasting` gets a pool of its own, so that it keeps no other memory from the GPU.
-pub(crate) fn allocate(
+/// Memory that is `lasting` gets a pool of its own. In a shared pool it would keep the whole pool from being destroyed.
+///
+/// # Safety
+/// `owner` keeps `stream` alive.
+pub(crate) unsafe fn allocate(
     stream: Stream,
     size: usize,
     lasting: bool,

@@ -11,11 +11,14 @@ const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 pub(crate) const LARGEST_POOL_IMPORT: usize = 5 << 30;
 
 /// Takes over a descriptor that the driver has just made.
-fn own(fd: i32) -> Result<OwnedFd, CudaError> {
+///
+/// # Safety
+/// `fd` is negative, or is open and has no other owner.
+unsafe fn own(fd: i32) -> Result<OwnedFd, CudaError> {
     if fd < 0 {
         return Err(CudaError::Call { call: "exporting a descriptor", code: code::INVALID_VALUE });
     }
-    // SAFETY: the driver leaves closing it to the caller.
+    // SAFETY: the caller hands it over.
     let fd = unsafe { OwnedFd::from_raw_fd(fd) };
     let _ = rustix::io::fcntl_setfd(&fd, rustix::io::FdFlags::CLOEXEC);
     Ok(fd)
@@ -36,13 +39,17 @@ pub(crate) fn import_legacy(device: &'static Device, handle: IpcHandle) -> Resul
     Ok((ptr, release(device, move || unsafe { device.driver.cuIpcCloseMemHandle(ptr) })))
 }
 
-pub(crate) fn export_pooled(
+/// The handle of the pool allocation at `base`, and a descriptor for its pool.
+///
+/// # Safety
+/// `pool` has not been destroyed.
+pub(crate) unsafe fn export_pooled(
     device: &Device,
     pool: Opaque,
     base: u64,
 ) -> Result<(IpcHandle, OwnedFd), CudaError> {
     let (driver, _current) = (device.driver, device.enter()?);
-    // SAFETY: the pool holds a live allocation, and `out` supplies the places for the results.
+    // SAFETY: the caller vouches for the pool, `out` supplies the places for the results, and the descriptor is new.
     unsafe {
         let fd = own(out(|fd| driver.cuMemPoolExportToShareableHandle(fd, pool, BY_DESCRIPTOR, 0))?)?;
         Ok((out(|handle| driver.cuMemPoolExportPointer(handle, base))?, fd))
@@ -88,10 +95,11 @@ impl Drop for ImportedPool {
 /// A descriptor for the VMM chunk at `base`.
 pub(crate) fn export_chunk(device: &Device, base: u64) -> Result<OwnedFd, CudaError> {
     let (driver, _current) = (device.driver, device.enter()?);
-    // SAFETY: `out` supplies the places for the results, and the handle is released once.
+    // SAFETY: `out` supplies the places for the results, the descriptor is new, and the handle is released once.
     unsafe {
         let handle = out(|handle| driver.cuMemRetainAllocationHandle(handle, base))?;
-        let fd = out(|fd| driver.cuMemExportToShareableHandle(fd, handle, BY_DESCRIPTOR, 0)).and_then(own);
+        let fd = out(|fd| driver.cuMemExportToShareableHandle(fd, handle, BY_DESCRIPTOR, 0))
+            .and_then(|fd| own(fd));
         driver.cuMemRelease(handle).and(fd)
     }
 }

@@ -30,8 +30,10 @@ pub(crate) fn scratch(device: &'static Device, method: u8) -> Result<Span, CudaE
         method::VMM => Allocation::grantable(device, SCRATCH_BYTES)?,
         method::POOL => {
             let stream = Arc::new(OwnedStream::new(device)?);
-            let memory = pool::allocate(stream.get(), SCRATCH_BYTES, true, stream.clone())?;
-            Allocation::on_gpu(device, SCRATCH_BYTES, memory)
+            // SAFETY: the `OwnedStream` keeps its stream alive.
+            let memory = unsafe { pool::allocate(stream.get(), SCRATCH_BYTES, true, stream.clone()) }?;
+            // SAFETY: it was just allocated with this size.
+            unsafe { Allocation::on_gpu(device, SCRATCH_BYTES, memory) }
                 .and_then(|done| stream.synchronize().map(|()| done))?
         }
         _ => Allocation::exportable(device, SCRATCH_BYTES)?,
@@ -68,12 +70,17 @@ pub(crate) fn copies_arrive(
     }
     let near = scratch(device, method::LEGACY)?;
     // Another process may pick the same cell at the same moment, so one failure proves nothing.
-    let verdict = round_trip(device, &near, far)? || round_trip(device, &near, far)?;
+    // SAFETY: each span holds a scratch allocation.
+    let verdict = unsafe { round_trip(device, &near, far)? || round_trip(device, &near, far)? };
     VERDICTS.lock().insert((device.ordinal, peer, method, is_local), verdict);
     Ok(verdict)
 }
 
-fn round_trip(device: &Device, near: &Span, far: &Span) -> Result<bool, CudaError> {
+/// Copies random bytes from the host to `near`, to `far` and back again, and says whether they came back.
+///
+/// # Safety
+/// Each span is [`SCRATCH_BYTES`] of valid GPU memory that may be overwritten.
+unsafe fn round_trip(device: &Device, near: &Span, far: &Span) -> Result<bool, CudaError> {
     let cell = |span: &Span| span.ptr + random() % (SCRATCH_BYTES / CELL) as u64 * CELL as u64;
     let (sent, mut returned) = ([random(), random()], [0u64; 2]);
     let stops = [sent.as_ptr() as u64, cell(near), cell(far), cell(near), returned.as_mut_ptr() as u64];

@@ -107,7 +107,8 @@ impl Export {
                 Some(announce(method::LEGACY, 0, sharing::export_legacy(device, base)?.0.into(), Vec::new()))
             }
             (Class::Pool { pool, .. }, Some(device)) => {
-                let (handle, fd) = sharing::export_pooled(device, pool, base)?;
+                // SAFETY: the request that is being announced keeps its memory allocated, and so the pool alive.
+                let (handle, fd) = unsafe { sharing::export_pooled(device, pool, base) }?;
                 Some(announce(method::POOL, self.pool_name(pool), handle.0.into(), vec![fd]))
             }
             (Class::Vmm { .. }, Some(device)) => {

@@ -262,7 +262,8 @@ impl Opener {
         let allocation = match (self, device) {
             (Self::Host(memory), _) => Allocation::shared(memory.clone(), None, open),
             (Self::Legacy(handle), Some(device)) => {
-                checked(device, size, keeping(sharing::import_legacy(device, *handle)?, open))?
+                // SAFETY: the memory is imported here.
+                unsafe { checked(device, size, keeping(sharing::import_legacy(device, *handle)?, open)) }?
             }
             (Self::Pool(handle, pool), Some(device)) => {
                 let mut pool = pool.lock();
@@ -271,14 +272,14 @@ impl Opener {
                     RemotePool::Imported(imported) => imported.clone(),
                 };
                 *pool = RemotePool::Imported(imported.clone());
-                checked(device, size, keeping(imported.import(device, handle)?, (open, imported)))?
+                // SAFETY: the memory is imported here, and its release keeps the pool.
+                unsafe { checked(device, size, keeping(imported.import(device, handle)?, (open, imported))) }?
             }
-            (Self::Vmm(chunks), Some(device)) => Allocation::mapped(
-                Some(device),
-                Class::Legacy,
-                size,
-                keeping(map_chunks(device, chunks)?, open),
-            ),
+            (Self::Vmm(chunks), Some(device)) => {
+                let memory = keeping(map_chunks(device, chunks)?, open);
+                // SAFETY: `learn` has checked that the chunks add up to `size`.
+                unsafe { Allocation::mapped(Some(device), Class::Legacy, size, memory) }
+            }
             (_, None) => return Err(Error::invalid("GPU memory cannot be mapped for the CPU")),
         };
         Ok(Mapping { allocation: Arc::new(allocation), receipt, last_use: Arc::default() })
@@ -295,8 +296,12 @@ fn keeping((ptr, release): (u64, Release), keep: impl Send + Sync + 'static) -> 
 }
 
 /// The size is the peer's word, and a copy past the real end would fault our whole context.
-fn checked(device: &'static Device, size: usize, memory: (u64, Release)) -> Result<Allocation> {
-    let allocation = Allocation::mapped(Some(device), Class::Legacy, size, memory);
+///
+/// # Safety
+/// The pointer in `memory` stays mapped on `device` until its release is called.
+unsafe fn checked(device: &'static Device, size: usize, memory: (u64, Release)) -> Result<Allocation> {
+    // SAFETY: the caller vouches for the pointer, and nothing uses `size` before it is checked below.
+    let allocation = unsafe { Allocation::mapped(Some(device), Class::Legacy, size, memory) };
     if Chunk::at(device, allocation.ptr)?.end() < allocation.ptr + size as u64 {
         return Err(Error::invalid("the peer's allocation is smaller than it said"));
     }

@@ -55,7 +55,10 @@ pub(crate) struct Allocation {
 
 impl Allocation {
     /// Memory of another process, or of no interest to exporters.
-    pub fn mapped(
+    ///
+    /// # Safety
+    /// The `size` bytes at `ptr` are memory of this `class` and `device`, and stay valid until `release` is called.
+    pub unsafe fn mapped(
         device: Option<&'static Device>,
         class: Class,
         size: usize,
@@ -77,16 +80,28 @@ impl Allocation {
         }
     }
 
-    pub fn on_gpu(device: &'static Device, size: usize, memory: (u64, Release)) -> Result<Self, CudaError> {
-        let mut allocation = Self::mapped(Some(device), Class::Legacy, size, memory);
+    /// Memory that this process has allocated on `device`.
+    ///
+    /// # Safety
+    /// The pointer in `memory` leads to `size` bytes, which stay valid until its release is called.
+    pub unsafe fn on_gpu(
+        device: &'static Device,
+        size: usize,
+        memory: (u64, Release),
+    ) -> Result<Self, CudaError> {
+        // SAFETY: the caller vouches for the memory, and the class is corrected below.
+        let mut allocation = unsafe { Self::mapped(Some(device), Class::Legacy, size, memory) };
         // A preloaded library may have turned the allocation into a managed one.
         let info = pointer::inspect(allocation.ptr)?;
         (allocation.class, allocation.id) = (info.class, info.buffer_id);
         Ok(allocation)
     }
 
-    /// GPU memory that `stream` fills with zeros. `owner` keeps the stream alive for a free in its order.
-    pub fn zeroed(
+    /// GPU memory that `stream` fills with zeros.
+    ///
+    /// # Safety
+    /// `owner` keeps `stream` alive. Pool memory is freed on that stream.
+    pub unsafe fn zeroed(
         stream: Stream,
         kind: MemoryKind,
         size: usize,
@@ -98,10 +113,12 @@ impl Allocation {
             // Kernels of another context do not reach the primary one's `cuMemAlloc` memory.
             MemoryKind::Cuda | MemoryKind::CudaVmm => Ok(memory::vmm_for_kernels(device, reserved)?),
             MemoryKind::CudaManaged => Ok(memory::plain(device, reserved, true)?),
-            MemoryKind::CudaAsync => Ok(pool::allocate(stream, reserved, false, owner.clone())?),
+            // SAFETY: the caller vouches that `owner` keeps the stream alive.
+            MemoryKind::CudaAsync => Ok(unsafe { pool::allocate(stream, reserved, false, owner.clone()) }?),
             _ => Err(Error::invalid(format!("{kind} is not GPU memory; use a Vec or alloc_pinned"))),
         })?;
-        let allocation = Self::on_gpu(device, size, memory)?;
+        // SAFETY: it was just allocated, with at least this size.
+        let allocation = unsafe { Self::on_gpu(device, size, memory) }?;
         // SAFETY: the memory was just allocated, and a free waits for the stream.
         unsafe { stream.set(allocation.ptr, reserved, 0) }?;
         Ok(allocation)
@@ -109,15 +126,18 @@ impl Allocation {
 
     /// GPU memory that peers can map, even where `cuMemAlloc` is made to give managed memory.
     pub fn exportable(device: &'static Device, size: usize) -> Result<Self, CudaError> {
-        match Self::on_gpu(device, size, memory::plain(device, size, false)?)? {
+        // SAFETY: the memory is allocated here, with this size.
+        match unsafe { Self::on_gpu(device, size, memory::plain(device, size, false)?) }? {
             plain if plain.class == Class::Legacy => Ok(plain),
-            _ => Self::on_gpu(device, size, memory::vmm(device, size)?),
+            // SAFETY: as above.
+            _ => unsafe { Self::on_gpu(device, size, memory::vmm(device, size)?) },
         }
     }
 
     /// GPU memory that other GPUs of this process can be given access to, with no change to any context.
     pub fn grantable(device: &'static Device, size: usize) -> Result<Self, CudaError> {
-        let mut allocation = Self::on_gpu(device, size, memory::vmm(device, size)?)?;
+        // SAFETY: the memory is allocated here, with this size.
+        let mut allocation = unsafe { Self::on_gpu(device, size, memory::vmm(device, size)?) }?;
         allocation.guests = Some(Mutex::default());
         Ok(allocation)
     }
@@ -147,8 +167,10 @@ impl Allocation {
     /// `keep` lives until the memory is unmapped.
     pub fn shared(memory: Arc<SharedMemory>, fd: Option<OwnedFd>, keep: impl Send + Sync + 'static) -> Self {
         let (ptr, size) = (memory.as_ptr() as u64, memory.size());
-        let mut allocation =
-            Self::mapped(None, Class::Pageable, size, (ptr, Box::new(move || drop((memory, keep)))));
+        // SAFETY: the release owns the mapping.
+        let mut allocation = unsafe {
+            Self::mapped(None, Class::Pageable, size, (ptr, Box::new(move || drop((memory, keep)))))
+        };
         (allocation.id, allocation.fd) = (HOST_ID | process::serial(), fd);
         allocation
     }

@@ -7,6 +7,9 @@
 #[inline(always)]
 pub(crate) unsafe fn copy_bytes(bytes: &[u8], to: *mut u8) {
     /// The first `N` bytes and the last, which overlap unless there are twice as many.
+    ///
+    /// # Safety
+    /// As `copy_bytes`, and there are at least `N` bytes.
     #[inline(always)]
     unsafe fn ends<const N: usize>(bytes: &[u8], to: *mut u8) {
         let last = bytes.len() - N;

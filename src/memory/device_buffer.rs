@@ -74,17 +74,22 @@ impl<T: Pod> DeviceBuffer<T> {
     pub(crate) fn zeroed(on: &Arc<CudaStream>, kind: MemoryKind, len: usize) -> Result<Self> {
         let stream = Stream::of(on)?;
         let _current = stream.enter_outside_capture()?;
-        let owner = Arc::new(Owner::new(Allocation::zeroed(stream, kind, bytes_for::<T>(len)?, on)?));
+        // SAFETY: `on` is the stream.
+        let allocation = unsafe { Allocation::zeroed(stream, kind, bytes_for::<T>(len)?, on) }?;
+        let owner = Arc::new(Owner::new(allocation));
         owner.list();
-        Self::part(owner, on, 0, len)
+        // SAFETY: the allocation has `len` elements, and no other buffer has any of them.
+        unsafe { Self::part(owner, on, 0, len) }
     }
 
-    fn part(owner: Arc<Owner>, stream: &Arc<CudaStream>, offset: u64, len: usize) -> Result<Self> {
+    /// # Safety
+    /// The `len` elements from byte `offset` lie in the allocation, and no other buffer will use them.
+    unsafe fn part(owner: Arc<Owner>, stream: &Arc<CudaStream>, offset: u64, len: usize) -> Result<Self> {
         let _current = Stream::of(stream)?.enter()?;
         // cudarc panics below if it cannot make an event, as after a GPU fault.
         let probe = stream.context().new_event(None).map_err(crate::cuda::CudaError::from)?;
         drop(probe);
-        // SAFETY: the range lies in the allocation, any bytes are a valid `T`, and the slice never frees it.
+        // SAFETY: the caller vouches for the range, any bytes are a valid `T`, and the slice never frees it.
         let mut slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(owner.ptr + offset, len) });
         // Tells cudarc that the stream has been writing it, so that other streams wait.
         tracked(stream.context(), || drop(slice.device_ptr_mut(stream))).1?;
@@ -101,8 +106,10 @@ impl<T: Pod> DeviceBuffer<T> {
         ready_to_write(&mut **self.slice)?;
         let (total, stream) = (self.slice.len(), self.slice.stream());
         let offset = |start: usize| self.offset + (start * size_of::<T>()) as u64;
-        let chunk =
-            |start: usize| Self::part(self.owner.clone(), stream, offset(start), len.min(total - start));
+        // SAFETY: the chunks lie side by side within this buffer, which they replace.
+        let chunk = |start: usize| unsafe {
+            Self::part(self.owner.clone(), stream, offset(start), len.min(total - start))
+        };
         (0..total).step_by(len).map(chunk).collect()
     }
 }

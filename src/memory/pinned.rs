@@ -43,7 +43,9 @@ impl<T: Pod> PinnedBuffer<T> {
         let size = bytes_for::<T>(len)?;
         // The driver aligns to 256 bytes at least.
         Error::check_limit("the alignment of a pinned buffer's elements", align_of::<T>(), 256)?;
-        let allocation = Allocation::mapped(None, Class::Pinned, size, memory::pinned(device, size.max(1))?);
+        let memory = memory::pinned(device, size.max(1))?;
+        // SAFETY: it is pinned memory of at least this size.
+        let allocation = unsafe { Allocation::mapped(None, Class::Pinned, size, memory) };
         // SAFETY: the memory was just allocated with this size.
         unsafe { (allocation.ptr as *mut u8).write_bytes(0, size) };
         Ok(Self { owner: Owner::new(allocation), len, _items: PhantomData })

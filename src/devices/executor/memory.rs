@@ -54,7 +54,8 @@ struct PoolOrder {
 impl Memory {
     /// Zeros that are written on `stream`. Pool memory is also allocated and freed in its order.
     pub fn new(stream: &Arc<OwnedStream>, kind: MemoryKind, size: usize, charge: Charge) -> Result<Self> {
-        let allocation = Some(Arc::new(Allocation::zeroed(stream.get(), kind, size, stream)?));
+        // SAFETY: the `OwnedStream` keeps its stream alive.
+        let allocation = Some(Arc::new(unsafe { Allocation::zeroed(stream.get(), kind, size, stream) }?));
         let order = || PoolOrder { own: stream.clone(), others: Mutex::default() };
         Ok(Self {
             zeroed: stream.record()?,
