@@ -6,11 +6,13 @@ use super::kernels::{INLINE_PIECES, Kernels, Piece};
 use super::queue::{Queue, TABLE_PIECES};
 use super::via::Via;
 
-/// From here on the driver's copy is as quick as the kernel, and the 4 µs that an uneven length adds to it matter little.
+/// Copies of this size or more go to the driver. Its copy is then as quick as the kernel, and the 4 µs that an uneven
+/// length adds to it matter little.
 pub(super) const DRIVER_BYTES: u64 = 64 << 20;
-/// The same among many copies. A call costs the GPU about 2.5 µs, which doubles the time of 4 MiB on an H200.
+/// Replaces `DRIVER_BYTES` in a launch of many copies. Below it the driver loses: each call costs the GPU about 2.5 µs,
+/// which doubles the time of 4 MiB on an H200.
 const CROWDED_DRIVER_BYTES: u64 = 32 << 20;
-/// The same between a GPU and the host, where the driver also leaves the SMs alone.
+/// Replaces `DRIVER_BYTES` between a GPU and the host, where the driver's copy also leaves the SMs to the program.
 const DRIVER_HOST_BYTES: u64 = 256 << 10;
 /// Longer pieces are cut when they share a launch with many, so that no block has far more to do than the rest.
 const CROWDED_PIECE_BYTES: u64 = 1 << 20;
@@ -19,7 +21,10 @@ const DRIVER_CALLS: usize = 64;
 
 /// A list of copies. It is read in stretches, as a dynamic call for each piece would cost more than the GPU's copy.
 pub(crate) trait Pieces: Send {
-    /// Moves pieces to `table`, and returns the first that is not shorter than `below` or would fill it.
+    /// Moves pieces to `table` while they are shorter than `below`, and raises `longest` to the longest of them.
+    ///
+    /// Returns the piece at which it stopped, which is too long or would fill the table. `None` means that the list has
+    /// ended.
     fn skim(&mut self, table: &mut Vec<Piece>, below: u64, longest: &mut u64) -> Option<Piece>;
 
     /// True only if no piece is left.
@@ -139,6 +144,8 @@ impl Batch {
         }
     }
 
+    /// Launches the kernel on the pieces that were kept for it. If there are none, it only queues the write of the
+    /// flag, behind the driver's copies.
     pub fn launch(&mut self, device: &Device, queue: &mut Queue) -> Result<(), CudaError> {
         let signal = queue.signal();
         if self.pieces.is_empty() {

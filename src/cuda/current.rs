@@ -9,8 +9,8 @@ const RELAXED: u32 = 2;
 
 /// Restores the thread's current context and its capture mode.
 ///
-/// While it lives the mode is relaxed. In any other, an allocation, a free or a query made while some thread captures
-/// a graph is refused, and spoils that capture.
+/// While it lives, the thread's capture mode is relaxed. In the other modes, the driver refuses an allocation, a free
+/// or a query while a graph is being captured, and invalidates that capture.
 pub(crate) struct Current {
     pub(super) driver: &'static Driver,
     previous: RawContext,
@@ -18,7 +18,7 @@ pub(crate) struct Current {
 }
 
 impl Current {
-    /// Leaves the context as it is.
+    /// Saves the thread's state and relaxes its capture mode, without changing its context.
     #[inline]
     pub(super) fn keep(driver: &'static Driver) -> Result<Self, CudaError> {
         let mut mode = RELAXED;
@@ -65,8 +65,8 @@ pub(crate) fn keeping_context<T>(work: impl FnOnce() -> T) -> T {
 
 /// Runs `work`, in which cudarc orders a stream by a buffer's events, and says whether that succeeded.
 ///
-/// cudarc only records a failure there, and skips the ordering while an earlier failure is on record. That one is the
-/// program's, and is put back.
+/// cudarc does not return such a failure. It stores it in the context, and skips the ordering while any failure is
+/// stored. So an earlier one, which belongs to the program, is taken out first and put back afterwards.
 #[inline]
 pub(crate) fn tracked<T>(cuda: &CudaContext, work: impl FnOnce() -> T) -> (T, Result<(), CudaError>) {
     let earlier = cuda.check_err();

@@ -36,7 +36,8 @@ impl Device {
         // SAFETY: `out` supplies the place for the result.
         let count = out(|count| unsafe { driver.cuDeviceGetCount(count) })?;
         let slot = &DEVICES.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect())[ordinal];
-        // Another thread of ours must not take the context that this one creates for the program's.
+        // One thread at a time, or a second would see the context that the first has just created, and conclude that
+        // the program had created it.
         static OPENING: OnceLock<Box<[Mutex<()>]>> = OnceLock::new();
         let _opening = OPENING.get_or_init(|| (0..count).map(|_| Mutex::new(())).collect())[ordinal].lock();
         // SAFETY: each result has a place.
@@ -54,7 +55,7 @@ impl Device {
         }))
     }
 
-    /// Those that [`get`](Self::get) has given.
+    /// The GPUs that [`get`](Self::get) has opened so far.
     pub fn all() -> impl Iterator<Item = &'static Self> {
         DEVICES.get().into_iter().flatten().filter_map(OnceLock::get)
     }
@@ -71,8 +72,10 @@ impl Device {
         unsafe { Current::enter(self.driver, self.context) }
     }
 
-    /// Lets this GPU reach the `cuMemAlloc` memory of another one in this process, if that is `allowed`. By default it
-    /// is where gpulane created both contexts: a program that enables it again gets an error.
+    /// Enables peer access, so that this GPU reaches the `cuMemAlloc` memory of another one in this process.
+    ///
+    /// `allowed` is the user's setting. Without one, access is enabled only if gpulane created both contexts. A program
+    /// that created one may enable access itself later, and would get an error if it were already on.
     pub fn enable_peer(&self, peer: &Self, allowed: Option<bool>) -> Result<(), CudaError> {
         let mut peers = self.peers.lock();
         if !allowed.unwrap_or(self.is_ours && peer.is_ours) || peers.contains(&peer.ordinal) {

@@ -1,7 +1,8 @@
-//! Keeping workers out of the driver during a free or a module load of ours.
+//! Keeps workers out of the driver while gpulane frees memory or loads a module.
 //!
-//! Those wait for every kernel on the GPU, and a launch, a copy or an allocation that is made meanwhile blocks until they
-//! return. It would block with its worker locked, and so hold up every post.
+//! Such a call drains the GPU: it waits for every kernel there. Any launch, copy or allocation that another thread
+//! makes meanwhile blocks until it returns. A worker would block with its lock held, and no thread could post to it. So
+//! workers check for a drain first, and leave their GPU work for later.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -9,12 +10,13 @@ use parking_lot::{RwLock, RwLockReadGuard};
 
 #[derive(Default)]
 pub(super) struct Draining {
+    /// The drains that are under way or about to begin.
     count: AtomicUsize,
     /// Held for reading during a launch.
     launches: RwLock<()>,
 }
 
-/// Such a call is under way while this lives.
+/// Counts as a drain until it is dropped.
 pub(crate) struct Drain<'a>(&'a Draining);
 
 impl Drop for Drain<'_> {

@@ -275,7 +275,8 @@ impl Driver {
         unsafe { self.cuDeviceGetAttribute(&mut value, attribute, device) }.map(|()| value as u32)
     }
 
-    /// It came with CUDA 12.4, so it is not in the table, all of which a driver must have.
+    /// `cuFuncGetParamInfo`, if the driver has it. It came with CUDA 12.4, and an entry in the table would make gpulane
+    /// refuse older drivers.
     pub(super) fn parameter_query(&self) -> Option<ParameterQuery> {
         // SAFETY: the type is that of the function in cuda.h.
         unsafe { self.library.get(b"cuFuncGetParamInfo".as_slice()) }.ok().map(|function| *function)

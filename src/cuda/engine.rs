@@ -11,10 +11,12 @@ use super::queue::{DEPTH, Queue, TABLE_BYTES};
 use super::via::Via;
 use super::warm_up::warm_up_later;
 
-/// While the GPU is busy, work waits until there is this much. A launch takes 4 µs of CPU time, whatever it holds.
+/// While the GPU is busy with a launch, new copies are held back until there are this many, or this many bytes. A
+/// launch takes 4 µs of CPU time, whatever it holds.
 const GATHER_COPIES: usize = 64;
 const GATHER_BYTES: u64 = 4 << 20;
-/// The same while one launch waits behind another. The GPU is then the limit, and it loses time between launches.
+/// Replaces `GATHER_BYTES` while two or more launches are in flight. The GPU is then the bottleneck, and it loses time
+/// between launches, so larger ones pay.
 const BACKED_UP_BYTES: u64 = 32 << 20;
 /// About how many times longer a byte takes over PCIe than within a GPU.
 const HOST_SLOWNESS: u64 = 64;
@@ -27,6 +29,7 @@ enum Work {
     Atomic(AtomicEntry),
 }
 
+/// Work that has been launched, and that `poll` has yet to report.
 struct Flight<T> {
     sequence: u32,
     token: T,
@@ -35,16 +38,20 @@ struct Flight<T> {
     error: Option<CudaError>,
 }
 
-/// Copies on one GPU. `T` says whose copy it is, and comes back when the GPU no longer touches its memory.
+/// Runs copies and atomics on one GPU.
+///
+/// The caller gives a token `T` with each, and [`poll`](Self::poll) returns it once the GPU no longer touches that
+/// memory.
 pub(crate) struct Engine<T> {
     pub device: &'static Device,
-    /// Taken by the first launch.
+    /// `None` until the first launch.
     queue: Option<Queue>,
     use_kernel: bool,
     pending: VecDeque<(Work, T)>,
-    /// What was added since the last launch.
+    /// The weight of the pending copies: their bytes, scaled by how slowly those move.
     gathered: u64,
-    /// A failure of the launched part of the first pending copy.
+    /// A list of pieces can span several launches. This is the error of an earlier launch of the list that is first in
+    /// `pending`.
     partial_error: Option<CudaError>,
     flights: VecDeque<Flight<T>>,
     batch: Batch,
@@ -73,7 +80,7 @@ impl<T> Engine<T> {
     #[inline(always)]
     pub unsafe fn copy(&mut self, piece: Piece, via: Via, token: T) {
         let weight = piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
-        // One that is worth a launch by itself never waits.
+        // A copy that is worth a launch by itself counts enough to start one, however busy the GPU is.
         self.gathered += if weight < GATHER_BYTES { weight } else { BACKED_UP_BYTES };
         self.pending.push_back((Work::One(piece, via), token));
     }
@@ -168,7 +175,7 @@ impl<T> Engine<T> {
         room
     }
 
-    /// If there is none to be had, the pending work fails.
+    /// Takes the queue for the first launch. If none can be made, all pending work fails with that error.
     #[cold]
     fn first_queue(&mut self) -> Option<Queue> {
         if !self.flights.is_empty() {
@@ -183,6 +190,7 @@ impl<T> Engine<T> {
         queue.ok()
     }
 
+    /// Moves the first pending work to `flights`, as part of the launch `sequence`.
     fn land_front(&mut self, sequence: u32, result_at: u64) {
         if let Some((_, token)) = self.pending.pop_front() {
             self.flights.push_back(Flight { sequence, token, result_at, error: None });
@@ -222,7 +230,8 @@ impl<T> Engine<T> {
                 Work::Atomic(_) => break,
                 _ if batch.is_full() => break,
                 &mut Work::One(piece, via) => {
-                    // Alone, a copy to or from the host is as quick on a copy engine, and disturbs no kernel.
+                    // With few copies pending, one to or from the host is as quick on the GPU's DMA engines, where it
+                    // takes no SMs from the program's kernels.
                     let use_kernel = use_kernel && (via.is_between_gpus() || !lone);
                     // SAFETY: the caller of `copy` vouches for the ranges.
                     unsafe { batch.add(device, queue, piece, via, use_kernel) }.map(|()| true)?

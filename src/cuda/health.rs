@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::driver::CudaError;
 
-/// What cuda.h says leaves a context unusable: shutdown, ECC and NVLink errors, a kernel's faults, and the end of MPS.
+/// The errors that cuda.h says leave a context unusable: shutdown, ECC and NVLink errors, a kernel's faults, and the
+/// end of MPS.
 const STICKY: [u32; 16] = [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810];
 /// Any error that lasts this long counts as a fault too. A GPU that has left the bus gives only "unknown error".
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -22,7 +23,8 @@ pub(super) struct Health {
 }
 
 impl Health {
-    /// Takes a query of whether work has ended, and fails only if the GPU has faulted.
+    /// Filters the result of asking whether work has ended. Only a GPU fault stays an error. Any other error becomes
+    /// `Ok(false)`, so that the caller asks again.
     pub fn judge(&mut self, has_ended: Result<bool, CudaError>) -> Result<bool, CudaError> {
         let Err(error) = has_ended else {
             self.failing_since = None;

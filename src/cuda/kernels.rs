@@ -8,7 +8,7 @@ use super::driver::{CudaError, Opaque, RawStream, out};
 use super::per_device::PerDevice;
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
-/// The kernel's launch bound.
+/// Threads in a block. It equals the copy kernel's `__launch_bounds__`.
 const BLOCK: u64 = 256;
 /// Each thread keeps four 16-byte loads in flight.
 const BYTES_PER_THREAD: u64 = 64;
@@ -60,14 +60,16 @@ struct CopyParameters {
     first: [Piece; INLINE_PIECES],
 }
 
-/// Where a launch runs, and how it reports its end.
+/// The stream of a launch, and how the launch reports its end without a driver call.
 #[derive(Clone, Copy)]
 pub(super) struct LaunchSignal {
     pub stream: RawStream,
+    /// A word of GPU memory in which the blocks count how many of them have finished.
     pub counter: u64,
+    /// A word of pinned memory, to which the last block writes `sequence`.
     pub flag: u64,
     pub sequence: u32,
-    /// Another word that a copy writes first, and its value.
+    /// The address and value that release a waiting stream. A copy writes them just before `flag`.
     pub release: Option<(u64, u32)>,
 }
 
@@ -169,7 +171,9 @@ unsafe fn launch(
     unsafe { device.driver.cuLaunchKernel(kernel, x, y, 1, block, 1, 1, 0, stream, parameters, extra) }
 }
 
-/// The threads of a block that share a piece, and the grid: no more blocks than the work can use.
+/// Chooses the team, which is the number of a block's threads that copy one piece together, and the grid.
+///
+/// The grid's x runs over the pieces and its y over the parts of a piece. It has no more blocks than the work can use.
 fn shape(count: u64, longest: u64) -> (u64, (u32, u32)) {
     let threads = longest.div_ceil(BYTES_PER_THREAD);
     let team = threads.next_power_of_two().clamp(4, BLOCK);

@@ -1,4 +1,4 @@
-//! The driver's allocators. Each returns a pointer, and what gives it back.
+//! The driver's allocators. Each returns a pointer, and a closure that frees it.
 
 use super::device::Device;
 use super::driver::{AccessRights, CudaError, Driver, VmmProperties, out};
@@ -10,14 +10,14 @@ const ATTACH_GLOBAL: u32 = 1;
 /// Undoes an allocation, a mapping or a registration. It may wait for the whole GPU.
 pub(crate) type Release = Box<dyn FnOnce() + Send + Sync>;
 
-/// A failure to release has no one to report to but the log.
+/// Logs a failure to release memory, as there is no caller to return it to.
 pub(super) fn log_failure(result: Result<(), CudaError>) {
     if let Err(error) = result {
         tracing::debug!(%error, "could not release GPU memory");
     }
 }
 
-/// Runs `call`, which does not wait for the GPU, with `device` current.
+/// A release that runs `call` with `device` current. `call` must not wait for the GPU.
 pub(super) fn quick_release(
     device: &'static Device,
     call: impl FnOnce() -> Result<(), CudaError> + Send + Sync + 'static,
@@ -25,7 +25,7 @@ pub(super) fn quick_release(
     Box::new(move || log_failure(device.enter().and_then(|_current| call())))
 }
 
-/// The same for a call that waits for every kernel on the GPU.
+/// A release whose `call` waits for every kernel on the GPU, and is therefore announced as a drain.
 pub(super) fn release(
     device: &'static Device,
     call: impl FnOnce() -> Result<(), CudaError> + Send + Sync + 'static,
@@ -82,7 +82,7 @@ impl Drop for Physical {
     }
 }
 
-/// VMM memory that nothing uses any more by the time of its release.
+/// Allocates VMM memory. Its release does not wait, so all work on the memory must have ended by then.
 pub(crate) fn vmm(device: &'static Device, size: usize) -> Result<(u64, Release), CudaError> {
     let (driver, _current) = (device.driver, device.enter()?);
     let properties = VmmProperties::exportable(device.ordinal);
@@ -94,10 +94,11 @@ pub(crate) fn vmm(device: &'static Device, size: usize) -> Result<(u64, Release)
     map_chunks(device, &[Physical { driver, handle, size }])
 }
 
-/// VMM memory whose release first waits for the program's kernels, as a free does and an unmap does not.
+/// Allocates VMM memory whose release first waits for the program's kernels, as `cuMemFree` does. Unmapping alone would
+/// not wait.
 ///
-/// `cuCtxSynchronize` would spoil any graph capture. A free waits for the same work and spoils none, so one byte is
-/// allocated for that.
+/// `cuCtxSynchronize` would invalidate any graph capture. A free waits for the same work and leaves captures alone, so
+/// one byte is allocated here, only to be freed then.
 pub(crate) fn vmm_for_kernels(device: &'static Device, size: usize) -> Result<(u64, Release), CudaError> {
     let (ptr, unmap) = vmm(device, size)?;
     match plain(device, 1, false) {

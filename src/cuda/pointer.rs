@@ -20,7 +20,8 @@ const POOL: u32 = 17;
 
 /// Which allocator a pointer came from.
 ///
-/// With the tag in a word of its own, a span is copied in whole fields. Copies that straddle fresh stores stall.
+/// The tag has a 64-bit word of its own, so that a `Span` is copied in whole fields. A load that straddles two recent
+/// stores stalls the CPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
 pub(crate) enum Class {
@@ -29,12 +30,13 @@ pub(crate) enum Class {
     Managed,
     /// `cuMemAlloc`.
     Legacy,
-    /// The same, in a context other than the primary one. Our kernels do not reach it.
+    /// `cuMemAlloc` in a context other than the primary one. Our kernels do not reach it.
     OtherContext(RawContext),
     Pool {
         pool: Opaque,
         exportable: bool,
-        /// Its free may be queued at any moment. The driver's copies then no longer know it, but kernels reach it.
+        /// Whether its owner may queue a `cuMemFreeAsync` while a transfer uses it. From then on the driver's copy
+        /// functions do not know the pointer, but kernels still reach the memory.
         async_freeable: bool,
     },
     Vmm {
@@ -54,7 +56,7 @@ pub(crate) struct PointerInfo {
     pub size: usize,
 }
 
-/// Attributes narrower than 64 bits fill the low bytes.
+/// Reads several attributes in one call. Those narrower than 64 bits fill the low bytes of their result.
 #[inline]
 fn attributes<const N: usize>(names: [u32; N], ptr: u64) -> Result<[u64; N], CudaError> {
     let mut values = [0; N];

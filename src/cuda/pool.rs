@@ -26,8 +26,9 @@ static POOLS: PerDevice<Mutex<Vec<Pool>>> = PerDevice::new();
 
 struct Pool {
     raw: Opaque,
-    /// No other pool ever has it. The driver gives handles out again.
+    /// Identifies the pool for good. `raw` cannot, as the driver reuses the handles of destroyed pools.
     name: u64,
+    /// Whether it serves many allocations at once, and not a single large or lasting one.
     is_shared: bool,
     used: usize,
     peak: usize,
@@ -51,16 +52,18 @@ impl Pool {
         (self.raw, self.name)
     }
 
+    /// Whether it can serve an allocation. `shares` says whether that belongs in a shared pool.
     fn takes(&self, size: usize, shares: bool) -> bool {
         match self.is_shared {
             true => shares && self.used + size <= SHARED_BYTES,
-            // It has yet to be destroyed, and can serve this in stream order without keeping much more.
+            // An empty pool that awaits destruction can be reused, if the allocation fills at least half of what it
+            // holds.
             false => !shares && self.used == 0 && self.peak / 2 <= size,
         }
     }
 }
 
-/// The empty pools that should go. One small shared pool stays, unless `all` must.
+/// The empty pools to destroy. Unless `all` is set, one small shared pool is kept for the next allocations.
 fn surplus(pools: &[Pool], all: bool) -> impl Iterator<Item = &Pool> {
     let empty = pools.iter().filter(|pool| pool.used == 0);
     let kept =
@@ -68,7 +71,7 @@ fn surplus(pools: &[Pool], all: bool) -> impl Iterator<Item = &Pool> {
     empty.filter(move |pool| Some(pool.name) != kept)
 }
 
-/// Destroys the [`surplus`] whose frees have run, and says whether that was all of it.
+/// Destroys those [`surplus`] pools whose queued frees have run, and returns whether none is left.
 fn sweep(device: &Device, all: bool) -> bool {
     let mut pools = POOLS.of(device).lock();
     let is_idle = |pool: &&Pool| pool.frees.iter().all(|free| free.is_over());
@@ -83,7 +86,9 @@ fn sweep(device: &Device, all: bool) -> bool {
     is_all
 }
 
-/// Notes that `size` bytes of a pool are no longer used, once the stream has passed `free`, or were never allocated.
+/// Subtracts `size` bytes from a pool's use, and schedules the destruction of pools that are now surplus.
+///
+/// `free` is `Ok` with the event after the queued free, if its stream was busy, or `Err` if the allocation failed.
 fn give_back(device: &'static Device, name: u64, size: usize, free: Result<Option<Arc<PooledEvent>>, ()>) {
     let mut pools = POOLS.of(device).lock();
     let Some(pool) = pools.iter_mut().find(|pool| pool.name == name) else { return };
@@ -148,14 +153,14 @@ pub(crate) unsafe fn allocate(
     Ok((ptr, Box::new(release)))
 }
 
-/// Gives the GPU back what empty pools keep, and says whether some did or soon will.
+/// Destroys all empty pools, and returns whether that gave memory back to the GPU, or will once queued frees have run.
 pub(crate) fn trim(device: &Device) -> bool {
     let any = surplus(&POOLS.of(device).lock(), true).any(|pool| pool.peak > 0);
     sweep(device, true);
     any
 }
 
-/// A number for one of these pools that no other pool ever has. `None` for a pool of the program's.
+/// The name of one of gpulane's pools, which no other pool ever has. `None` for a pool of the program's.
 pub(crate) fn name(pool: Opaque) -> Option<u64> {
     Device::all()
         .find_map(|device| POOLS.of(device).lock().iter().find(|ours| ours.raw == pool).map(|ours| ours.name))

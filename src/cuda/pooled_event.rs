@@ -1,4 +1,4 @@
-//! Points in a user's stream that the host can test.
+//! Events that tell the host when the work on a user's stream has ended.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,11 +18,12 @@ const DISABLE_TIMING: u32 = 2;
 /// Unused events of each primary context.
 static SPARE_EVENTS: PerDevice<Mutex<Vec<RawEvent>>> = PerDevice::new();
 
-/// The work that was queued on a stream at some moment.
+/// A CUDA event that marks the work queued on a stream at some moment. Dropping it returns the event to a pool.
 pub(crate) struct PooledEvent {
     pub stream: Stream,
     event: CachedEvent,
-    /// An event must be of its stream's context. Outside the primary one, this owns it and keeps that context alive.
+    /// An event must belong to its stream's context, and the pool serves only the primary one. In any other context,
+    /// this owns the event and keeps that context alive.
     owner: Option<CudaEvent>,
     deferred: AtomicBool,
 }
@@ -44,7 +45,8 @@ impl PooledEvent {
         event.place().map(|()| event)
     }
 
-    /// One that may not be needed. It does not pass until it has been [placed](Self::place).
+    /// Takes an event without recording it, for a caller that may not need it or must not fail later. It does not pass
+    /// until [`place`](Self::place) has recorded it.
     pub fn deferred(stream: Stream) -> Result<Arc<Self>, CudaError> {
         let (device, _current) = (stream.device, stream.enter()?);
         let owner = stream.other_context().map(|context| context.new_event(None)).transpose()?;
@@ -64,7 +66,9 @@ impl PooledEvent {
         self.deferred.load(Ordering::Acquire)
     }
 
-    /// Marks the work now on the stream, if it was deferred. Only the call that was given the stream may do so.
+    /// Records a deferred event, and does nothing for one that is recorded.
+    ///
+    /// Call it only within the call to which the user passed the stream. Afterwards the stream may be destroyed.
     pub fn place(&self) -> Result<(), CudaError> {
         if self.is_deferred() {
             let _current = self.stream.enter()?;
@@ -98,7 +102,7 @@ impl PooledEvent {
 impl Drop for PooledEvent {
     fn drop(&mut self) {
         match self.owner.take() {
-            // It may be the last to hold its context, and destroying that waits for the GPU.
+            // The event may hold the last reference to its context, and destroying a context waits for the GPU.
             Some(owner) => reclaim::defer(move || keeping_context(|| drop(owner))),
             None if crate::process::is_fork() => {}
             None => SPARE_EVENTS.of(self.stream.device).lock().push(self.event.raw()),

@@ -67,7 +67,7 @@ impl Drop for Module {
 /// The blocks and threads of a launch, and each block's bytes of dynamic shared memory.
 pub(crate) type Shape = ([u32; 3], [u32; 3], u32);
 
-/// A kernel's parameters, each at the start of a word that suits any alignment.
+/// A kernel's parameters. Each starts on a 16-byte boundary, which suits any alignment.
 #[derive(Default)]
 pub(crate) struct Parameters {
     words: SmallVec<[u128; 6]>,

@@ -14,13 +14,14 @@ use super::per_device::PerDevice;
 use super::via::Via;
 
 const NON_BLOCKING: u32 = 1;
-/// Launches that may be in flight. Each has its own table.
+/// Launches that may be in flight. Each has its own table, the list of pieces in pinned memory that its kernel reads.
 pub(super) const DEPTH: u32 = 8;
 /// Pieces in one launch. This bounds the time that posting a long list takes.
 pub(super) const TABLE_PIECES: usize = 4096;
 pub(super) const TABLE_BYTES: usize = TABLE_PIECES * size_of::<Piece>();
 /// Below this size the driver does a host-to-device copy on the SMs (seen with driver 580).
 const INLINE_UPLOAD_BYTES: u64 = 32 << 10;
+/// The size of the pinned buffer through which [`Queue::relay`] copies.
 const RELAY_BYTES: u64 = 256 << 10;
 
 static SPARE_QUEUES: PerDevice<Mutex<Vec<Queue>>> = PerDevice::new();
@@ -31,6 +32,8 @@ pub(crate) fn note_neighbour() {
     HAS_NEIGHBOUR.store(true, Ordering::Relaxed);
 }
 
+/// A high-priority stream, whose launches are numbered. Each writes its number to `flag` when it ends.
+///
 /// The stream never waits for a user's work, so one slow producer holds up no other transfer.
 pub(super) struct Queue {
     pub stream: RawStream,
@@ -122,7 +125,7 @@ impl Queue {
             Some(buffer) => buffer,
             None => *self.relay.insert(alloc_pinned(device, RELAY_BYTES as usize + size_of::<u32>())?),
         };
-        // These launches must not end the sequence number of the batch that they are part of.
+        // These launches write a spare word. The queue's flag would report the whole batch as ended too early.
         let signal = LaunchSignal { flag: buffer + RELAY_BYTES, ..self.signal() };
         for done in (0..piece.len).step_by(RELAY_BYTES as usize) {
             let (src, dst, len) = (piece.src + done, piece.dst + done, RELAY_BYTES.min(piece.len - done));
@@ -147,8 +150,8 @@ impl Queue {
 
     /// Queues a copy from pinned memory which, if the GPU may be shared, runs on a copy engine even when it is small.
     ///
-    /// On the SMs it would make a shared GPU switch process: 143 µs instead of 9 on an H200. The driver leaves a
-    /// copy of two rows to the copy engine.
+    /// The driver would do a small upload on the SMs, which makes a shared GPU switch process: 143 µs instead of 9 on
+    /// an H200. It leaves a 2D copy to the copy engine, so the bytes are sent as two rows.
     ///
     /// # Safety
     /// `device` is current, and both ranges stay valid until the stream has passed this point.

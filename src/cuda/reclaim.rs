@@ -1,8 +1,10 @@
-//! A thread for the driver calls that wait for the whole GPU, and the watchdog of waiting streams.
+//! A thread for the driver calls that wait for the whole GPU, such as frees. Each piece of such work is a chore.
 //!
-//! A free or a handle close waits for every stream, and blocks other threads' launches meanwhile. If a stream is
-//! waiting for one of those launches, neither ever ends. So such chores run only while no stream waits, and no wait
-//! closes during one. That also leaves this thread free to release an overdue stream without any driver call.
+//! A free or a handle close waits for every stream, and blocks other threads' launches meanwhile. If a user's stream is
+//! waiting for one of those launches, that is a deadlock. So chores run only while no stream waits for a transfer, and
+//! no stream begins to wait during a chore.
+//!
+//! The thread is therefore idle whenever a stream waits, and runs the [watchdog](super::watchdog) then.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,13 +21,15 @@ use crate::process;
 
 type Chore = Box<dyn FnOnce() + Send>;
 
-/// Between two looks at what postponed chores wait for, of which nothing tells: a capture's end, or a peer's unmapping.
+/// How often the condition of a postponed chore is polled. Nothing signals the end of a graph capture, or that a peer
+/// has unmapped memory.
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 struct ReclaimState {
     chores: VecDeque<Chore>,
-    /// Chores to queue again, each with its time, in that order.
+    /// Chores whose condition was false, each with the time of its next try, earliest first.
     postponed: VecDeque<(Instant, Chore)>,
+    /// Chores that are running now, on any thread.
     running: usize,
     watchdog: Watchdog,
     started: bool,
@@ -51,7 +55,7 @@ pub(crate) fn defer(chore: impl FnOnce() + Send + 'static) {
     CHANGED.notify_all();
 }
 
-/// Runs `chore` on the reclaim thread, right after `is_ready` has said so there.
+/// Polls `is_ready` on the reclaim thread, and runs `chore` there as soon as it returns true.
 pub(crate) fn defer_until(
     is_ready: impl Fn() -> bool + Send + 'static,
     chore: impl FnOnce() + Send + 'static,
@@ -80,7 +84,7 @@ pub(crate) unsafe fn defer_past_capture(stream: Stream, chore: impl FnOnce() + S
     );
 }
 
-/// Runs `chore` on this thread, unless a stream waits.
+/// Runs `chore` on this thread. If a stream is waiting for a transfer, it defers it instead.
 pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
     if !process::is_fork() {
         let mut state = STATE.lock();
@@ -91,12 +95,14 @@ pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
     defer(chore);
 }
 
-/// Whether any stream waits.
+/// Whether any user's stream is waiting for a transfer. No chore runs meanwhile.
 pub(crate) fn holds_a_stream() -> bool {
     !STATE.lock().watchdog.is_empty()
 }
 
-/// Waits a short while for the deferred chores, and says whether there were any.
+/// Waits up to a second for the deferred chores to end, and returns whether there were any that could run.
+///
+/// Call it when an allocation or a mapping fails, as a deferred free may make room for a second try.
 pub(crate) fn catch_up() -> bool {
     let (mut state, deadline) = (STATE.lock(), Instant::now() + Duration::from_secs(1));
     let busy = |state: &mut ReclaimState| {
@@ -128,7 +134,7 @@ pub(super) fn watchdog_for(device: &Device) -> MappedMutexGuard<'static, Watchdo
     MutexGuard::map(state, |state| &mut state.watchdog)
 }
 
-/// Releases a stream, unless the watchdog has.
+/// Releases the stream that waits on `word`, and stops watching it. The watchdog may have done both already.
 pub(super) fn release(word: &'static AtomicU32, value: u32) {
     word.store(value, Ordering::Release);
     let mut state = STATE.lock();
@@ -146,7 +152,7 @@ fn run(state: &mut MutexGuard<'_, ReclaimState>, chore: impl FnOnce()) {
     CHANGED.notify_all();
 }
 
-/// If no thread can be made, the chores wait for the next try.
+/// Starts the thread, if it is not running. If that fails, the chores stay queued and the next call tries again.
 fn start(state: &mut ReclaimState) {
     state.started =
         state.started || std::thread::Builder::new().name("gpulane-reclaim".into()).spawn(work).is_ok();

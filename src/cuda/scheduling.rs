@@ -16,7 +16,10 @@ pub(crate) fn is_mps_client() -> bool {
     *IS_CLIENT
 }
 
-/// How many streams of one GPU may wait on a word. Each holds a hardware queue, and with all held no copy can start.
+/// How many streams of one GPU may wait for transfers at once.
+///
+/// Each waiting stream occupies one of the GPU's hardware queues. With all of them occupied, the copies that the
+/// streams wait for could not start, so a quarter of the queues, and at least one, stay free.
 pub(super) fn waiting_stream_limit() -> usize {
     let default = if is_mps_client() { 2 } else { 8 };
     let queues = max_connections().unwrap_or(default).clamp(1, 32);

@@ -1,4 +1,4 @@
-//! The driver's three ways to show GPU memory to another process.
+//! The driver's three ways to export GPU memory to another process: legacy IPC handles, pools, and VMM chunks.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 

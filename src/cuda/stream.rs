@@ -13,11 +13,14 @@ use crate::{Error, Result};
 /// The contexts other than primary ones whose streams gpulane has been given.
 static OTHER_CONTEXTS: Mutex<Vec<Weak<CudaContext>>> = Mutex::new(Vec::new());
 
-/// A user's stream, for the length of a call. Afterwards it only serves to compare.
+/// The raw handle of a user's stream. It does not keep the stream alive.
+///
+/// Pass it to the driver only during the call to which the user gave the stream, or while you hold the stream's owner.
+/// Afterwards it is good only for comparing with other streams.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Stream {
     pub device: &'static Device,
-    /// The handle of a default stream names another stream in each context.
+    /// Part of the stream's identity, because the default streams have the same handles in every context.
     pub(super) context: RawContext,
     pub(super) raw: RawStream,
 }
@@ -39,7 +42,7 @@ impl Stream {
         self.context == self.device.context
     }
 
-    /// Whether its handle names another stream on each thread.
+    /// Whether it is `CU_STREAM_PER_THREAD`, a handle that names a different stream on each thread.
     pub fn is_per_thread(self) -> bool {
         const PER_THREAD: RawStream = 2;
         self.raw == PER_THREAD
@@ -58,7 +61,7 @@ impl Stream {
         unsafe { Current::enter(self.device.driver, self.context) }
     }
 
-    /// The same, but fails if using the stream now would add to a graph capture or spoil one.
+    /// As [`enter`](Self::enter), but fails if using the stream now would add to a graph capture or invalidate one.
     #[inline]
     pub fn enter_outside_capture(self) -> Result<Current> {
         let current = self.enter()?;
@@ -90,7 +93,7 @@ impl Stream {
         unsafe { self.device.driver.cuMemcpyAsync(dst, src, len, self.raw) }
     }
 
-    /// Queues the setting of each byte of a range.
+    /// Queues a memset.
     ///
     /// # Safety
     /// The range stays valid until the stream has passed this point.

@@ -19,9 +19,9 @@ use super::stream_wait::StreamRelease;
 use super::timeline::OwnedStream;
 use super::via::Via;
 
-/// Copies beyond these are the driver's.
+/// Completion flags for each GPU. While all are in use, further copies are done by the driver and report by an event.
 const FLAGS: usize = 1024;
-/// Between two checks for a GPU fault, which leaves the flag unwritten.
+/// How often to check for a GPU fault, after which the flag would never be written.
 const CHECK_EVERY: Duration = Duration::from_millis(1);
 
 /// `None` until [`CompletionFlags::allocate`] has succeeded.
@@ -30,7 +30,8 @@ static FLAG_POOLS: PerDevice<Mutex<Option<CompletionFlags>>> = PerDevice::new();
 /// One GPU's completion flags.
 pub(super) struct CompletionFlags {
     spare: Vec<Words>,
-    /// A fault shows on every stream of the GPU, and the user's may be gone.
+    /// An idle stream to query for faults. A fault shows on every stream of the GPU, and the user's may be destroyed by
+    /// then.
     witness: OwnedStream,
 }
 
@@ -59,7 +60,8 @@ impl CompletionFlags {
     }
 }
 
-/// The words through which one launch reports its end. That saves recording an event, and asking the driver about it.
+/// A word in pinned memory that a kernel writes when it ends. Polling it saves recording an event and querying the
+/// driver.
 pub(crate) struct CompletionFlag {
     device: &'static Device,
     words: Words,
@@ -73,7 +75,7 @@ impl CompletionFlag {
         (len as u64) < DRIVER_BYTES
     }
 
-    /// One of those that [`Device::prepare`] made, if any is spare.
+    /// Takes one of the flags that [`Device::prepare`] allocated, if any is spare.
     pub fn take(device: &'static Device) -> Option<Self> {
         let words = FLAG_POOLS.of(device).lock().as_mut()?.spare.pop()?;
         Some(Self { device, words, sequence: words.flag.load(Ordering::Relaxed) })
@@ -101,6 +103,7 @@ enum End {
     Event(Arc<PooledEvent>),
 }
 
+/// A copy that has been queued on a user's stream.
 pub(crate) struct StreamCopy {
     pub stream: Stream,
     end: End,
@@ -109,7 +112,8 @@ pub(crate) struct StreamCopy {
 }
 
 impl StreamCopy {
-    /// Queues the kernel if there is a completion flag, and otherwise the driver's copy. Either then opens `release`.
+    /// Queues a copy on `stream`: by the kernel if there is a completion flag, and otherwise by the driver. The GPU
+    /// then makes the write `release`, which lets another stream go on.
     ///
     /// # Safety
     /// Both ranges stay valid until the copy has ended. With a completion flag, both are on the stream's GPU.

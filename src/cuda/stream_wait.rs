@@ -1,4 +1,4 @@
-//! Holding a user's stream until the host, or a copy on another stream, says so.
+//! Makes a user's stream wait on a word in pinned memory, until the host or a copy on another stream writes it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -22,11 +22,16 @@ const WORDS_PER_PAGE: usize = 1024;
 
 static SPARE_WORDS: Mutex<Vec<&'static AtomicU32>> = Mutex::new(Vec::new());
 
-/// Later work on a stream waits until this is dropped. Opening it takes no driver call, so it cannot fail.
+/// Blocks the later work on a stream until this is dropped.
+///
+/// Dropping it only writes to host memory, with no driver call, so releasing the stream cannot fail.
 pub(crate) struct StreamWait(Arc<StreamRelease>);
 
-/// The write that releases a stream. Whoever has a GPU make it keeps this until then: on a word that had gone to another
-/// wait, it would close that one again.
+/// The address and value whose write releases a waiting stream.
+///
+/// If you queue this write on a GPU, keep the handle until the write has run. Dropping the last handle returns the word
+/// to a pool. A late write would then replace the next user's value with an older one, and that user's stream could
+/// block again.
 pub(crate) struct StreamRelease {
     word: &'static AtomicU32,
     value: u32,
@@ -46,7 +51,8 @@ impl Drop for StreamRelease {
 }
 
 impl StreamWait {
-    /// Queues a wait. If it is still closed at `deadline`, the watchdog calls `on_expiry` and opens it.
+    /// Queues a wait on `stream`. If the stream is still waiting at `deadline`, the watchdog calls `on_expiry` and
+    /// releases it.
     pub fn queue(
         stream: Stream,
         deadline: Instant,
@@ -64,11 +70,13 @@ impl StreamWait {
         Ok(wait)
     }
 
+    /// The write with which a GPU can release the stream, sooner than the host would.
     pub fn release_write(&self) -> Arc<StreamRelease> {
         self.0.clone()
     }
 
-    /// How many waits hold `stream`. Fails if one more waiting stream could starve our own.
+    /// How many waits are queued on `stream`. Fails if making it wait would leave too few hardware queues for gpulane's
+    /// own copies.
     pub fn count(stream: Stream) -> Result<usize> {
         let watchdog = reclaim::watchdog_for(stream.device);
         let mut streams = SmallVec::<[Stream; 8]>::from_elem(stream, 1);

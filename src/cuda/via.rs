@@ -17,9 +17,10 @@ pub(crate) enum Via {
     Pageable,
     /// The memory of two contexts of this process. Only if it is `mapped` can this GPU address both ends.
     Peer { from: RawContext, to: RawContext, mapped: bool },
-    /// This GPU can address both ends, and the driver may have forgotten one.
+    /// This GPU can address both ends, but one is pool memory whose free may already be queued. The driver no longer
+    /// knows such a pointer and its copy would crash, so only the kernel may copy it.
     KernelOnly,
-    /// One end is pageable host memory, and the driver may have forgotten the other.
+    /// As `KernelOnly`, but the other end is pageable host memory, so the kernel copies through a pinned buffer.
     Relay { upload: bool },
 }
 
@@ -52,7 +53,7 @@ impl Via {
         }
     }
 
-    /// The way for the same copy without the driver's.
+    /// How to do the same copy when the driver's copy functions cannot be used.
     pub fn without_driver(self, upload: bool) -> Self {
         if self == Self::Pageable { Self::Relay { upload } } else { Self::KernelOnly }
     }

@@ -42,6 +42,7 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
     )
 }
 
+/// Chooses the function that answers a call of `dlsym`: the real one, [`find_hook`] or [`find_nothing`].
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
     if name.is_null() {
         return real_dlsym();

@@ -95,7 +95,7 @@ functions! {
     cuPointerGetAttribute(value: &mut u64, attribute: c_uint, address: u64);
 }
 
-/// The one result of a call.
+/// Calls a function that has one result parameter, and returns that result.
 pub(crate) fn get<T: Default>(call: impl FnOnce(&mut T) -> Result) -> Result<T> {
     let mut value = T::default();
     call(&mut value).map(|()| value)
@@ -110,8 +110,11 @@ pub(crate) fn in_context<T>(context: Context, work: impl FnOnce() -> Result<T>) 
     get(cuCtxPopCurrent_v2).and(result)
 }
 
-/// While any stream is being captured, the driver refuses to allocate or to query an event, and
-/// spoils the capture. The stream-ordered calls that we replace are allowed then, so ours must be.
+/// Runs `work` with this thread's capture mode relaxed.
+///
+/// Otherwise, while any stream is being captured, the driver refuses to allocate or to query an event, and invalidates
+/// the capture. A program may call the stream-ordered functions during a capture, so our replacements must work then
+/// too.
 pub(crate) fn despite_captures<T>(work: impl FnOnce() -> T) -> T {
     const RELAXED: c_uint = 2;
     let mut mode = RELAXED;

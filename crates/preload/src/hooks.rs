@@ -58,7 +58,7 @@ fn per_thread(stream: Stream) -> Stream {
     if stream == 0 { PER_THREAD_STREAM } else { stream }
 }
 
-/// `kind` is the start of a `CUgraphNodeParams`.
+/// Warns if a new graph node allocates memory. `kind` is the first field of its `CUgraphNodeParams`.
 fn note_node(kind: Option<&c_uint>) {
     const MEM_ALLOC: c_uint = 10;
     if kind == Some(&MEM_ALLOC) {

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 pub(crate) type Address = NonNull<c_void>;
 pub(crate) type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
-/// A value that is looked up until it is found. It takes no lock and no memory, because allocators
-/// and sanitizers call `dlsym` before either works.
+/// An address that is cached once a look-up has found it. It takes no lock and allocates nothing, because allocators
+/// and sanitizers call `dlsym` before locks or `malloc` work.
 pub(crate) struct Cached(AtomicPtr<c_void>);
 
 impl Cached {
@@ -23,7 +23,7 @@ impl Cached {
 }
 
 pub(crate) fn real_dlsym() -> Dlsym {
-    // The version that glibc gave it first on x86-64 and on AArch64, and the one since it joined libc.
+    // The symbol versions of `dlsym`: since it moved into libc, and before that on x86-64 and on AArch64.
     const VERSIONS: [&CStr; 3] = [c"GLIBC_2.34", c"GLIBC_2.2.5", c"GLIBC_2.17"];
     static REAL: Cached = Cached::new();
     let find = |version: &CStr| {
@@ -35,7 +35,8 @@ pub(crate) fn real_dlsym() -> Dlsym {
     unsafe { std::mem::transmute::<Address, Dlsym>(real) }
 }
 
-/// Not inlined, and not a tail call: the real `dlsym` must find that this library called it.
+/// Calls the real `dlsym`. It works out `RTLD_NEXT` from its return address, which must lie in this library, so this is
+/// neither inlined nor a tail call.
 #[inline(never)]
 pub(crate) fn find(handle: *mut c_void, name: &CStr) -> Option<Address> {
     // SAFETY: `handle` is one of the special ones or comes from dlopen.
@@ -65,8 +66,9 @@ pub(crate) fn next(name: &CStr) -> Option<Address> {
         .or_else(|| find(libc::RTLD_NEXT, name))
 }
 
-/// AddressSanitizer ends a program in which any library comes before its own, lest that one replace
-/// `malloc`. This one does not. A program's own definition of this function still comes first.
+/// Turns off AddressSanitizer's check that its library is loaded first, which would end any program that preloads this
+/// one. The check guards against a replaced `malloc`, and this library replaces none. A program's own definition of
+/// this function takes precedence.
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()

@@ -16,14 +16,15 @@ pub(crate) struct Hook {
     pub symbol: &'static CStr,
     /// The CUDA version that brought this ABI, from cudaTypedefs.h.
     pub version: c_int,
-    /// For linked calls. It goes on to the next library that has the symbol.
+    /// The hook for calls that the program has linked. It passes them to the next library that has the symbol.
     pub exported: fn() -> Address,
-    /// For programs that ask the driver itself. It goes straight to the driver: another interposer may
-    /// be the one who asked, and passing the call back to it would never end.
+    /// The hook that `dlsym` and `cuGetProcAddress` return. It passes calls straight to the driver: the one who asked
+    /// may be another interposer, and passing a call back to that would recurse for ever.
     pub direct: fn() -> Address,
 }
 
 impl Hook {
+    /// The address to give a program that looks the function up. `asked_through` is for the debug log.
     pub fn hand_out(&self, asked_through: &str) -> Address {
         debug(format_args!("caught {} through {asked_through}", self.symbol.to_string_lossy()));
         (self.direct)()
@@ -41,8 +42,9 @@ fn request(hook: &Hook) -> (&[u8], u64) {
 
 /// Swaps the function that the driver gave for the hook of the same ABI, if there is one.
 ///
-/// Which ABI a version stands for is the driver's to say: `ask` puts the question again with a hook's
-/// own version and flags. An ABI that is older or newer than all our hooks is thus left alone.
+/// Only the driver knows which ABI it gives for a CUDA version. So `ask` repeats the look-up with each candidate hook's
+/// own version and flags, and the hook that gets the same function has the right ABI. An ABI that is older or newer
+/// than all our hooks is left alone.
 ///
 /// # Safety
 /// `name` is a C string and `out` holds the driver's answer.

@@ -10,7 +10,7 @@ pub(super) struct Block {
     pub bytes: usize,
     /// The context of a managed block that we made. `None` for the program's own allocation.
     pub context: Option<Context>,
-    /// While a managed block is in use in place of a stream-ordered one.
+    /// Counts the block in a pool's statistics, while it stands in for a stream-ordered allocation.
     pub share: Option<Share>,
     buffer_id: Option<u64>,
     /// Made at the first stream-ordered free, and recorded at each.
@@ -48,8 +48,9 @@ impl Block {
         }
     }
 
-    /// False once its context has been reset or destroyed, which took the event too. The address
-    /// may be another allocation's by now, but a buffer id is never used twice.
+    /// Whether the allocation still exists. Resetting or destroying its context frees it, and its event too.
+    ///
+    /// It compares buffer ids, which are never reused, because the address may be another allocation's by now.
     pub fn exists(&self) -> bool {
         match buffer_id(self.address) {
             Ok(id) => self.buffer_id.is_none_or(|own| own == id),
@@ -59,7 +60,7 @@ impl Block {
         }
     }
 
-    /// The event that the work before the last free leads up to.
+    /// The event that was recorded at the last free, if that was stream-ordered.
     fn pending(&self) -> Option<Event> {
         self.freed_in.and(self.event)
     }
@@ -97,8 +98,10 @@ impl Block {
         }
     }
 
-    /// Holds `stream` back until the block is free. A stream with the handle that freed it waits too,
-    /// since that may be a new stream.
+    /// Makes `stream` wait for the work that was queued before the block's free.
+    ///
+    /// It waits even if it has the handle of the stream that freed the block, as that stream may have been destroyed
+    /// and its handle reused.
     pub fn make_wait(&self, stream: Stream) -> Result {
         self.pending().map_or(Ok(()), |event| driver::cuStreamWaitEvent(stream, event, 0))
     }

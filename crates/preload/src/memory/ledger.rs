@@ -1,4 +1,5 @@
-//! What the process holds, in use or kept for reuse. Nothing that waits for a GPU runs under its lock.
+//! The ledger of the process's GPU memory: the blocks in use, and freed blocks that are kept for reuse. Nothing that
+//! waits for a GPU may run under its lock.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -18,10 +19,10 @@ const MOST_CANDIDATES: usize = 64;
 
 pub(super) struct Ledger {
     used: BTreeMap<u64, Block>,
-    /// With every [`Charge`], and what is being allocated or freed at this moment.
+    /// The bytes of `used`, plus every [`Charge`], plus the blocks that are being allocated or freed at this moment.
     used_bytes: usize,
     peak_bytes: usize,
-    /// By context, size and the order in which they were freed.
+    /// The freed blocks that are kept, by context, size and the order in which they were freed.
     idle: BTreeMap<IdleKey, Block>,
     idle_addresses: BTreeSet<u64>,
     idle_bytes: usize,
@@ -63,7 +64,8 @@ fn make_room(bytes: usize) -> Result {
     Ok(())
 }
 
-/// Bytes that are no block, and count against the limit until this is dropped.
+/// Counts bytes against the limit until it is dropped. It is for memory that is not a [`Block`], such as
+/// `cuMemCreate`'s.
 pub(super) struct Charge(usize);
 
 impl Charge {
@@ -79,7 +81,7 @@ impl Drop for Charge {
 }
 
 impl Ledger {
-    /// Without the blocks that went with their context.
+    /// The bytes in use, after forgetting the blocks whose context has been reset or destroyed.
     pub fn bytes_in_use(&mut self) -> usize {
         self.used.retain(|_, block| {
             let exists = block.exists();
@@ -94,7 +96,7 @@ impl Ledger {
         blocks.map(|block| block.bytes).sum()
     }
 
-    /// Whether a new block would push kept ones out.
+    /// Whether a new block of this size fits the limit only if kept blocks are evicted.
     pub fn is_full_with(&self, bytes: usize) -> bool {
         (self.used_bytes + self.idle_bytes).saturating_add(bytes) > limit()
     }
@@ -118,7 +120,8 @@ impl Ledger {
         address
     }
 
-    /// Takes the block at `address` out, if we know it, until it is [settled](Self::settle).
+    /// Removes the block at `address` for a free, or returns `None` if it is not ours. Its bytes stay counted until you
+    /// pass it to [`settle`](Self::settle).
     pub fn take_used(&mut self, address: u64) -> Result<Option<Block>> {
         if self.idle_addresses.contains(&address)
             && self.idle.values().any(|b| b.address == address && b.exists())

@@ -6,7 +6,7 @@ use super::pools::Share;
 use crate::driver::{self, Context, Error, Pool, Result, Stream, get, in_context};
 use crate::log::debug;
 
-/// What a stream-ordered allocation names.
+/// The stream and pool of a stream-ordered allocation.
 #[derive(Clone, Copy)]
 pub(crate) struct Order {
     pub stream: Stream,

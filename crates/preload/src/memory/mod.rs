@@ -115,7 +115,8 @@ pub(crate) fn free(address: u64, stream: Option<Stream>, real: impl FnOnce() -> 
     freed
 }
 
-/// Gives freed blocks back to the driver, but for `keep` bytes.
+/// Gives the blocks that are kept for reuse back to the driver, until at most `keep` bytes are left. Blocks that queued
+/// work may still use stay.
 pub(crate) fn trim(keep: usize) {
     despite_captures(|| {
         let finished = ledger().evict(keep, Block::is_finished);

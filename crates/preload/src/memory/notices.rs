@@ -8,7 +8,7 @@ use crate::driver::{cuDeviceTotalMem_v2, get};
 use crate::log::report;
 use crate::settings::settings;
 
-/// Not a `Once`, on which a child would wait for ever if it was forked while another thread was writing.
+/// Returns true on the first call only. A `Once` would hang a child that was forked while another thread was printing.
 fn is_first(told: &AtomicBool) -> bool {
     !told.swap(true, Ordering::Relaxed)
 }

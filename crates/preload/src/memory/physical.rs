@@ -1,8 +1,8 @@
 //! Counts the memory of `cuMemCreate`. The driver frees it once its last handle is released and its last mapping is
 //! gone, in either order, so each handle and each mapping holds a share of one [`Charge`].
 //!
-//! An entry is taken out before the call that ends it, and put back if that fails. Afterwards the driver may already
-//! have given the same handle or address to another thread.
+//! An entry is removed before the driver call that ends it, and put back if that fails. Removing it afterwards would
+//! race: the driver may already have given the same handle or address to another thread.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
@@ -25,7 +25,8 @@ pub(crate) struct Properties {
     pub location: Location,
 }
 
-/// Only what this process created on a GPU. Imported memory counts for its maker.
+/// The handles and mappings of GPU memory that this process created. Imported memory counts against its creator's
+/// limit.
 struct Table {
     /// One share for each release that is still to come.
     handles: BTreeMap<Handle, Vec<Arc<Charge>>>,

@@ -1,5 +1,5 @@
-//! Where each pool lies, and what it would hold if its allocations were not managed. PyTorch's memory
-//! statistics are the default pool's, and would otherwise read zero.
+//! Tracks whether each pool is on the host, and the statistics that it would have if its allocations were not turned
+//! into managed ones. PyTorch reads its memory statistics from the default pool, and would otherwise see zero.
 
 use std::collections::BTreeMap;
 use std::ffi::c_uint;
@@ -36,7 +36,7 @@ pub(crate) unsafe fn locate(pool: *mut Pool, location: Option<&Location>) {
     with_usage(unsafe { pool.read() }, |usage| usage.on_host = location.is_some_and(Location::is_host));
 }
 
-/// Such a pool takes nothing from a GPU, so it is neither counted nor managed.
+/// Whether the pool is in host memory. Such a pool takes nothing from a GPU, so it is neither counted nor managed.
 pub(super) fn is_on_host(pool: Pool) -> bool {
     with_usage(pool, |usage| usage.on_host)
 }
