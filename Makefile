@@ -6,7 +6,7 @@ BUILT := $(TARGET)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 GPULANE := $(BUILT)/gpulane
 EXAMPLE := $(BUILT)/examples/client_server_multi_dev
 
-.PHONY: build demo test install linker
+.PHONY: build demo test check-release install linker
 
 build: linker
 	$(CARGO) build --locked --profile $(PROFILE) --workspace --bins --lib --examples
@@ -22,6 +22,9 @@ demo: build
 test:
 	@scripts/install-packages test
 	$(CARGO) test --locked --workspace --no-fail-fast
+
+check-release:
+	scripts/check-release
 
 install: linker
 	$(CARGO) build --locked --profile $(PROFILE) -p gpulane-cli -p gpulane-preload
