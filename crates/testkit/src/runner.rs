@@ -28,6 +28,9 @@ const NAME_VARIABLE: &str = "GPULANE_TEST_NAME";
 const SCRATCH_VARIABLE: &str = "GPULANE_TEST_SCRATCH";
 /// The file there in which a test or its peer leaves the reason for skipping.
 const SKIP_FILE: &str = ".skipped";
+/// On the simulated driver, this many more tests run at once than there are cores. Tests spend about half their time
+/// waiting for a peer or a timeout. The number is small, so that a busy test still meets its deadlines.
+const EXTRA_THREADS: usize = 2;
 
 /// Runs the tests that the command line selects, and exits. Call it from `main`, before anything
 /// with a side effect: each test and each peer enters `main` again.
@@ -45,7 +48,11 @@ pub fn run(tests: impl IntoIterator<Item = Test>) -> ! {
         Ok("sim") | Err(_) => false,
         Ok(other) => panic!("{DRIVER_VARIABLE} is {other:?}; it must be \"sim\" or \"real\""),
     };
-    let arguments = Arguments::from_args();
+    let mut arguments = Arguments::from_args();
+    if !real {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        arguments.test_threads.get_or_insert(cores + EXTRA_THREADS);
+    }
     let mut names = HashSet::new();
     let trial = |Test { setting, .. }| {
         assert!(names.insert(setting.name.clone()), "two tests are called {}", setting.name);
