@@ -43,6 +43,7 @@ mod cuda_ipc;
 mod descriptors;
 pub mod devices;
 mod error;
+mod may_block;
 mod memory;
 #[cfg(feature = "mpi")]
 pub mod mpi;

@@ -144,13 +144,9 @@ impl<T> Engine<T> {
         if let Some(current) = current.filter(|_| room) {
             let (first, waiting) = (self.flights.len(), self.pending.len());
             let earlier_error = self.partial_error.clone();
-            let result = current.and_then(|_current| {
-                let result = match self.pending.front() {
-                    Some((Work::Atomic(_), _)) => self.launch_atomics(&mut queue),
-                    _ => self.launch_copies(&mut queue),
-                };
-                // Parts of a failed batch may be running.
-                result.inspect_err(|_| drop(queue.drain(self.device)))
+            let result = current.and_then(|_current| match self.pending.front() {
+                Some((Work::Atomic(_), _)) => self.launch_atomics(&mut queue),
+                _ => self.launch_copies(&mut queue),
             });
             queue.issued = queue.issued.wrapping_add(1);
             if let Some(flight) = self.flights.get_mut(first) {
@@ -164,8 +160,8 @@ impl<T> Engine<T> {
                     self.partial_error = None;
                 }
                 self.fail_from(first, &error);
+                // Parts of the batch may be running, so its failure is reported once the stream has passed them.
                 self.check_stream(&queue);
-                queue.give_up();
             }
         }
         if self.pending.is_empty() {
@@ -253,6 +249,18 @@ impl<T> Engine<T> {
         result
     }
 
+    /// Launches the one piece of work that was queued, and waits for it.
+    pub fn finish(mut self) -> Result<u64, CudaError> {
+        crate::may_block::check("waiting for a copy");
+        loop {
+            self.flush();
+            match self.poll() {
+                Some((_, result)) => return result,
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+
     /// The next piece of work that has ended, with an atomic's result.
     #[inline]
     pub fn poll(&mut self) -> Option<(T, Result<u64, CudaError>)> {
@@ -293,7 +301,11 @@ impl<T> Engine<T> {
     fn check_stream(&mut self, queue: &Queue) {
         // SAFETY: the stream is ours.
         let query = |_current| has_ended(unsafe { self.device.driver.cuStreamQuery(queue.stream) });
-        if let Err(error) = self.health.judge(self.device.enter().and_then(query)) {
+        let is_idle = self.health.judge(self.device.enter().and_then(query));
+        if is_idle == Ok(true) {
+            // A launch that failed has written no flag.
+            queue.give_up();
+        } else if let Err(error) = is_idle {
             let finished = queue.finished();
             let ended =
                 self.flights.iter().take_while(|flight| finished.wrapping_sub(flight.sequence) as i32 >= 0);

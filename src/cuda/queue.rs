@@ -87,6 +87,7 @@ impl Queue {
 
     /// Waits until nothing of the stream runs any more. It fails only if the GPU has faulted. `device` must be current.
     pub fn drain(&self, device: &Device) -> Result<(), CudaError> {
+        crate::may_block::check("a stream synchronisation");
         let mut health = Health::default();
         // SAFETY: the stream is ours.
         while !health.judge(unsafe { device.driver.cuStreamSynchronize(self.stream) }.map(|()| true))? {

@@ -201,6 +201,11 @@ impl Span {
     /// Both spans are valid host memory, and hold those bytes.
     #[inline(always)]
     pub unsafe fn copy_from(&self, at: usize, src: &Self, skip: usize, len: usize) {
+        /// More than any frame holds.
+        const LONG: usize = 32 << 10;
+        if len > LONG {
+            crate::may_block::check("a long copy");
+        }
         // SAFETY: the caller vouches for the memory. A worker may put into its own region, so ranges can overlap.
         let copy =
             |src: u64, dst: u64, len: usize| unsafe { std::ptr::copy(src as *const u8, dst as *mut u8, len) };

@@ -60,6 +60,15 @@ impl Drop for Registration {
     }
 }
 
+/// Lets peers' accesses go on when it is dropped, even by a waker's panic.
+struct Resume<'a>(&'a Registration);
+
+impl Drop for Resume<'_> {
+    fn drop(&mut self) {
+        self.0.worker.shared().lock().end_region_copy(self.0.key.region);
+    }
+}
+
 impl Worker {
     /// Lets peers reach `buffer`. It first waits for the work that is queued on the buffer.
     ///
@@ -132,7 +141,10 @@ impl<B: RecvBuffer> Region<B> {
     }
 
     /// Copies between a host region at `offset` and `other`, at a moment when no access in flight conflicts.
-    fn copy(&self, offset: usize, other: Span, writes: bool) -> Result<()> {
+    ///
+    /// # Safety
+    /// `other` is valid host memory, in which any bytes are valid unless it `writes` the region.
+    unsafe fn copy(&self, offset: usize, other: Span, writes: bool) -> Result<()> {
         process::refuse_fork()?;
         if !self.span.is_host() {
             return Err(Error::invalid("the region is GPU memory; copy from its view"));
@@ -147,20 +159,21 @@ impl<B: RecvBuffer> Region<B> {
         let (to, from) = if writes { (&part, &other) } else { (&other, &part) };
         let (Registration { worker, key }, _turn, mut since) =
             (&self.registration, self.copying.lock(), None);
-        let mut try_copy = |state: &mut State| {
+        let _resume = Resume(&self.registration);
+        let mut begin = |state: &mut State| {
             let patient = since.is_none_or(|since: Instant| since.elapsed() < PATIENCE);
-            if !state.may_copy(key.region, &part, writes, patient) {
+            let may_copy = state.begin_region_copy(key.region, &part, writes, patient);
+            if !may_copy {
                 since.get_or_insert_with(Instant::now);
-                return None;
             }
-            // SAFETY: both are host memory of this length, in which any bytes are valid.
-            unsafe { to.copy_from(0, from, 0, other.len) };
-            Some(())
+            may_copy.then_some(())
         };
-        let mut copied = try_copy(&mut worker.shared().lock());
-        while copied.is_none() {
-            copied = worker.shared().wait(Some(Instant::now() + TURN), &mut try_copy, State::watch);
+        let mut begun = begin(&mut worker.shared().lock());
+        while begun.is_none() {
+            begun = worker.shared().wait(Some(Instant::now() + TURN), &mut begin, State::watch);
         }
+        // SAFETY: both are host memory of this length, and no thread of the worker touches these bytes until `_resume` drops.
+        unsafe { to.copy_from(0, from, 0, other.len) };
         Ok(())
     }
 
@@ -169,7 +182,8 @@ impl<B: RecvBuffer> Region<B> {
     /// It sees each put whole or not at all, as it waits for those in flight. It waits at most a second for another
     /// process.
     pub fn read<T: Pod>(&self, offset: usize, into: &mut [T]) -> Result<()> {
-        self.copy(offset, Span::host(into.as_mut_ptr() as u64, size_of_val(into)), false)
+        // SAFETY: the slice is borrowed, and any bytes are a valid `Pod`.
+        unsafe { self.copy(offset, Span::host(into.as_mut_ptr() as u64, size_of_val(into)), false) }
     }
 
     /// Copies into a region in host memory, starting `offset` bytes into it.
@@ -177,7 +191,8 @@ impl<B: RecvBuffer> Region<B> {
     /// A get sees all of it or none, as it waits for the accesses in flight. It waits at most a second for another
     /// process.
     pub fn write<T: Pod>(&self, offset: usize, from: &[T]) -> Result<()> {
-        self.copy(offset, bytemuck::cast_slice::<T, u8>(from).into(), true)
+        // SAFETY: the slice is borrowed.
+        unsafe { self.copy(offset, bytemuck::cast_slice::<T, u8>(from).into(), true) }
     }
 }
 

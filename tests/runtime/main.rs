@@ -7,6 +7,7 @@ mod support;
 mod allocator;
 mod held_streams;
 mod kernels;
+mod long_copies;
 mod model;
 mod on_stream;
 mod seeing;
@@ -17,6 +18,7 @@ fn main() {
     let families = [
         waiting::tests,
         threads::tests,
+        long_copies::tests,
         model::tests,
         on_stream::tests,
         seeing::tests,

@@ -80,12 +80,14 @@ fn call(
         }
         None => connect_unix_for_ucx(shared, peer)?,
     };
-    let ucx = shared.lock().ucx()?;
+    let starter = shared.lock().ucx_starter();
+    let ucx = starter.start()?;
+    shared.lock().activate_ucx();
     let link = ucx.call(control, peer, hello, patience);
     let path = Arc::new(Path::new(&shared.info, peer.clone(), Carrier::Network));
     let mut state = shared.lock();
     // The call may have given UCX work, even if it failed, after progress had stopped polling it.
-    state.ucx()?;
+    state.activate_ucx();
     Ok(state.add_conn(link?, path, hello.pair_index, Origin::Dialled))
 }
 

@@ -206,6 +206,7 @@ impl Drop for TcpAcceptor {
             return std::mem::forget(self.thread.take());
         }
         self.sockets.iter().for_each(|socket| _ = net::shutdown(socket, net::Shutdown::Both));
+        crate::may_block::check("joining a thread");
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::state::{Conn, ConnId, Followup, MAX_UNACCEPTED, Op, OpId, Origin, Role, State};
+use super::state::{Conn, ConnId, Followup, MAX_UNACCEPTED, Op, OpId, Origin, Role, State, Task};
 use super::{departed, leaving, service, teardown};
-use crate::transport::lanes::ucx::{Call, ControlSocket, UcxHandle};
+use crate::Error;
+use crate::transport::lanes::ucx::{Call, ControlSocket};
 use crate::transport::lanes::{Hello, Lane, Link};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::refusals;
-use crate::{Error, Result};
 
 pub fn add(
     state: &mut State,
@@ -63,23 +63,15 @@ pub fn admit_callers(state: &mut State) {
     }
 }
 
-/// Starts UCX on first use.
-pub fn start_ucx(state: &mut State) -> Result<Arc<UcxHandle>> {
-    state.ucx.start(state.env.info(), state.env.signal())
-}
-
-/// Takes the connection of a caller that has been admitted. The signal already watches its control socket.
+/// Answers a caller on the ucx lane, once the lock is released. The signal already watches its control socket.
 pub fn answer(state: &mut State, control: ControlSocket, call: Call) {
-    let ucx = match state.env.config().lanes.has(Lane::Ucx) {
-        _ if state.progress.is_shut_down() => Err(Error::Closed),
-        true => start_ucx(state),
-        false => Err(Error::invalid("its GPULANE_LANES leaves out ucx")),
+    let error = match state.env.config().lanes.has(Lane::Ucx) {
+        _ if state.progress.is_shut_down() => Error::Closed,
+        true => return state.blocking.add(Task::Answer(Box::new((state.ucx.starter(), control, call)))),
+        false => Error::invalid("its GPULANE_LANES leaves out ucx"),
     };
-    let caller = call.hello.address.clone();
-    match ucx.inspect_err(|error| control.refuse(error)).and_then(|ucx| ucx.answer(control, call)) {
-        Ok((hello, link)) => drop(admit(state, hello, link, Carrier::Network)),
-        Err(error) => refusals::log(caller, error),
-    }
+    control.refuse(&error);
+    refusals::log(call.hello.address, error);
 }
 
 pub fn close_accept_queue(state: &mut State, token: u64) {

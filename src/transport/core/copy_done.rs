@@ -2,7 +2,7 @@
 
 use super::cancel;
 use super::state::{Job, Role, State, Step};
-use super::transfer::{landing, rendezvous_send, staged_send};
+use super::transfer::{keeper, landing, rendezvous_send, staged_send};
 use crate::topology::Protocol;
 use crate::transport::protocol::Why;
 use crate::transport::protocol::frame::{ChunkDone, Finish, Pushed, Status};
@@ -15,10 +15,13 @@ pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
     if let Some(access) = access {
         state.conns[conn].end_access(access);
     }
-    let value = result.unwrap_or_else(|error| {
-        cancel::give_up(state, id, error);
-        0
-    });
+    let (value, error) = match result {
+        Ok(value) => (value, None),
+        Err(error) => (0, Some(error)),
+    };
+    if let Some(error) = &error {
+        cancel::give_up(state, id, error.clone());
+    }
     let op = state.requests.end_copy(token);
     let (running, role, len) = (!op.has_ended(), op.role, op.span.len);
     match step {
@@ -26,6 +29,12 @@ pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
             state.conns.send(conn, ChunkDone { why: Why::Natural as u8, chunk })
         }
         Step::Reclaimed(keeper) => state.completion().release(keeper),
+        Step::Saved { message, keeper } => {
+            keeper::saved(&mut state.transfer(), message, keeper, error);
+            if state.progress.is_shut_down() {
+                keeper::forget_all(&mut state.transfer());
+            }
+        }
         Step::Filled(chunk) => {
             staged_send::ship(&mut state.transfer(), conn, chunk);
             return state.completion().try_complete(id);

@@ -65,7 +65,10 @@ fn handle(state: &mut State, conn: ConnId, bytes: &[u8]) -> Result<(), Violation
         Frame::Ready(&head) => receive::on_ready(&mut state.transfer(), conn, head.op),
         Frame::Fetch(&head) => rendezvous_send::on_fetch(&mut state.transfer(), conn, head)?,
         Frame::Pushed(&head) => rendezvous_recv::on_pushed(&mut state.transfer(), conn, head.reader)?,
-        Frame::Chunk(&head) => staged_recv::on_chunk(&mut state.transfer(), conn, head)?,
+        Frame::Chunk(&head) => {
+            let memory = state.conns[conn].peer_memory(head.export, head.offset);
+            staged_recv::on_chunk(&mut state.transfer(), conn, head, memory)?
+        }
         Frame::Data(&head) => staged_recv::on_data(&mut state.transfer(), conn, head, payload)?,
         Frame::Bulk(&head) => staged_recv::on_bulk(&mut state.transfer(), conn, head)?,
         Frame::ChunkDone(&head) => staged_send::on_chunk_done(&mut state.transfer(), conn, head)?,

@@ -1,4 +1,4 @@
-//! A worker's state, and every step that a transfer takes. All of it runs under the worker's lock.
+//! A worker's state, and every step that a transfer takes. It runs under the worker's lock, except for `state::Task`.
 //!
 //! Calls go down, and consequences go up as values: see `state::Followup`. The modules are listed from the top layer to
 //! the bottom one, and `tests/layers.rs` keeps each from importing one above it.

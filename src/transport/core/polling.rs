@@ -2,9 +2,11 @@
 
 use super::state::{OpId, Phase, Retry, Role, State};
 use super::transfer::byte_stream::StreamReader;
-use super::transfer::{landing, receive, rendezvous_send};
-use super::{cancel, copy_done, departed, followup, service};
+use super::transfer::rma_owner::RegionOwner;
+use super::transfer::{landing, receive, rendezvous_send, staged_recv};
+use super::{cancel, copy_done, departed, followup, service, teardown};
 use crate::Error;
+use crate::transport::lanes::Broken;
 
 /// Streams that are asked in one round. Each question costs 0.2 µs.
 const EVENTS_PER_ROUND: usize = 16;
@@ -49,6 +51,16 @@ pub fn poll(state: &mut State) -> bool {
             Some(Retry::Push(op, fetch)) => {
                 rendezvous_send::push(&mut state.transfer(), op, *fetch);
                 op
+            }
+            Some(Retry::Reply(op)) => {
+                RegionOwner::of(state).reply(op);
+                op
+            }
+            Some(Retry::Chunk(conn, chunk)) => {
+                if let Err(violation) = staged_recv::on_chunk(&mut state.transfer(), conn, chunk.0, chunk.1) {
+                    teardown::end_broken(state, conn, Broken::Violation(violation));
+                }
+                continue;
             }
             Some(Retry::Stream(key)) => {
                 StreamReader::of(state).advance(key);

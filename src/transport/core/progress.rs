@@ -126,7 +126,8 @@ fn attend_ucx(state: &mut State, ready: &[RawFd]) {
 
 /// Prepares to sleep after a round that found nothing to do.
 pub fn rest(state: &mut State) -> Rest {
-    let mut quiet = state.copies.check_idle() && !polling::needs_polling(state);
+    let mut quiet =
+        state.copies.check_idle() && !polling::needs_polling(state) && !state.blocking.has_tasks();
     let mut wants_tick = state.acceptors.wants_tick();
     quiet &= state.ucx.arm();
     wants_tick |= state.ucx.wants_tick();

@@ -6,9 +6,11 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use parking_lot::lock_api::{self, GuardSend, RawMutex};
+use parking_lot::lock_api::{self, GuardNoSend, RawMutex};
 
-/// Tries before a contender yields, and before it sleeps. Only a driver call or a large copy holds the lock that long.
+use crate::may_block;
+
+/// Tries before a contender yields, and before it sleeps. Only a driver call holds the lock that long.
 const SPINS: u32 = 200;
 const YIELDS: u32 = 400;
 const NAP: Duration = Duration::from_micros(50);
@@ -24,7 +26,11 @@ pub(crate) struct RawLock {
 impl RawLock {
     #[inline]
     fn take(&self) -> bool {
-        !self.locked.swap(true, Ordering::Acquire)
+        let is_taken = !self.locked.swap(true, Ordering::Acquire);
+        if is_taken {
+            may_block::note_lock(true);
+        }
+        is_taken
     }
 
     #[cold]
@@ -62,7 +68,7 @@ impl RawLock {
 // SAFETY: only the thread that changed `locked` from false to true holds the lock, with acquire and release ordering.
 unsafe impl RawMutex for RawLock {
     const INIT: Self = Self { locked: AtomicBool::new(false), contenders: AtomicU32::new(0) };
-    type GuardMarker = GuardSend;
+    type GuardMarker = GuardNoSend;
 
     #[inline]
     fn lock(&self) {
@@ -82,6 +88,7 @@ unsafe impl RawMutex for RawLock {
 
     #[inline]
     unsafe fn unlock(&self) {
+        may_block::note_lock(false);
         self.locked.store(false, Ordering::Release);
     }
 }

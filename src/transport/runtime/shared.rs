@@ -75,8 +75,35 @@ impl Drop for Locked<'_> {
 }
 
 impl Locked<'_> {
+    /// Does what can be done without waiting for a peer or a GPU, and says whether there was anything.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        self.round(false)
+    }
+
+    /// See [`State::round`]. It then runs the round's long copies, and releases the lock during each.
+    #[inline]
+    pub fn round(&mut self, return_early: bool) -> bool {
+        State::round(self, return_early) | (self.has_tasks() && self.run_tasks())
+    }
+
+    #[inline(never)]
+    fn run_tasks(&mut self) -> bool {
+        let (tasks, config) = (self.take_tasks(), &self.shared.info.config);
+        let any = !tasks.is_empty();
+        for task in tasks {
+            let state = self.state.as_mut().expect("only drop takes the guard");
+            let finished = MutexGuard::unlocked(state, || task.run(config));
+            state.finish_task(finished);
+        }
+        any
+    }
+
     #[cold]
     fn unlock_and_wake(&mut self) {
+        if self.has_tasks() {
+            self.run_tasks();
+        }
         let (AfterUnlock { wakers, to_drop }, wanted) = (self.take_after_unlock(), self.is_wanted());
         let was_wanted = self.shared.wanted.swap(wanted, Ordering::SeqCst);
         // The user may have started something that the sleeping monitor has to poll.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::transport::core::state::{Conn, ConnId, Counters, OpId, Origin, Role, State};
 use crate::transport::core::transfer::keeper;
 use crate::transport::core::{connect, followup, leaving, teardown};
-use crate::transport::lanes::ucx::{Call, ControlSocket, UcxHandle};
+use crate::transport::lanes::ucx::{Call, ControlSocket, UcxStarter};
 use crate::transport::lanes::{Hello, Link, RevocationEpoch};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::WorkerId;
@@ -29,8 +29,13 @@ impl State {
         connect::admit(self, hello, link, carrier)
     }
 
-    pub fn ucx(&mut self) -> Result<Arc<UcxHandle>> {
-        connect::start_ucx(self)
+    pub fn ucx_starter(&self) -> Arc<UcxStarter> {
+        self.ucx.starter()
+    }
+
+    /// Has progress poll UCX, after a call on it that was made without the lock.
+    pub fn activate_ucx(&mut self) {
+        self.ucx.activate();
     }
 
     pub fn answer(&mut self, control: ControlSocket, call: Call) {

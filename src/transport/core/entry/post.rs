@@ -80,9 +80,13 @@ impl State {
         RegionOwner::of(self).deregister(region);
     }
 
-    /// See [`RegionOwner::may_copy`].
-    pub fn may_copy(&mut self, region: u64, part: &Span, writes: bool, patient: bool) -> bool {
-        RegionOwner::of(self).may_copy(region, part, writes, patient)
+    /// See [`RegionOwner::begin_copy`].
+    pub fn begin_region_copy(&mut self, region: u64, part: &Span, writes: bool, patient: bool) -> bool {
+        RegionOwner::of(self).begin_copy(region, part, writes, patient)
+    }
+
+    pub fn end_region_copy(&mut self, region: u64) {
+        RegionOwner::of(self).end_copy(region);
     }
     /// Posts a tagged receive, from any peer or from an endpoint's, or a claim for an active message.
     #[inline]

@@ -5,16 +5,10 @@ use std::task::Waker;
 
 use crate::Error;
 use crate::transport::core::progress::Rest;
-use crate::transport::core::state::{AfterUnlock, Collected, Op, OpId, Outcome, State};
+use crate::transport::core::state::{AfterUnlock, Collected, Finished, Op, OpId, Outcome, State, Task};
 use crate::transport::core::{cancel, followup, progress};
 
 impl State {
-    /// Does what can be done without waiting, and says whether there was anything.
-    #[inline]
-    pub fn progress(&mut self) -> bool {
-        progress::round(self, false)
-    }
-
     /// See [`progress::round`].
     #[inline]
     pub fn round(&mut self, return_early: bool) -> bool {
@@ -100,10 +94,26 @@ impl State {
         self.waiters.any() || self.order.has_waiting_stream() || self.progress.is_shut_down()
     }
 
+    /// Whether there is work that must run without the lock.
+    #[inline(always)]
+    pub fn has_tasks(&self) -> bool {
+        self.blocking.has_tasks()
+    }
+
+    /// Those that can run now. The caller runs them one after another, and passes each result to [`finish_task`](Self::finish_task).
+    pub fn take_tasks(&mut self) -> Vec<Task> {
+        self.blocking.take()
+    }
+
+    pub fn finish_task(&mut self, finished: Finished) {
+        self.blocking.finish(finished).into_iter().for_each(|followup| self.deferred.follow_up(followup));
+        self.commit();
+    }
+
     /// Whether the unlock has more to do than release the lock.
     #[inline]
     pub fn needs_slow_unlock(&self) -> bool {
-        self.waiters.needs_slow_unlock()
+        self.waiters.needs_slow_unlock() || self.has_tasks()
     }
 
     /// Notes whether the progress thread sleeps until the next frame, and returns the earlier value.

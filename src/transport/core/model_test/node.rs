@@ -1,11 +1,12 @@
 //! One worker's state, with what the progress thread would do for it.
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use super::super::state::clock;
+use super::super::state::{Task, clock};
 use super::super::{ConnId, Origin, Rest, State};
 use crate::transport::address::{Address, Fields};
 use crate::transport::lanes::Link;
@@ -22,6 +23,10 @@ pub(super) struct Node {
     pub process: Arc<OwnedFd>,
     /// Set while it sleeps, with the time at which it wants a look.
     asleep: Option<Option<Instant>>,
+    /// Whether each of its tasks takes until a later visit, as one does that runs on another thread.
+    pub has_slow_tasks: bool,
+    /// The tasks that such threads have taken, each thread's in their order.
+    threads: VecDeque<VecDeque<Task>>,
 }
 
 impl Node {
@@ -30,7 +35,14 @@ impl Node {
         let id = WorkerId(process::serial());
         let address = Address(Arc::new(Fields { process, ..Fields::clone(&context.info.address(id).0) }));
         let state = State::new(context.info.clone(), id, Arc::new(Signal::new().unwrap()));
-        Self { state, address, process: Arc::new(event_descriptor().unwrap()), asleep: None }
+        Self {
+            state,
+            address,
+            process: Arc::new(event_descriptor().unwrap()),
+            asleep: None,
+            has_slow_tasks: false,
+            threads: VecDeque::new(),
+        }
     }
 
     pub fn wire(ends: [&Self; 2], carrier: Carrier, room: usize) -> (Arc<Wire>, [Box<dyn Link>; 2]) {
@@ -59,20 +71,33 @@ impl Node {
         let result = call(&mut self.state);
         self.asleep = None;
         self.state.commit();
+        self.threads.extend(Some(VecDeque::from(self.state.take_tasks())).filter(|tasks| !tasks.is_empty()));
+        while !self.has_slow_tasks && self.run_task() {}
         self.state.take_after_unlock().wakers.into_iter().for_each(Waker::wake);
         result
     }
 
+    /// Runs the next task of the next thread, if there is one.
+    fn run_task(&mut self) -> bool {
+        let Some(mut thread) = self.threads.pop_front() else { return false };
+        let finished = thread.pop_front().unwrap().run(self.state.env.config());
+        self.threads.extend((!thread.is_empty()).then_some(thread));
+        self.state.finish_task(finished);
+        self.asleep = None;
+        true
+    }
+
     /// One round of progress, unless it sleeps and nothing has woken it. Says whether it had to be awake.
     pub fn visit(&mut self) -> bool {
+        self.run_task();
         let restless = self.asleep.is_none() || self.state.env.signal().is_raised();
         if restless || self.asleep.flatten().is_some_and(|due| due <= clock::now()) {
-            let rest = self.call(|state| if state.progress() { Rest::Poll } else { state.rest() });
+            let rest = self.call(|state| if state.round(false) { Rest::Poll } else { state.rest() });
             if let Rest::Sleep(until) = rest {
                 self.asleep = Some(until);
             }
         }
-        restless || self.asleep.is_none()
+        restless || self.asleep.is_none() || !self.threads.is_empty()
     }
 
     /// The tables that still have entries, and how many.
@@ -85,6 +110,7 @@ impl Node {
         ];
         sizes
             .into_iter()
+            .chain(state.blocking.sizes())
             .chain(state.conns.sizes())
             .chain(state.requests.sizes())
             .chain(state.inbox.sizes())

@@ -105,7 +105,13 @@ impl World {
             _ if n == 0 => process::serial(),
             _ => !process::serial(),
         };
-        let nodes = (0..rng.u64(2..=3)).map(|n| Node::new(&context, identity(n))).collect();
+        let nodes = (0..rng.u64(2..=3))
+            .map(|n| {
+                let mut node = Node::new(&context, identity(n));
+                node.has_slow_tasks = seed >> n & 1 == 1;
+                node
+            })
+            .collect();
         let (dead, dropped, wires, handles, incoming, regions, requests, memories, flows, ledger) =
             Default::default();
         let (faults, posted) = (rng.u8(..4) > 0, 0);

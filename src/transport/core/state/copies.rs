@@ -1,4 +1,4 @@
-//! The copies that a worker has started, and that have not ended.
+//! The copies that a worker has given to GPUs, and that have not ended.
 
 use std::collections::VecDeque;
 
@@ -29,18 +29,10 @@ impl Copies {
         &mut self.engines[index]
     }
 
-    /// Gives a copy to its GPU's engine, where it waits for the next launch.
+    /// Gives a copy to the engine of its [GPU](Plan::engine), where it waits for the next launch.
     #[inline(always)]
-    pub fn queue(&mut self, plan: Plan, job: Job) {
-        // SAFETY: whoever made the plan vouches for the memory until the job is done.
-        unsafe {
-            match plan {
-                Plan::One(device, via, piece) => self.engine(device).copy(piece, via, job),
-                Plan::Many(device, via, pieces) => self.engine(device).scatter(pieces, via, job),
-                Plan::Atomic(device, entry) => self.engine(device).atomic(entry, job),
-                Plan::Done => {}
-            }
-        }
+    pub fn queue(&mut self, device: &'static Device, plan: Plan, job: Job) {
+        plan.queue(self.engine(device), job);
     }
 
     /// For the end of a post: launches a lone copy if its GPU is idle. Others gather until the next round of progress.

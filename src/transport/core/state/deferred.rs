@@ -3,19 +3,30 @@
 use std::collections::VecDeque;
 
 use super::byte_streams::StreamKey;
+use super::connection::{Subject, TestResult};
 use super::job::Job;
 use super::keys::{ConnId, MessageId, OpId};
+use super::peer_memory::PeerMemory;
 use super::tokens::Hold;
-use crate::transport::lanes::Broken;
-use crate::transport::protocol::frame::Fetch;
+use crate::transport::lanes::{Broken, Hello, Link};
+use crate::transport::protocol::frame::{self, Fetch};
 use crate::{Error, Result};
 
-/// Work that has to wait for the next round.
+/// A step that could not be taken, and is tried again in the next round of progress.
 pub enum Retry {
+    /// Starting a matched receive: its GPU was busy with a free, a test copy was under way, or the peer had revoked something.
     Receive(OpId),
-    Verify(OpId),
-    Unmap(OpId),
+    /// Pushing a send, for the same reasons.
     Push(OpId, Box<Fetch>),
+    /// Copying a chunk that waits for a test copy.
+    Chunk(ConnId, Box<(frame::Chunk, PeerMemory)>),
+    /// Ending a receive whose data has landed, once the peer's `Revoke` frames have been read.
+    Verify(OpId),
+    /// Answering a small get, while another thread copies to or from a host region.
+    Reply(OpId),
+    /// Ending an unmap, once no peer has the memory mapped.
+    Unmap(OpId),
+    /// Giving a byte stream's first read its next segment.
     Stream(StreamKey),
 }
 
@@ -36,7 +47,11 @@ pub enum Followup {
     Abort(ConnId),
     /// A link has broken. Up to `frames` more are read from it, each with its follow-ups, before the connection ends.
     Lost { conn: ConnId, cause: Box<Broken>, frames: u32 },
-    /// A copy has ended at once, or could not be started.
+    /// A test copy for this connection has ended.
+    Tested(ConnId, Box<(Subject, TestResult)>),
+    /// A caller on the ucx lane has been answered.
+    Answered(Box<(Hello, Box<dyn Link>)>),
+    /// A copy has ended outside an engine, or could not be started.
     CopyDone(Box<(Job, Result<u64>)>),
     /// A connection has ended. Its ops fail next, or pass to its successor.
     FailRequests(ConnId),

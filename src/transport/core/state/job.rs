@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::connection::Chunk;
-use super::keys::{ConnId, OpId};
+use super::keys::{ConnId, MessageId, OpId};
 use super::tokens::{CopyToken, Hold};
 use crate::memory::{Allocation, Slot};
 
@@ -16,10 +16,17 @@ pub enum Step {
     Uploaded(#[expect(dead_code, reason = "the GPU reads it")] Box<Slot>),
     /// The same, from the buffer of a dropped receive, which the job holds.
     Reclaimed(Hold),
+    /// A returned message has been copied to the heap, into this keeper's buffer.
+    Saved {
+        message: MessageId,
+        keeper: Hold,
+    },
+    /// Bytes of a send are in the buffer of the peer's op with this number.
     Pushed {
         reader: u64,
         len: usize,
     },
+    /// A chunk of a send is in its staging buffer.
     Filled(Box<Chunk>),
     /// A put or get on a mapped region.
     Direct,

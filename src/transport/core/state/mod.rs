@@ -1,6 +1,7 @@
 //! What a worker knows, in one small struct for each concern. None of them calls another.
 
 mod acceptors;
+mod blocking;
 mod byte_streams;
 pub mod clock;
 mod connection;
@@ -31,6 +32,7 @@ mod waiters;
 use std::sync::Arc;
 
 use crate::transport::context_info::ContextInfo;
+use crate::transport::lanes::ucx::UcxStarter;
 use crate::transport::protocol::WorkerId;
 use crate::transport::signal::Signal;
 
@@ -71,6 +73,7 @@ pub(crate) struct State {
     pub(super) streams: ByteStreams,
     pub(super) regions: Regions,
     pub(super) copies: Copies,
+    pub(super) blocking: Blocking,
     pub(super) ucx: Ucx,
     pub(super) order: StreamOrder,
     pub(super) acceptors: Acceptors,
@@ -83,6 +86,7 @@ impl State {
     pub fn new(info: Arc<ContextInfo>, id: WorkerId, signal: Arc<Signal>) -> Self {
         Self {
             copies: Copies::new(&info.config),
+            ucx: Ucx::new(UcxStarter::new(info.clone(), signal.clone())),
             env: Env::new(info, id, signal),
             progress: Progress::new(),
             requests: Requests::default(),
@@ -90,7 +94,7 @@ impl State {
             inbox: Inbox::default(),
             streams: ByteStreams::default(),
             regions: Regions::default(),
-            ucx: Ucx::default(),
+            blocking: Blocking::default(),
             order: StreamOrder::default(),
             acceptors: Acceptors::default(),
             waiters: Waiters::default(),
@@ -98,5 +102,6 @@ impl State {
         }
     }
 }
+pub(crate) use blocking::{Blocking, Finished, Task};
 pub(crate) use phase::{Phase, Transition};
 pub(crate) use tokens::Hold;

@@ -285,6 +285,12 @@ impl Op {
         self.copies > 0
     }
 
+    /// Whether it is a peer's put, get or atomic on host memory.
+    #[inline]
+    pub fn is_in_host_region(&self) -> bool {
+        self.region().is_some() && self.span.is_host()
+    }
+
     /// For a peer's put, get or atomic: the op of the region that it accesses.
     #[inline]
     pub fn region(&self) -> Option<OpId> {

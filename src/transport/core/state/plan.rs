@@ -1,24 +1,47 @@
-//! How a copy is done: by which processor, and by which way.
+//! How a copy or an atomic is done: by which processor, and whether the thread that starts it has to wait for it.
 
-use crate::cuda::{AtomicEntry, Device, Piece, Pieces, Via};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use crate::Result;
+use crate::cuda::{AtomicEntry, Device, Engine, Piece, Pieces, Via};
 use crate::memory::{Span, pair_up};
+use crate::transport::config::Config;
 
-pub enum Plan {
-    /// The CPU has done it.
-    Done,
-    One(&'static Device, Via, Piece),
-    Many(&'static Device, Via, Box<dyn Pieces>),
-    Atomic(&'static Device, AtomicEntry),
+/// Work for a GPU's copy engine.
+enum GpuWork {
+    One(Via, Piece),
+    Many(Via, Box<dyn Pieces>),
+    Atomic(AtomicEntry),
 }
 
+struct CpuCopy {
+    dst: Span,
+    at: usize,
+    src: Span,
+    skip: usize,
+    len: usize,
+}
+
+enum Kind {
+    /// The driver only queues it.
+    Gpu(&'static Device, GpuWork),
+    /// The driver's calls wait for it, as they do for pageable memory.
+    BlockingGpu(&'static Device, Box<GpuWork>),
+    Cpu(Box<CpuCopy>),
+    CpuAtomic(AtomicEntry),
+}
+
+/// A description of work on valid memory. Making one touches nothing.
+pub struct Plan(Kind);
+
 impl Plan {
-    /// How to copy `len` bytes from `skip` bytes into `src` to `at` bytes into `dst`. Between two GPUs, `ours` does it.
+    /// Copies `len` bytes from `skip` bytes into `src` to `at` bytes into `dst`. Between two GPUs, `ours` does it.
     ///
     /// # Safety
-    /// Both spans hold those bytes, and stay valid until the plan's job is done. The span of `ours`
+    /// Both spans hold those bytes, and stay valid until the plan has run. The span of `ours`
     /// [`copies_with`](Span::copies_with) the other.
     #[inline(always)]
-    pub unsafe fn new(
+    pub unsafe fn copy(
         dst: &Span,
         at: usize,
         src: &Span,
@@ -26,33 +49,118 @@ impl Plan {
         len: usize,
         ours: Option<&'static Device>,
     ) -> Self {
-        let (device, via) = match (src.device, dst.device) {
+        let (device, via, is_pageable) = match (src.device, dst.device) {
             (None, None) => {
-                // SAFETY: the caller vouches for the memory.
-                unsafe { dst.copy_from(at, src, skip, len) };
-                return Self::Done;
+                return Self(Kind::Cpu(Box::new(CpuCopy {
+                    dst: dst.clone(),
+                    at,
+                    src: src.clone(),
+                    skip,
+                    len,
+                })));
             }
             (Some(from), Some(to)) => {
                 let device = if ours == Some(from) { from } else { to };
-                (device, Span::via(src, dst, device))
+                (device, Span::via(src, dst, device), false)
             }
-            (None, Some(to)) if src.is_pinned_for(to) && dst.is_mapped_on(to) => (to, Via::Upload),
-            (Some(from), None) if dst.is_pinned_for(from) && src.is_mapped_on(from) => (from, Via::Download),
-            (None, Some(device)) | (Some(device), None) => (device, Via::Pageable),
+            (None, Some(gpu)) | (Some(gpu), None) => {
+                let (host, other, direct) =
+                    if src.is_host() { (src, dst, Via::Upload) } else { (dst, src, Via::Download) };
+                let is_pinned = host.is_pinned_for(gpu);
+                (gpu, if is_pinned && other.is_mapped_on(gpu) { direct } else { Via::Pageable }, !is_pinned)
+            }
         };
         let via = if src.is_async_freeable() || dst.is_async_freeable() {
             via.without_driver(src.is_host())
         } else {
             via
         };
-        if src.layout.is_none() && dst.layout.is_none() {
-            Self::One(
-                device,
-                via,
-                Piece { src: src.ptr + skip as u64, dst: dst.ptr + at as u64, len: len as u64 },
-            )
+        let work = if src.layout.is_none() && dst.layout.is_none() {
+            GpuWork::One(via, Piece { src: src.ptr + skip as u64, dst: dst.ptr + at as u64, len: len as u64 })
         } else {
-            Self::Many(device, via, Box::new(pair_up(src.cursor(skip), dst.cursor(at), len)))
+            GpuWork::Many(via, Box::new(pair_up(src.cursor(skip), dst.cursor(at), len)))
+        };
+        Self::on_gpu(device, work, is_pageable || matches!(via, Via::Relay { .. }))
+    }
+
+    /// An atomic on a word of `device`, or of the host.
+    ///
+    /// # Safety
+    /// The word is aligned, that processor reaches it, and it stays valid until the plan has run.
+    pub unsafe fn atomic(device: Option<&'static Device>, entry: AtomicEntry) -> Self {
+        match device {
+            Some(device) => Self::on_gpu(device, GpuWork::Atomic(entry), !device.is_warm()),
+            None => Self(Kind::CpuAtomic(entry)),
         }
     }
+
+    #[inline(always)]
+    fn on_gpu(device: &'static Device, work: GpuWork, blocks: bool) -> Self {
+        Self(if blocks { Kind::BlockingGpu(device, Box::new(work)) } else { Kind::Gpu(device, work) })
+    }
+
+    /// The GPU whose engine can take it without blocking. If there is none, it must be [`run`](Self::run).
+    #[inline(always)]
+    pub fn engine(&self) -> Option<&'static Device> {
+        if let Kind::Gpu(device, _) = self.0 { Some(device) } else { None }
+    }
+
+    /// Gives it to the engine of its [GPU](Self::engine), which returns `token` when it has run.
+    #[inline(always)]
+    pub(super) fn queue<T>(self, engine: &mut Engine<T>, token: T) {
+        let Kind::Gpu(_, work) = self.0 else { unreachable!("only such a plan has an engine") };
+        // SAFETY: the plan's constructor vouches for the memory.
+        unsafe {
+            match work {
+                GpuWork::One(via, piece) => engine.copy(piece, via, token),
+                GpuWork::Many(via, pieces) => engine.scatter(pieces, via, token),
+                GpuWork::Atomic(entry) => engine.atomic(entry, token),
+            }
+        }
+    }
+
+    /// Whether running it now would wait for a free or a module load, and so for the program's kernels.
+    pub fn is_held_up(&self) -> bool {
+        matches!(self.0, Kind::BlockingGpu(device, _) if device.is_draining())
+    }
+
+    /// Does it on this thread, and returns an atomic's result.
+    pub fn run(self, config: &Config) -> Result<u64> {
+        match self.0 {
+            // SAFETY: the plan's constructor vouches for the memory.
+            Kind::Cpu(copy) => unsafe { copy.dst.copy_from(copy.at, &copy.src, copy.skip, copy.len) },
+            // SAFETY: the same.
+            Kind::CpuAtomic(entry) => return Ok(unsafe { apply(entry) }),
+            Kind::BlockingGpu(device, work) => return Self(Kind::Gpu(device, *work)).run(config),
+            Kind::Gpu(device, _) => {
+                let mut engine = Engine::new(device, !config.copy_engines_only);
+                self.queue(&mut engine, ());
+                return Ok(engine.finish()?);
+            }
+        }
+        Ok(0)
+    }
+}
+
+/// Does on the CPU what the atomics kernel does.
+///
+/// # Safety
+/// The word is valid and aligned.
+unsafe fn apply(AtomicEntry { address, value, compare, operation, bytes }: AtomicEntry) -> u64 {
+    macro_rules! on {
+        ($atomic:ty) => {{
+            // SAFETY: the caller vouches for the word.
+            let word = unsafe { <$atomic>::from_ptr(address as *mut _) };
+            let (value, order) = (value as _, Ordering::SeqCst);
+            match operation {
+                AtomicEntry::ADD => word.fetch_add(value, order),
+                AtomicEntry::AND => word.fetch_and(value, order),
+                AtomicEntry::OR => word.fetch_or(value, order),
+                AtomicEntry::XOR => word.fetch_xor(value, order),
+                AtomicEntry::SWAP => word.swap(value, order),
+                _ => word.compare_exchange(compare as _, value, order, order).unwrap_or_else(|found| found),
+            }
+        }};
+    }
+    if bytes == 4 { on!(AtomicU32).into() } else { on!(AtomicU64) }
 }

@@ -8,11 +8,8 @@ use slotmap::SlotMap;
 
 use super::job::Job;
 use super::keys::{unwire, wire};
-use crate::Result;
 use crate::memory::Slot;
-use crate::transport::context_info::ContextInfo;
-use crate::transport::lanes::ucx::UcxHandle;
-use crate::transport::signal::Signal;
+use crate::transport::lanes::ucx::UcxStarter;
 
 /// How long UCX may keep memory that has to come back, before the connection is ended to get it.
 const STUCK_AFTER: Duration = Duration::from_secs(2);
@@ -40,9 +37,8 @@ pub enum Direction {
     },
 }
 
-#[derive(Default)]
 pub struct Ucx {
-    handle: Option<Arc<UcxHandle>>,
+    starter: Arc<UcxStarter>,
     /// Whether UCX is polled in every round. If not, its events raise the worker's signal.
     is_active: bool,
     /// Each with the time since which its memory has been wanted back.
@@ -50,11 +46,17 @@ pub struct Ucx {
 }
 
 impl Ucx {
-    /// Starts UCX on first use.
-    pub fn start(&mut self, info: &ContextInfo, signal: &Arc<Signal>) -> Result<Arc<UcxHandle>> {
-        let handle = self.handle.take().map_or_else(|| UcxHandle::open(info, signal), Ok)?;
+    pub fn new(starter: Arc<UcxStarter>) -> Self {
+        Self { starter, is_active: false, transfers: SlotMap::with_key() }
+    }
+
+    pub fn starter(&self) -> Arc<UcxStarter> {
+        self.starter.clone()
+    }
+
+    /// Has progress poll UCX, which another thread may have given work.
+    pub fn activate(&mut self) {
         self.is_active = true;
-        Ok(self.handle.insert(handle).clone())
     }
 
     #[inline]
@@ -64,13 +66,13 @@ impl Ucx {
 
     /// Has UCX's next event raise the signal. False if it has to be polled instead.
     pub fn arm(&mut self) -> bool {
-        let armed = self.handle.as_ref().is_none_or(|handle| handle.arm());
+        let armed = self.starter.get().is_none_or(|handle| handle.arm());
         self.is_active |= !armed;
         armed
     }
 
     pub fn wants_tick(&self) -> bool {
-        self.handle.as_ref().is_some_and(|handle| handle.is_closing_connections())
+        self.starter.get().is_some_and(|handle| handle.is_closing_connections())
     }
 
     /// Keeps a transfer until UCX has ended it, and returns the name to give UCX.
@@ -86,14 +88,14 @@ impl Ucx {
     pub fn progress(&mut self) -> (bool, Vec<(u64, Option<String>)>) {
         let mut ended = Vec::new();
         let (busy, has_work) =
-            self.handle.as_ref().map(|handle| handle.progress(&mut ended)).unwrap_or_default();
+            self.starter.get().map(|handle| handle.progress(&mut ended)).unwrap_or_default();
         self.is_active = has_work || busy;
         (busy || !ended.is_empty(), ended)
     }
 
     /// Looks at the descriptors that are `ready`, and forces the end of transfers that have long been `unwanted`.
     pub fn attend(&mut self, ready: &[RawFd], is_unwanted: impl Fn(&BulkTransfer) -> bool) {
-        let Some(handle) = &self.handle else { return };
+        let Some(handle) = self.starter.get() else { return };
         self.is_active |= handle.attend(ready);
         let now = Instant::now();
         for (id, (transfer, since)) in &mut self.transfers {

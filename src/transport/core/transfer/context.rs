@@ -2,8 +2,8 @@
 
 use crate::transport::core::complete::Completion;
 use crate::transport::core::state::{
-    ByteStreams, Connections, Copies, Deferred, Env, Inbox, Op, OpId, Progress, Regions, Requests, State,
-    StreamOrder, Ucx, Waiters,
+    Blocking, ByteStreams, Connections, Copies, Deferred, Env, Inbox, Op, OpId, Progress, Regions, Requests,
+    State, StreamOrder, Ucx, Waiters,
 };
 
 pub struct Transfer<'a> {
@@ -14,6 +14,7 @@ pub struct Transfer<'a> {
     pub waiters: &'a mut Waiters,
     pub deferred: &'a mut Deferred,
     pub copies: &'a mut Copies,
+    pub blocking: &'a mut Blocking,
     pub ucx: &'a mut Ucx,
     pub order: &'a mut StreamOrder,
 }
@@ -41,6 +42,7 @@ impl State {
             waiters,
             deferred,
             copies,
+            blocking,
             ucx,
             order,
             regions,
@@ -49,7 +51,7 @@ impl State {
             ..
         } = self;
         (
-            Transfer { env, requests, conns, inbox, waiters, deferred, copies, ucx, order },
+            Transfer { env, requests, conns, inbox, waiters, deferred, copies, blocking, ucx, order },
             Others { regions, streams, progress },
         )
     }

@@ -4,40 +4,17 @@
 //! A *stand-in* message takes the old one's place in the queue, and the receive becomes its *keeper*: an op whose only
 //! job is to keep the buffer that is the message's body.
 
-use std::ops::Range;
-
 use slotmap::Key;
 
 use super::context::Transfer;
 use super::launch;
-use crate::Result;
-use crate::cuda::Via;
-use crate::memory::{Span, pair_up};
+use crate::Error;
+use crate::memory::Span;
 use crate::transport::core::state::{
-    Body, ConnId, Followup, Message, MessageId, OpId, Plan, Step, Transition,
+    Body, ConnId, Followup, Hold, Message, MessageId, Op, OpId, Plan, Role, Step, Transition,
 };
 use crate::transport::protocol::frame::{Channel, MAX_DATA};
 use crate::transport::protocol::{Source, message_cost};
-
-/// Copies some of a buffer's bytes, which nothing is writing, to the heap. From a GPU that blocks.
-///
-/// # Safety
-/// The memory is valid, and holds the range.
-unsafe fn copy_out(span: &Span, range: Range<usize>) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; range.len()];
-    let heap = Span::host(bytes.as_mut_ptr() as u64, range.len());
-    // SAFETY: the caller vouches for the span, and the vector is as long as the range.
-    unsafe {
-        match span.device {
-            None => heap.copy_from(0, span, range.start, range.len()),
-            Some(device) => {
-                let pieces = pair_up(span.cursor(range.start), heap.cursor(0), range.len());
-                device.copy_now(pieces.map(|piece| (piece, Via::Pageable)))?
-            }
-        }
-    }
-    Ok(bytes)
-}
 
 /// Adds a message for the bytes of a dropped receive up to `len`. It counts against its sender's window again.
 pub fn add_returned(
@@ -77,14 +54,42 @@ pub fn fill_stand_in(t: &mut Transfer<'_>, id: OpId) {
 }
 
 /// Makes the op's buffer, or a copy of it, the body of a returned message.
-pub fn fill(t: &mut Transfer<'_>, message: MessageId, id: OpId) {
-    let (Some(message), op) = (t.inbox.get_mut(message), &mut t.requests[id]) else { return };
-    if op.orphan && op.owned && (!op.span.is_host() || message.len > MAX_DATA) {
+pub fn fill(t: &mut Transfer<'_>, returned: MessageId, id: OpId) {
+    let (Some(message), op) = (t.inbox.get_mut(returned), &t.requests[id]) else { return };
+    if op.span.is_host() && message.len <= MAX_DATA {
+        let mut bytes = vec![0; message.len];
+        // SAFETY: the op still has its buffer, and has received this many bytes.
+        unsafe { Span::host(bytes.as_mut_ptr() as u64, message.len).copy_from(0, &op.span, 0, message.len) };
+        message.body = Body::Bytes(bytes);
+    } else if op.orphan && op.owned {
         message.body = Body::Kept(t.requests.hold(id));
     } else {
-        // SAFETY: the op still has its buffer, and has received these bytes.
-        let bytes = unsafe { copy_out(&op.span, 0..message.len) };
-        message.body = bytes.map_or_else(|error| Body::Gone(Box::new(error)), Body::Bytes);
+        save(t, returned, id);
+    }
+}
+
+/// Starts to copy a returned message from an op's buffer to a new keeper on the heap. [`saved`] follows.
+fn save(t: &mut Transfer<'_>, message: MessageId, from: OpId) {
+    let len = t.inbox[message].len;
+    let keeper = t.requests.insert(Op::with_bytes(Role::Recv, vec![0; len]));
+    t.requests[keeper].advance(Transition::Keep);
+    // SAFETY: the op has received this many bytes. The job keeps it from being done, and holds the keeper.
+    let plan = unsafe { Plan::copy(&t.requests[keeper].span, 0, &t.requests[from].span, 0, len, None) };
+    let step = Step::Saved { message, keeper: t.requests.hold(keeper) };
+    let job = t.requests.begin_copy(from, step);
+    launch::start(t, plan, job);
+}
+
+/// Gives a message the body that [`save`] has copied, or the `error` of that copy.
+pub fn saved(t: &mut Transfer<'_>, id: MessageId, keeper: Hold, error: Option<Error>) {
+    let Some(message) = t.inbox.get_mut(id) else { return t.completion().release(keeper) };
+    t.deferred.follow_up(Followup::Receive(message.reader));
+    match error {
+        None => message.body = Body::Kept(keeper),
+        Some(error) => {
+            message.body = Body::Gone(Box::new(error));
+            t.completion().release(keeper);
+        }
     }
 }
 
@@ -105,17 +110,15 @@ pub fn copy_kept(t: &mut Transfer<'_>, id: OpId, keeper: OpId) {
         .zip(kept.span.device)
         .is_some_and(|(to, from)| to != from || !op.span.copies_with(&kept.span))
     {
-        // Nothing has proved that copies between these two arrive.
-        // SAFETY: the keeper has its buffer, which holds the message.
-        let bytes = unsafe { copy_out(&kept.span, 0..message.len) };
-        let hold = message.take_keeper();
-        message.body = bytes.map_or_else(|error| Body::Gone(Box::new(error)), Body::Bytes);
-        hold.into_iter().for_each(|hold| t.completion().release(hold));
-        return t.deferred.follow_up(Followup::Receive(id));
+        // No test copy has proved that copies between these two arrive, so the message goes through the host.
+        let (hold, message) = (message.take_keeper(), op.message);
+        save(t, message, keeper);
+        return hold.into_iter().for_each(|hold| t.completion().release(hold));
     }
     // SAFETY: the request keeps its memory valid, and the job holds the keeper.
-    let plan =
-        unsafe { Plan::new(&op.span, op.outcome.len, &kept.span, message.taken, op.segment, op.span.device) };
+    let plan = unsafe {
+        Plan::copy(&op.span, op.outcome.len, &kept.span, message.taken, op.segment, op.span.device)
+    };
     let protocol = kept.outcome.protocol;
     let hold = t.requests.hold(keeper);
     let op = &mut t.requests[id];

@@ -8,13 +8,13 @@ use super::context::Transfer;
 use super::{keeper, launch};
 use crate::memory::Span;
 use crate::transport::core::state::{
-    Body, Env, Job, Message, OpId, Phase, Plan, Requests, Retry, Role, Step, Transition,
+    Blocking, Body, Env, Job, Message, OpId, Phase, Plan, Requests, Retry, Role, Step, Transition,
 };
 use crate::transport::protocol::frame::{Finish, Status};
 
 /// Copies a frame's bytes to `at` bytes into the segment that an op is receiving.
 pub fn land(t: &mut Transfer<'_>, id: OpId, at: usize, data: &[u8]) {
-    let upload = copy_in(t.env, t.requests, id, at, data);
+    let upload = copy_in(t.env, t.requests, t.blocking, id, at, data);
     finish(t, id, upload);
 }
 
@@ -23,18 +23,26 @@ pub fn land_message(t: &mut Transfer<'_>, id: OpId) {
     let (op, inbox) = (&t.requests[id], &*t.inbox);
     let Message { body: Body::Bytes(bytes), taken, .. } = &inbox[op.message] else { return };
     let data = &bytes[*taken..][..op.segment];
-    let upload = copy_in(t.env, t.requests, id, 0, data);
+    let upload = copy_in(t.env, t.requests, t.blocking, id, 0, data);
     finish(t, id, upload);
 }
 
-/// Copies `data` into a host buffer, or else into a slot. In that case, it returns the copy that is left to do.
+/// Copies `data` into the buffer if the CPU may do that now, and otherwise into a slot.
+/// In that case, it returns the copy that is left to do.
 #[inline]
-fn copy_in(env: &Env, requests: &mut Requests, id: OpId, at: usize, data: &[u8]) -> Option<(Plan, Job)> {
+fn copy_in(
+    env: &Env,
+    requests: &mut Requests,
+    blocking: &Blocking,
+    id: OpId,
+    at: usize,
+    data: &[u8],
+) -> Option<(Plan, Job)> {
     let (op, data) = (&mut requests[id], Span::from(data));
     let at = op.outcome.len + at;
     assert!(!op.has_ended() && at + data.len <= op.span.len, "the caller has checked the frame");
     op.left -= data.len;
-    if op.span.is_host() {
+    if op.span.is_host() && !(op.is_in_host_region() && blocking.regions_are_busy()) {
         // SAFETY: a running op's memory is valid, and holds the range.
         unsafe { op.span.copy_from(at, &data, 0, data.len) };
         return None;
@@ -43,7 +51,7 @@ fn copy_in(env: &Env, requests: &mut Requests, id: OpId, at: usize, data: &[u8])
     // SAFETY: as above. The slot is as long as the data, and the job keeps it.
     let plan = unsafe {
         slot.span.copy_from(0, &data, 0, data.len);
-        Plan::new(&op.span, at, &slot.span, 0, data.len, None)
+        Plan::copy(&op.span, at, &slot.span, 0, data.len, None)
     };
     Some((plan, requests.begin_copy(id, Step::Uploaded(Box::new(slot)))))
 }

@@ -41,7 +41,16 @@ pub fn queue_copy(t: &mut Transfer<'_>, id: OpId) -> bool {
             .importer
             .reach(stream.device, *theirs)
             .is_ok_and(|reach| !reach.prefers_host(op.segment, true))
-        || conn.importer.import(memory, Some(*theirs), message.len, op.span.device).is_err()
+        || !matches!(
+            conn.importer.import(
+                memory,
+                Some(*theirs),
+                message.len,
+                op.span.device,
+                t.blocking.tester(op.conn)
+            ),
+            Ok(Some(_))
+        )
     {
         return false;
     }

@@ -74,7 +74,17 @@ fn pull(t: &mut Transfer<'_>, id: OpId) -> Result<(), Why> {
     let op = &mut t.requests[id];
     let (message, conn) = (&t.inbox[op.message], &mut t.conns[op.conn]);
     let Body::Offered(offered) = &message.body else { return Err(Why::Natural) };
-    let source = conn.importer.import(&offered.memory, offered.device, message.len, op.span.device)?;
+    let Some(source) = conn.importer.import(
+        &offered.memory,
+        offered.device,
+        message.len,
+        op.span.device,
+        t.blocking.tester(op.conn),
+    )?
+    else {
+        t.deferred.retry(Retry::Receive(id));
+        return Ok(());
+    };
     let mut access = None;
     if conn.local {
         if !op.span.copies_with(&source) {
@@ -92,7 +102,7 @@ fn pull(t: &mut Transfer<'_>, id: OpId) -> Result<(), Why> {
     op.outcome.protocol = Protocol::ZeroCopy;
     // SAFETY: the request keeps its memory valid. The job keeps the mapping, or pins the sender's buffer.
     let plan =
-        unsafe { Plan::new(&op.span, op.outcome.len, &source, message.taken, op.segment, op.span.device) };
+        unsafe { Plan::copy(&op.span, op.outcome.len, &source, message.taken, op.segment, op.span.device) };
     let job = t.requests.begin_copy(id, Step::Landed { chunk: 0 });
     launch::start(t, plan, Job { access, mapping: source.allocation, ..job });
     Ok(())

@@ -84,15 +84,22 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch) {
     }
     let (conn, len) = (&mut t.conns[op.conn], fetch.len as usize);
     let memory = PeerMemory::placed(fetch.export, fetch.offset);
-    let sink = match conn.importer.import(&memory, frame::peer_device(fetch.device), len, op.span.device) {
-        Ok(sink) => sink,
+    let sink = match conn.importer.import(
+        &memory,
+        frame::peer_device(fetch.device),
+        len,
+        op.span.device,
+        t.blocking.tester(op.conn),
+    ) {
+        Ok(Some(sink)) => sink,
+        Ok(None) => return t.deferred.retry(Retry::Push(id, Box::new(fetch))),
         Err(why) => return staged_send::stage(t, id, fetch, Way::Host, why),
     };
     let Some(access) = conn.begin_access() else {
         return t.deferred.retry(Retry::Push(id, Box::new(fetch)));
     };
     // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
-    let plan = unsafe { Plan::new(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
+    let plan = unsafe { Plan::copy(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
     let job = t.requests.begin_copy(id, Step::Pushed { reader: fetch.reader, len });
     launch::start(t, plan, Job { access: Some(access), mapping: sink.allocation, ..job });
 }

@@ -99,12 +99,16 @@ fn issue_direct(t: &mut Transfer<'_>, id: ConnId, op_id: OpId, target: Target) -
         return Some(false);
     }
     conn.importer.reach(ours, theirs).ok().filter(|reach| !reach.prefers_host(op.span.len, true))?;
-    let whole = match conn.importer.import(&memory, Some(theirs), len, Some(ours)) {
+    let whole = match conn.importer.import(&memory, Some(theirs), len, Some(ours), t.blocking.tester(id)) {
         Err(Why::MapFailed) => {
             conn.attachments.failed(target.region);
             return None;
         }
-        whole => whole.ok().filter(|whole| op.span.copies_with(whole))?,
+        Ok(None) => {
+            conn.link.set_needs_polling(true);
+            return Some(false);
+        }
+        whole => whole.ok().flatten().filter(|whole| op.span.copies_with(whole))?,
     };
     let remote = match rights.check(if is_put { Rights::WRITE } else { Rights::READ }) {
         Ok(()) => select(whole, target.at, op.span.len, op.remote_layout()),
@@ -120,7 +124,7 @@ fn issue_direct(t: &mut Transfer<'_>, id: ConnId, op_id: OpId, target: Target) -
     let Some(access) = conn.begin_access() else { return Some(false) };
     let (dst, src) = if is_put { (&remote, &op.span) } else { (&op.span, &remote) };
     // SAFETY: the request keeps its memory valid. The job keeps the mapping, and the pin the region.
-    let plan = unsafe { Plan::new(dst, 0, src, 0, op.span.len, Some(ours)) };
+    let plan = unsafe { Plan::copy(dst, 0, src, 0, op.span.len, Some(ours)) };
     t.requests[op_id].advance(Transition::Wait);
     let job = t.requests.begin_copy(op_id, Step::Direct);
     launch::start(t, plan, Job { access: Some(access), mapping: remote.allocation, ..job });

@@ -1,7 +1,5 @@
 //! Registered memory, and serving peers' puts, gets and atomics on it.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-
 use super::context::{Others, Transfer};
 use super::rma::{get_cost, select};
 use super::{launch, receive, rendezvous_send};
@@ -9,7 +7,8 @@ use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Run, Span};
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, MessageId, Op, OpBuffer, OpId, Plan, Regions, Rights, Role, State, Step, Transition, device_of,
+    ConnId, MessageId, Op, OpBuffer, OpId, Plan, Regions, Retry, Rights, Role, State, Step, Transition,
+    device_of,
 };
 use crate::transport::protocol::frame::{
     Atomic, Attached, Channel, Eager, Finish, Get, Offer, Revoked, Status,
@@ -114,17 +113,19 @@ impl<'a> RegionOwner<'a> {
         id
     }
 
-    /// Says whether the owner may copy `part` of a host region now. If not, accesses that arrive from now on wait until
-    /// it may, so that it is not starved. Unless it is `patient`, those of other processes no longer count.
+    /// Says whether the owner may copy `part` of a host region now. If so, [`end_copy`](Self::end_copy) must follow.
     ///
-    /// A worker of this process copies under its own lock and a GPU under none, and other peers' accesses take
-    /// several steps. So holding this worker's lock is not enough.
-    pub fn may_copy(&mut self, region: u64, part: &Span, writes: bool, patient: bool) -> bool {
+    /// It may once the accesses in flight that conflict have ended. Unless it is `patient`, it does not wait for those of
+    /// other processes. Accesses that arrive from the first call on are held back, so that the owner is not starved.
+    pub fn begin_copy(&mut self, region: u64, part: &Span, writes: bool, patient: bool) -> bool {
         let Some((owner, _)) = self.regions.get(region) else { return true };
+        self.regions.pause(region);
         let conflicts = |op: &Op| {
+            // An atomic is a copy of its own, and is never held back.
+            let is_active = !op.follows_others() || matches!(op.role, Role::Serve(_));
             op.region() == Some(owner)
-                && !op.follows_others()
-                && (writes || op.role == Role::Recv)
+                && is_active
+                && (writes || !matches!(op.role, Role::Send { .. }))
                 && op.span.overlaps(part)
         };
         let in_flight =
@@ -135,16 +136,21 @@ impl<'a> RegionOwner<'a> {
             let is_remote = self.t.conns.get(op.conn).is_some_and(|conn| !conn.local);
             // A peer that is stopped must not hold up every later copy too.
             op.rare().is_overlooked |= is_remote && !patient;
-            is_free &= op.rare().is_overlooked;
+            is_free &= op.rare().is_overlooked && !self.t.blocking.is_in_region(id);
         }
-        if !is_free {
-            self.regions.pause(region);
-            return false;
+        if is_free {
+            self.t.blocking.enter_region(owner);
         }
+        is_free
+    }
+
+    /// Lets the accesses go on that [`begin_copy`](Self::begin_copy) has held back.
+    pub fn end_copy(&mut self, region: u64) {
+        let Some((owner, _)) = self.regions.get(region) else { return };
+        self.t.blocking.leave_region(owner);
         for id in self.regions.resume(region) {
             self.t.requests.get_mut(id).into_iter().for_each(|op| op.rare().waits_for = 0);
         }
-        true
     }
 
     fn refuse(&mut self, conn: ConnId, op: u64, refusal: Refusal, cost: u32) {
@@ -191,6 +197,12 @@ impl<'a> RegionOwner<'a> {
         let Some(op @ &Op { role: Role::Send { channel, tag }, conn, .. }) = t.requests.running(id) else {
             return;
         };
+        if op.is_in_host_region()
+            && t.blocking.regions_are_busy()
+            && op.fits_frame(t.env.config().eager_limit)
+        {
+            return t.deferred.retry(Retry::Reply(id));
+        }
         let Some(data) = op.inline_data(t.env.config().eager_limit) else {
             return rendezvous_send::offer(
                 t,
@@ -221,45 +233,24 @@ impl<'a> RegionOwner<'a> {
         };
         let Span { ptr: address, device, .. } = access.span;
         let entry = AtomicEntry { address, value, compare, operation: operation.into(), bytes: bytes.into() };
-        let Some(device) = device else {
+        // SAFETY: the word is aligned, and lies within the region. The plan runs at once, or its op holds the region. It
+        // is dropped unless the GPU reaches the word.
+        let plan = unsafe { Plan::atomic(device, entry) };
+        if device.is_none() && !self.t.blocking.regions_are_busy() {
             self.t.conns[conn].access_credits.free(cost);
-            // SAFETY: the word is aligned host memory of a region.
-            let value = unsafe { apply(entry) };
+            let value = plan.run(self.t.env.config()).expect("the CPU's atomics cannot fail");
             self.t.conns.send(conn, Finish { status: Status::Eager as u8, op: asker, value });
             return Ok(());
-        };
-        let (is_reached, id) =
-            (access.span.is_mapped_on(device), self.add_op(Role::Serve(asker), access, cost));
+        }
+        let is_reached = device.is_none_or(|device| access.span.is_mapped_on(device));
+        let id = self.add_op(Role::Serve(asker), access, cost);
         self.t.completion().attach(id, conn);
         if is_reached {
             let job = self.t.requests.begin_copy(id, Step::Atomic);
-            launch::start(&mut self.t, Plan::Atomic(device, entry), job);
+            launch::start(&mut self.t, plan, job);
         } else {
             self.t.completion().fail(id, Error::invalid("atomics need memory of a primary CUDA context"));
         }
         Ok(())
     }
-}
-
-/// Does on the CPU what the atomics kernel does.
-///
-/// # Safety
-/// The word is valid and aligned.
-unsafe fn apply(AtomicEntry { address, value, compare, operation, bytes }: AtomicEntry) -> u64 {
-    macro_rules! on {
-        ($atomic:ty) => {{
-            // SAFETY: the caller vouches for the word.
-            let word = unsafe { <$atomic>::from_ptr(address as *mut _) };
-            let (value, order) = (value as _, Ordering::SeqCst);
-            match operation {
-                AtomicEntry::ADD => word.fetch_add(value, order),
-                AtomicEntry::AND => word.fetch_and(value, order),
-                AtomicEntry::OR => word.fetch_or(value, order),
-                AtomicEntry::XOR => word.fetch_xor(value, order),
-                AtomicEntry::SWAP => word.swap(value, order),
-                _ => word.compare_exchange(compare as _, value, order, order).unwrap_or_else(|found| found),
-            }
-        }};
-    }
-    if bytes == 4 { on!(AtomicU32).into() } else { on!(AtomicU64) }
 }

@@ -3,7 +3,9 @@
 use super::context::Transfer;
 use super::{bulk, landing, launch};
 use crate::topology::Protocol;
-use crate::transport::core::state::{ConnId, Job, LARGEST_BULK, OpId, Phase, Plan, Step, Transition};
+use crate::transport::core::state::{
+    ConnId, Job, LARGEST_BULK, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition,
+};
 use crate::transport::protocol::frame::{self, Bulk, ChunkDone, Data};
 use crate::transport::protocol::{Violation, Why};
 
@@ -39,31 +41,37 @@ pub fn on_data(t: &mut Transfer<'_>, conn: ConnId, head: Data, data: &[u8]) -> R
     Ok(())
 }
 
-pub fn on_chunk(t: &mut Transfer<'_>, conn: ConnId, head: frame::Chunk) -> Result<(), Violation> {
-    let (memory, len, chunk) =
-        (t.conns[conn].peer_memory(head.export, head.offset), head.len as usize, head.chunk);
+/// Copies a chunk from the sender's staging buffer at `memory`, or tells the sender why that cannot be done.
+pub fn on_chunk(
+    t: &mut Transfer<'_>,
+    conn: ConnId,
+    head: frame::Chunk,
+    memory: PeerMemory,
+) -> Result<(), Violation> {
+    let (len, chunk) = (head.len as usize, head.chunk);
     let Some(id) = staged_reader(t, conn, head.reader, head.at, len, Why::decode(head.why)?)? else {
         t.conns.send(conn, ChunkDone { why: Why::Natural as u8, chunk });
         return Ok(());
     };
-    let op = &mut t.requests[id];
-    let slot = t.conns[conn].importer.import(&memory, frame::peer_device(head.device), len, op.span.device);
-    match slot.and_then(|slot| if op.span.copies_with(&slot) { Ok(slot) } else { Err(Why::MapFailed) }) {
-        Ok(slot) => {
+    let (op, theirs) = (&mut t.requests[id], frame::peer_device(head.device));
+    match t.conns[conn].importer.import(&memory, theirs, len, op.span.device, t.blocking.tester(conn)) {
+        Ok(None) => t.deferred.retry(Retry::Chunk(conn, Box::new((head, memory)))),
+        Ok(Some(slot)) if op.span.copies_with(&slot) => {
             (op.left, op.has_read) = (op.left - len, true);
             if slot.is_host() {
                 op.outcome.protocol = Protocol::HostStaging;
             }
             // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
             let plan = unsafe {
-                Plan::new(&op.span, op.outcome.len + head.at as usize, &slot, 0, len, op.span.device)
+                Plan::copy(&op.span, op.outcome.len + head.at as usize, &slot, 0, len, op.span.device)
             };
             let job = t.requests.begin_copy(id, Step::Landed { chunk });
             launch::start(t, plan, Job { mapping: slot.allocation, ..job });
         }
-        Err(why) => t
-            .conns
-            .send(conn, ChunkDone { why: if why.is_fallback() { why } else { Why::MapFailed } as u8, chunk }),
+        other => {
+            let why = other.err().filter(|why| why.is_fallback()).unwrap_or(Why::MapFailed);
+            t.conns.send(conn, ChunkDone { why: why as u8, chunk });
+        }
     }
     Ok(())
 }

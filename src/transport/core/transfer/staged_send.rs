@@ -86,7 +86,7 @@ fn fill_next(t: &mut Transfer<'_>, id: ConnId, mut part: Part) -> bool {
     let part = pipeline.split(part, slot.span.len, !slot.span.is_host());
     // SAFETY: the request keeps its memory valid, and the job keeps the slot.
     let plan = unsafe {
-        Plan::new(&slot.span, 0, span, part.from + part.range.start, part.range.len(), span.device)
+        Plan::copy(&slot.span, 0, span, part.from + part.range.start, part.range.len(), span.device)
     };
     let (op, chunk) = (part.op, Box::new(Chunk { part, slot }));
     let job = t.requests.begin_copy(op, Step::Filled(chunk));

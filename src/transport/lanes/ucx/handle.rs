@@ -43,6 +43,7 @@ pub(crate) struct UcxHandle {
 
 impl UcxHandle {
     pub fn open(info: &ContextInfo, signal: &Arc<Signal>) -> Result<Arc<Self>> {
+        crate::may_block::check("starting UCX");
         let mut ucp = UcpWorker::open(info)?;
         let failed = |cause| Error::io("watch UCX's descriptor", cause);
         let bell = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;

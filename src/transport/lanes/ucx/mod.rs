@@ -13,13 +13,14 @@ mod hooks;
 mod imports;
 mod info;
 mod library;
+mod starter;
 mod state;
 mod sys;
 mod worker;
 
 pub(crate) use control_socket::{Call, ControlSocket, MAX_RECORD, record};
-pub(crate) use handle::UcxHandle;
 pub use info::UcxInfo;
+pub(crate) use starter::UcxStarter;
 
 use crate::{Error, Result};
 

@@ -1,18 +1,31 @@
 //! Whether one of our GPUs reaches one of the peer's: what the topology says, and what test copies have shown.
 
-use crate::Result;
+use super::test_copy::TestResult;
 use crate::backoff::Backoff;
+use crate::cuda::Device;
 use crate::cuda_ipc::method;
+use crate::memory::Span;
 use crate::topology::{PeerSysDevice, SysDevice};
 use crate::transport::path::Path;
 use crate::transport::protocol::{Reach, Why};
 
-#[derive(Clone, Copy)]
+/// What is known of copies of one kind of memory.
 enum Proof {
-    /// No test copy has been made, or the driver failed it, which may be temporary.
-    Untested(Backoff),
+    Untested,
+    Testing,
+    /// The last test has failed, and no transfer has been told yet.
+    Failed,
     Arrived,
     Lost,
+    /// See [`TestResult::Unmapped`]. The program may enable peer access at any time.
+    Unmapped(Box<Span>),
+}
+
+/// What a transfer has to do about the test copy.
+pub enum Need {
+    Nothing,
+    Wait,
+    Test,
 }
 
 /// One of our GPUs, by its CUDA ordinal, and one of the peer's.
@@ -20,8 +33,8 @@ pub struct GpuPair {
     ours: usize,
     theirs: PeerSysDevice,
     reach: Result<Reach, Why>,
-    /// For each method of exporting GPU memory.
-    proofs: [Proof; 3],
+    /// For each method of exporting GPU memory, with when to test again after a failure.
+    proofs: [(Proof, Backoff); 3],
 }
 
 impl GpuPair {
@@ -30,24 +43,40 @@ impl GpuPair {
         self.reach.as_ref().map_err(|&why| why)
     }
 
-    /// Whether a test copy must be made now for memory of this `method`. It fails if such memory cannot be used.
-    pub fn needs_test(&mut self, method: u8) -> Result<bool, Why> {
-        match self.proofs.get_mut(usize::from(method)) {
-            None | Some(Proof::Arrived) => Ok(false),
-            Some(Proof::Lost) => Err(Why::LostWrites),
-            Some(Proof::Untested(backoff)) => backoff.is_due().then_some(true).ok_or(Why::MapFailed),
+    /// It fails if this kind of memory cannot be used now. After [`Need::Test`], [`record`](Self::record) must follow.
+    pub fn need(&mut self, ours: &Device, method: u8) -> Result<Need, Why> {
+        let Some((proof, backoff)) = self.proofs.get_mut(usize::from(method)) else {
+            return Ok(Need::Nothing);
+        };
+        match proof {
+            Proof::Arrived => Ok(Need::Nothing),
+            Proof::Unmapped(sample) if !sample.is_mapped_on(ours) => Ok(Need::Nothing),
+            Proof::Testing => Ok(Need::Wait),
+            Proof::Lost => Err(Why::LostWrites),
+            Proof::Failed => {
+                *proof = Proof::Untested;
+                Err(Why::MapFailed)
+            }
+            Proof::Untested if !backoff.is_due() => Err(Why::MapFailed),
+            Proof::Untested | Proof::Unmapped(_) => {
+                *proof = Proof::Testing;
+                Ok(Need::Test)
+            }
         }
     }
 
-    /// Takes the result of `TestCopy::run`.
-    pub fn record(&mut self, method: u8, result: &Result<Option<bool>>) {
-        match (&mut self.proofs[usize::from(method)], result) {
-            (proof, Ok(Some(true))) => *proof = Proof::Arrived,
-            (proof, Ok(Some(false))) => *proof = Proof::Lost,
-            (Proof::Untested(backoff), Err(_)) => backoff.failed(),
-            _ => {}
-        }
-        if method == method::LEGACY && matches!(result, Ok(Some(false))) {
+    pub fn record(&mut self, method: u8, result: TestResult) {
+        let (proof, backoff) = &mut self.proofs[usize::from(method)];
+        *proof = match result {
+            TestResult::Arrived => Proof::Arrived,
+            TestResult::Lost => Proof::Lost,
+            TestResult::Unmapped(sample) => Proof::Unmapped(sample),
+            TestResult::Failed(_) => {
+                backoff.failed();
+                Proof::Failed
+            }
+        };
+        if method == method::LEGACY && matches!(proof, Proof::Lost) {
             // Bounce buffers are such memory too.
             self.reach = Err(Why::LostWrites);
         }
@@ -70,7 +99,12 @@ impl GpuPairs {
         // Only GPUs in the peer's address are remembered, so it cannot make the list grow.
         path.peer().position(theirs)?;
         let reach = path.reach(SysDevice::from_index(ours), theirs);
-        self.0.push(GpuPair { ours, theirs, reach, proofs: [Proof::Untested(Backoff::default()); 3] });
+        self.0.push(GpuPair {
+            ours,
+            theirs,
+            reach,
+            proofs: std::array::from_fn(|_| (Proof::Untested, Backoff::default())),
+        });
         Some(self.0.len() - 1)
     }
 }

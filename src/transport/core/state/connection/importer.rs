@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::gpu_pairs::GpuPairs;
-use super::test_copy::TestCopy;
+use super::gpu_pairs::{GpuPairs, Need};
+use super::test_copy::{Subject, TestCopy, TestMemory, TestResult};
+use crate::Error;
 use crate::cuda::Device;
-use crate::cuda_ipc::check::SCRATCH_BYTES;
+use crate::cuda_ipc::check::{self, SCRATCH_BYTES};
 use crate::cuda_ipc::{Imports, Place, method};
 use crate::memory::Span;
 use crate::topology::{Gpu, PeerSysDevice};
@@ -15,7 +16,6 @@ use crate::transport::lanes::RevocationEpoch;
 use crate::transport::path::{Carrier, Path};
 use crate::transport::protocol::frame::{self, Probe};
 use crate::transport::protocol::{Reach, Violation, Why};
-use crate::{Error, Result};
 
 pub struct Importer {
     path: Arc<Path>,
@@ -62,6 +62,8 @@ impl Importer {
     }
 
     /// `len` bytes of the peer's memory, as the GPU `ours` or else the CPU addresses them.
+    ///
+    /// It gives `None` until a test copy has ended. If that has yet to start, it is passed to `start_test`.
     #[inline(always)]
     pub fn import(
         &mut self,
@@ -69,17 +71,19 @@ impl Importer {
         theirs: Option<PeerSysDevice>,
         len: usize,
         ours: Option<&'static Device>,
-    ) -> Result<Span, Why> {
+        start_test: impl FnOnce(TestCopy),
+    ) -> Result<Option<Span>, Why> {
         if let (Some(ours), Some(theirs)) = (ours, theirs)
             && let Reach::Peer(_) = self.reach(ours, theirs)?
+            && !self.is_proved(ours, theirs, memory, start_test)?
         {
-            self.prove(ours, theirs, memory)?;
+            return Ok(None);
         }
         match memory {
             PeerMemory::None => Err(Why::NotExportable),
-            PeerMemory::Local(lent) => Ok(lent.span.clone()),
+            PeerMemory::Local(lent) => Ok(Some(lent.span.clone())),
             PeerMemory::Placed(place) => {
-                self.imports.open(*place, len, ours).map_err(|error| self.map_failed(error))
+                self.imports.open(*place, len, ours).map(Some).map_err(|error| self.map_failed(error))
             }
         }
     }
@@ -106,47 +110,76 @@ impl Importer {
         Ok(())
     }
 
-    /// Fails unless a test copy has arrived between `ours` and this kind of memory on another GPU.
+    /// Whether copies between `ours` and this kind of memory on another GPU are known to arrive.
     #[inline(never)]
-    fn prove(
+    fn is_proved(
         &mut self,
         ours: &'static Device,
         theirs: PeerSysDevice,
         memory: &PeerMemory,
-    ) -> Result<(), Why> {
+        start_test: impl FnOnce(TestCopy),
+    ) -> Result<bool, Why> {
         let method = match memory {
             PeerMemory::None => None,
             PeerMemory::Local(lent) => Some(method::of(lent.span.class)),
             PeerMemory::Placed(place) => self.imports.method(*place),
         };
         // Memory that is not on the peer's GPU has nothing to prove, or will fail to open.
-        let Some(method) = method else { return Ok(()) };
-        if !self.pairs.get(&self.path, ours.ordinal, theirs)?.needs_test(method)? {
-            return Ok(());
-        }
-        let result = self.test_copy(ours, theirs, method).and_then(TestCopy::run);
-        self.pairs.get(&self.path, ours.ordinal, theirs)?.record(method, &result);
-        match result {
-            Ok(Some(false)) => Err(Why::LostWrites),
-            Ok(_) => Ok(()),
-            Err(error) => Err(self.map_failed(error)),
+        let Some(method) = method else { return Ok(true) };
+        let subject = Subject { ours, theirs, method };
+        loop {
+            match self.pairs.get(&self.path, ours.ordinal, theirs)?.need(ours, method)? {
+                Need::Nothing => return Ok(true),
+                Need::Wait => return Ok(false),
+                Need::Test => match self.test_copy(subject) {
+                    Ok(test) => {
+                        start_test(test);
+                        return Ok(false);
+                    }
+                    Err(known) => self.record(subject, known),
+                },
+            }
         }
     }
 
-    fn test_copy(&mut self, ours: &'static Device, theirs: PeerSysDevice, method: u8) -> Result<TestCopy> {
-        let unknown = || Error::invalid("the peer has shown no memory to test the pair with");
-        let gpu = self.path.translate(theirs).ok_or_else(unknown)?;
-        if self.path.carrier == Carrier::Process {
-            return TestCopy::within_process(ours, gpu, method, self.enable_peer_access);
+    /// Takes the result of a test copy that [`import`](Self::import) has started.
+    pub fn record(&mut self, Subject { ours, theirs, method }: Subject, result: TestResult) {
+        if let TestResult::Failed(error) = &result {
+            self.map_failed(error.clone());
         }
-        TestCopy::between_processes(ours, gpu, method, || {
+        if let Ok(pair) = self.pairs.get(&self.path, ours.ordinal, theirs) {
+            pair.record(method, result);
+        }
+    }
+
+    /// The test to make, or else its result: another connection may have made it, or it cannot be made.
+    fn test_copy(
+        &mut self,
+        subject @ Subject { ours, theirs, method }: Subject,
+    ) -> Result<TestCopy, TestResult> {
+        let unknown =
+            || TestResult::Failed(Error::invalid("the peer has shown no memory to test the pair with"));
+        let (gpu, is_local) =
+            (self.path.translate(theirs).ok_or_else(unknown)?, self.path.carrier == Carrier::Process);
+        if let Some(arrived) = check::verdict(ours, gpu.uuid(), method, is_local) {
+            return Err(arrived.into());
+        }
+        let memory = if is_local {
+            let hidden = || TestResult::Failed(Error::invalid("CUDA does not show the other GPU"));
+            TestMemory::Local(gpu.cuda_ordinal().ok_or_else(hidden)?, self.enable_peer_access)
+        } else {
             let &(_, place) =
                 self.probes.iter().find(|(key, _)| *key == (theirs, method)).ok_or_else(unknown)?;
-            self.imports.open(place, SCRATCH_BYTES, Some(ours))
-        })
+            TestMemory::Imported(Box::new(
+                self.imports.open(place, SCRATCH_BYTES, Some(ours)).map_err(TestResult::Failed)?,
+            ))
+        };
+        Ok(TestCopy { subject, gpu: gpu.uuid(), memory })
     }
 
     /// The test copies, both ways, between `ours` and the GPU of a peer in this process. Only the first call gives any.
+    ///
+    /// Their results need not be recorded, as the process remembers them for `import`.
     pub fn first_test_copies(&mut self, ours: &'static Device, our_gpu: Option<&Gpu>) -> Vec<TestCopy> {
         if self.path.carrier != Carrier::Process || self.contacted.contains(&ours.ordinal) {
             return Vec::new();
@@ -158,10 +191,12 @@ impl Importer {
             && let (Some(our_gpu), Some(their_gpu)) = (our_gpu, self.path.translate(theirs))
             && let Some(Ok(other)) = their_gpu.cuda_ordinal().map(Device::get)
         {
-            for (from, to) in [(ours, their_gpu), (other, our_gpu)] {
-                for method in [method::LEGACY, method::VMM] {
-                    tests.extend(TestCopy::within_process(from, to, method, self.enable_peer_access));
-                }
+            for (from, to, gpu) in [(ours, other, their_gpu), (other, ours, our_gpu)] {
+                tests.extend([method::LEGACY, method::VMM].map(|method| TestCopy {
+                    subject: Subject { ours: from, theirs, method },
+                    gpu: gpu.uuid(),
+                    memory: TestMemory::Local(to.ordinal, self.enable_peer_access),
+                }));
             }
         }
         tests

@@ -18,4 +18,4 @@ pub use departure::Pair;
 pub use exporter::device_of;
 pub use pipeline::{Chunk, DEPTH, LARGEST_BULK, Part, Way};
 pub use stalled_sends::MAX_WANTS;
-pub use test_copy::TestCopy;
+pub use test_copy::{Subject, TestCopy, TestResult};

@@ -4,72 +4,67 @@ use crate::cuda::Device;
 use crate::cuda::pointer::Class;
 use crate::cuda_ipc::{check, method};
 use crate::memory::Span;
-use crate::topology::{Gpu, GpuUuid};
+use crate::topology::{GpuUuid, PeerSysDevice};
 use crate::{Error, Result};
 
-enum Destination {
-    /// Another GPU of this process, with whether peer access to it may be enabled.
-    Local(&'static Device, Option<bool>),
+/// What a test is about: one of our GPUs, one of the peer's, and a method of exporting memory.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub ours: &'static Device,
+    pub theirs: PeerSysDevice,
+    pub method: u8,
+}
+
+pub enum TestMemory {
+    /// That of the GPU with this ordinal in this process, with whether peer access to it may be enabled.
+    Local(usize, Option<bool>),
     /// Another process's scratch memory, mapped here.
-    Imported(Span),
-    /// Another connection has made the same test, with this result.
-    Known(bool),
+    Imported(Box<Span>),
+}
+
+pub enum TestResult {
+    Arrived,
+    Lost,
+    /// Without peer access, such memory is not copied directly, so there is nothing to test. The span is a sample of it.
+    Unmapped(Box<Span>),
+    /// The driver failed the test, which may be temporary.
+    Failed(Error),
+}
+
+impl From<bool> for TestResult {
+    fn from(arrived: bool) -> Self {
+        if arrived { Self::Arrived } else { Self::Lost }
+    }
 }
 
 pub struct TestCopy {
-    from: &'static Device,
-    gpu: GpuUuid,
-    method: u8,
-    to: Destination,
+    pub subject: Subject,
+    pub gpu: GpuUuid,
+    pub memory: TestMemory,
 }
 
 impl TestCopy {
-    pub fn within_process(
-        from: &'static Device,
-        gpu: &Gpu,
-        method: u8,
-        enable_peer_access: Option<bool>,
-    ) -> Result<Self> {
-        let ordinal = gpu.cuda_ordinal().ok_or_else(|| Error::invalid("CUDA does not show the other GPU"))?;
-        Ok(Self {
-            from,
-            gpu: gpu.uuid(),
-            method,
-            to: Destination::Local(Device::get(ordinal)?, enable_peer_access),
-        })
+    /// Makes the copy, and waits for it.
+    pub fn run(self) -> (Subject, TestResult) {
+        (self.subject, self.try_run().unwrap_or_else(TestResult::Failed))
     }
 
-    /// `import` maps the peer's scratch memory. It is not called if the result is known.
-    pub fn between_processes(
-        from: &'static Device,
-        gpu: &Gpu,
-        method: u8,
-        import: impl FnOnce() -> Result<Span>,
-    ) -> Result<Self> {
-        let to = match check::verdict(from, gpu.uuid(), method, false) {
-            Some(arrived) => Destination::Known(arrived),
-            None => Destination::Imported(import()?),
-        };
-        Ok(Self { from, gpu: gpu.uuid(), method, to })
-    }
-
-    /// Waits for the copy, and says whether it arrived. `None` if such memory is not copied directly for now.
-    pub fn run(self) -> Result<Option<bool>> {
-        let Self { from, gpu, method, to } = self;
-        let (scratch, is_local) = match to {
-            Destination::Known(arrived) => return Ok(Some(arrived)),
-            Destination::Imported(scratch) => (scratch, false),
-            Destination::Local(other, enable_peer_access) => {
+    fn try_run(self) -> Result<TestResult> {
+        let Self { subject: Subject { ours, method, .. }, gpu, memory } = self;
+        let (scratch, is_local) = match memory {
+            TestMemory::Imported(scratch) => (*scratch, false),
+            TestMemory::Local(ordinal, enable_peer_access) => {
+                let other = Device::get(ordinal)?;
                 let scratch = check::scratch(other, method)?;
                 if method == method::LEGACY {
-                    from.enable_peer(other, enable_peer_access)?;
-                    if scratch.class == Class::Legacy && !scratch.is_mapped_on(from) {
-                        return Ok(None);
+                    ours.enable_peer(other, enable_peer_access)?;
+                    if scratch.class == Class::Legacy && !scratch.is_mapped_on(ours) {
+                        return Ok(TestResult::Unmapped(Box::new(scratch)));
                     }
                 }
                 (scratch, true)
             }
         };
-        check::copies_arrive(from, gpu, method, is_local, &scratch).map(Some)
+        check::copies_arrive(ours, gpu, method, is_local, &scratch).map(TestResult::from)
     }
 }

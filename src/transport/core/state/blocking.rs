@@ -1,0 +1,124 @@
+//! Work that takes long, and so runs with the worker's lock released.
+//!
+//! The core only queues it. The thread that holds the lock then takes the tasks, runs each without the lock, and hands
+//! back its result as a follow-up. So a thread does the copies that its own calls have caused, and holds up no other.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::connection::TestCopy;
+use super::deferred::Followup;
+use super::job::Job;
+use super::keys::{ConnId, OpId};
+use super::plan::Plan;
+use crate::may_block;
+use crate::transport::config::Config;
+use crate::transport::lanes::ucx::{Call, ControlSocket, UcxStarter};
+
+pub enum Task {
+    /// A copy by the CPU, or one for which the driver waits. It is `exclusive` if it touches a host region.
+    Copy {
+        plan: Plan,
+        job: Job,
+        is_exclusive: bool,
+    },
+    TestCopy(ConnId, TestCopy),
+    /// Answers a caller on the ucx lane, which may start UCX first.
+    Answer(Box<(Arc<UcxStarter>, ControlSocket, Call)>),
+}
+
+/// The result of a [`Task`], for `State::finish_task`.
+#[must_use]
+pub struct Finished {
+    /// The op for which it had the host regions to itself.
+    exclusive: Option<OpId>,
+    followup: Option<Followup>,
+}
+
+impl Task {
+    pub fn run(self, config: &Config) -> Finished {
+        may_block::check("a task");
+        let exclusive = self.exclusive();
+        let followup = match self {
+            Self::Copy { plan, job, .. } => Some(Followup::CopyDone(Box::new((job, plan.run(config))))),
+            Self::TestCopy(conn, test) => Some(Followup::Tested(conn, Box::new(test.run()))),
+            Self::Answer(call) => {
+                call.0.answer(call.1, call.2).map(|caller| Followup::Answered(Box::new(caller)))
+            }
+        };
+        Finished { exclusive, followup }
+    }
+
+    fn exclusive(&self) -> Option<OpId> {
+        if let Self::Copy { job, is_exclusive: true, .. } = self { Some(job.op()) } else { None }
+    }
+}
+
+#[derive(Default)]
+pub struct Blocking {
+    queued: Vec<Task>,
+    /// The ops for which a thread is copying to or from a host region, without the lock.
+    ///
+    /// Peers' accesses to a region may overlap, and two threads must not race on its bytes. So while this is not empty,
+    /// the CPU starts no other access to a host region of this worker.
+    in_regions: SmallVec<[OpId; 4]>,
+}
+
+impl Blocking {
+    pub fn add(&mut self, task: Task) {
+        self.queued.push(task);
+    }
+
+    /// For `Importer::import` on this connection.
+    #[inline(always)]
+    pub fn tester(&mut self, conn: ConnId) -> impl FnOnce(TestCopy) {
+        move |test| self.add(Task::TestCopy(conn, test))
+    }
+
+    #[inline(always)]
+    pub fn has_tasks(&self) -> bool {
+        !self.queued.is_empty()
+    }
+
+    /// The tasks that can run now. The caller must run them one after another, and finish each.
+    pub fn take(&mut self) -> Vec<Task> {
+        let regions_are_busy = self.regions_are_busy();
+        let must_wait = |task: &Task| matches!(task, Task::Copy { plan, is_exclusive, .. } if (*is_exclusive && regions_are_busy) || plan.is_held_up());
+        let tasks: Vec<_> = self.queued.extract_if(.., |task| !must_wait(task)).collect();
+        self.in_regions.extend(tasks.iter().filter_map(Task::exclusive));
+        tasks
+    }
+
+    pub fn finish(&mut self, Finished { exclusive, followup }: Finished) -> Option<Followup> {
+        exclusive.into_iter().for_each(|op| self.leave_region(op));
+        followup
+    }
+
+    /// Whether the CPU must keep out of host regions for now.
+    #[inline]
+    pub fn regions_are_busy(&self) -> bool {
+        !self.in_regions.is_empty()
+    }
+
+    /// Whether a thread is copying to or from a host region for this op.
+    pub fn is_in_region(&self, op: OpId) -> bool {
+        self.in_regions.contains(&op)
+    }
+
+    /// Notes that the owner of the region with this op copies to or from it, until [`leave_region`](Self::leave_region).
+    pub fn enter_region(&mut self, op: OpId) {
+        self.in_regions.push(op);
+    }
+
+    pub fn leave_region(&mut self, op: OpId) {
+        if let Some(index) = self.in_regions.iter().position(|&other| other == op) {
+            self.in_regions.swap_remove(index);
+        }
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn sizes(&self) -> [(&'static str, usize); 2] {
+        [("tasks", self.queued.len()), ("copies in regions", self.in_regions.len())]
+    }
+}
