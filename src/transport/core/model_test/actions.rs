@@ -144,10 +144,10 @@ impl World {
         self.wires.push((made, [node, peer]));
         self.trace_frames();
         let [from, to] = [node, peer].map(|end| self.nodes[end].address.clone());
-        let channel = self.nodes[node].state.next_pair_index(to.worker());
-        let conn = self.nodes[peer].join(theirs, from, carrier, channel, Origin::Incoming);
+        let pair_index = self.nodes[node].state.next_pair_index(to.worker());
+        let conn = self.nodes[peer].join(theirs, from, carrier, pair_index, Origin::Incoming);
         self.incoming.push(Handle { node: peer, peer: node, conn, wire });
-        let conn = self.nodes[node].join(ours, to, carrier, channel, Origin::Dialled);
+        let conn = self.nodes[node].join(ours, to, carrier, pair_index, Origin::Dialled);
         self.handles.push(Handle { node, peer, conn, wire });
     }
 

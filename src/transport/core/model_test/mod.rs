@@ -10,6 +10,8 @@ mod ledger;
 mod memory;
 mod node;
 #[cfg(test)]
+mod races;
+#[cfg(test)]
 mod results;
 mod stranger;
 #[cfg(test)]

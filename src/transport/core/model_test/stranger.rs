@@ -115,8 +115,8 @@ pub fn feed_frames(script: &[u8]) -> Option<Error> {
     let carrier = if setting & 1 == 0 { Carrier::Socket } else { Carrier::Network };
     let (wire, [ours, mut theirs]) =
         Node::wire([&node, &peer], carrier, if setting & 2 == 0 { 1000 } else { 9 });
-    let channel = node.state.next_pair_index(peer.address.worker());
-    let conn = node.join(ours, peer.address, carrier, channel, Origin::Dialled);
+    let pair_index = node.state.next_pair_index(peer.address.worker());
+    let conn = node.join(ours, peer.address, carrier, pair_index, Origin::Dialled);
     let mut victim = Victim { node, conn, requests: Vec::new(), buffers: Vec::new() };
     [16, 17, 2, 18, 3, 19, 4, 22, 8, 25].into_iter().for_each(|choice| victim.act(choice));
     let (buffer, state) = (victim.buffer(LARGE), &mut victim.node.state);

@@ -7,11 +7,11 @@ mod wants;
 use std::ops::{Index, IndexMut};
 use std::sync::{Arc, Weak};
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use slotmap::SlotMap;
 use zerocopy::IntoBytes;
 
-use super::connection::Conn;
+use super::connection::{Conn, Origin};
 use super::keys::ConnId;
 use crate::Error;
 use crate::cuda::reclaim;
@@ -39,6 +39,8 @@ pub struct Connections {
     with_want_list: Vec<ConnId>,
     /// How many connections were made to each address.
     pair_counts: HashMap<WorkerId, u64>,
+    /// The pair indices that were given out, and whose connections are still being made.
+    dialling: HashSet<(WorkerId, u64)>,
     /// What ended connections had exported, while their peers may still have it mapped.
     lingering: Vec<Weak<Exports>>,
     /// Set while a batch of finished copies is handled. Their answers then wait in `answers`.
@@ -48,6 +50,9 @@ pub struct Connections {
 
 impl Connections {
     pub fn insert(&mut self, conn: Conn) -> ConnId {
+        if conn.origin == Origin::Dialled {
+            self.dialling.remove(&conn.stream_key());
+        }
         let id = self.conns.insert(conn);
         self.live.push(id);
         id

@@ -13,11 +13,13 @@ impl Connections {
     /// The pair index of the next connection to this address. Two workers' first connections pair up, and so on.
     pub fn next_pair_index(&mut self, peer: WorkerId) -> u64 {
         let count = self.pair_counts.entry(peer).or_default();
+        self.dialling.insert((peer, *count));
         std::mem::replace(count, *count + 1)
     }
 
     /// Takes an index back after connecting has failed, so that a retry pairs with the same connection of the peer.
     pub fn return_pair_index(&mut self, peer: WorkerId, pair_index: u64) {
+        self.dialling.remove(&(peer, pair_index));
         if let Some(count) =
             self.pair_counts.get_mut(&peer).filter(|count| count.checked_sub(1) == Some(pair_index))
         {
@@ -28,6 +30,7 @@ impl Connections {
     /// Whether this worker has yet to make its own connection of this pair.
     pub fn may_yet_dial(&self, (peer, pair_index): StreamKey) -> bool {
         self.pair_counts.get(&peer).is_none_or(|&next| next <= pair_index)
+            || self.dialling.contains(&(peer, pair_index))
     }
 
     /// Whether a connection still counts this source's messages against its window.
