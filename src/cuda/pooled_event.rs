@@ -42,7 +42,8 @@ impl PooledEvent {
 
     pub fn record(stream: Stream) -> Result<Arc<Self>, CudaError> {
         let event = Self::deferred(stream)?;
-        event.place().map(|()| event)
+        // SAFETY: the stream is alive during this call.
+        unsafe { event.place() }.map(|()| event)
     }
 
     /// Takes an event without recording it, for a caller that may not need it or must not fail later. It does not pass
@@ -68,11 +69,12 @@ impl PooledEvent {
 
     /// Records a deferred event, and does nothing for one that is recorded.
     ///
-    /// Call it only within the call to which the user passed the stream. Afterwards the stream may be destroyed.
-    pub fn place(&self) -> Result<(), CudaError> {
+    /// # Safety
+    /// If it is still deferred, its stream is alive. That is known only within the call to which the user passed it.
+    pub unsafe fn place(&self) -> Result<(), CudaError> {
         if self.is_deferred() {
             let _current = self.stream.enter()?;
-            // SAFETY: the event is ours, and the stream is alive during this call.
+            // SAFETY: the event is ours, and the caller vouches for the stream.
             unsafe { self.stream.device.driver.cuEventRecord(self.event.raw(), self.stream.raw) }?;
             self.deferred.store(false, Ordering::Release);
         }

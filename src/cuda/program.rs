@@ -146,7 +146,9 @@ impl Kernel {
             }?;
             self.shared_limit.store(shared, Ordering::Relaxed);
         }
-        let (stream, list, extra) = (stream.get().raw, pointers.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: the stream is borrowed for this call.
+        let (stream, list, extra) =
+            (unsafe { stream.get() }.raw, pointers.as_mut_ptr(), std::ptr::null_mut());
         // SAFETY: each pointer leads to as many bytes as its parameter has; the caller vouches for the kernel.
         Ok(unsafe { driver.cuLaunchKernel(self.raw, gx, gy, gz, bx, by, bz, shared, stream, list, extra) }?)
     }

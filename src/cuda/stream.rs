@@ -13,10 +13,7 @@ use crate::{Error, Result};
 /// The contexts other than primary ones whose streams gpulane has been given.
 static OTHER_CONTEXTS: Mutex<Vec<Weak<CudaContext>>> = Mutex::new(Vec::new());
 
-/// The raw handle of a user's stream. It does not keep the stream alive.
-///
-/// Pass it to the driver only during the call to which the user gave the stream, or while you hold the stream's owner.
-/// Afterwards it is good only for comparing with other streams.
+/// The raw handle of a stream. It does not keep the stream alive, so it is made only by unsafe functions.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Stream {
     pub device: &'static Device,
@@ -26,7 +23,10 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub fn of(stream: &CudaStream) -> Result<Self, CudaError> {
+    /// # Safety
+    /// The result and its copies are used only while the stream is alive: during the call to which the user gave it, or
+    /// by code that holds its owner. Afterwards they may only be compared.
+    pub unsafe fn of(stream: &CudaStream) -> Result<Self, CudaError> {
         let cuda = stream.context();
         let (device, context) = (Device::get(cuda.ordinal())?, cuda.cu_ctx() as RawContext);
         if context != device.context {

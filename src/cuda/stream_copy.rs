@@ -136,7 +136,8 @@ impl StreamCopy {
                 let _ = unsafe { device.driver.cuStreamWriteValue32_v2(stream.raw, word, value, 0) };
             }
             let mut health = Health::default();
-            while !health.judge(event.place().map(|()| true))? {
+            // SAFETY: the stream is alive during this call.
+            while !health.judge(unsafe { event.place() }.map(|()| true))? {
                 std::thread::yield_now();
             }
             return Ok(Self { stream, end: End::Event(event), health, _release: release });

@@ -19,7 +19,9 @@ impl OwnedStream {
         Ok(Self(Stream { device, context: device.context, raw }))
     }
 
-    pub fn get(&self) -> Stream {
+    /// # Safety
+    /// As for [`Stream::of`].
+    pub unsafe fn get(&self) -> Stream {
         self.0
     }
 

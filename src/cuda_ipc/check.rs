@@ -54,9 +54,12 @@ pub(crate) fn verdict(device: &Device, peer: GpuUuid, method: u8, is_local: bool
     VERDICTS.lock().get(&(device.ordinal, peer, method, is_local)).copied()
 }
 
-/// Whether `device` can write to this kind of memory on the GPU `peer` and read it back. `far` is that GPU's
-/// [`scratch`]. Only the first call that gets an answer copies anything.
-pub(crate) fn copies_arrive(
+/// Whether `device` can write to this kind of memory on the GPU `peer` and read it back. Only the first call that gets
+/// an answer copies anything.
+///
+/// # Safety
+/// `far` is that GPU's [`scratch`], or a mapping of it.
+pub(crate) unsafe fn copies_arrive(
     device: &'static Device,
     peer: GpuUuid,
     method: u8,

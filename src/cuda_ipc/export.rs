@@ -96,7 +96,10 @@ impl Export {
     }
 
     /// The descriptors are made anew each time: one that we kept would keep the user's freed memory alive.
-    fn announcement(&self) -> crate::Result<Option<Announcement>> {
+    ///
+    /// # Safety
+    /// The memory is still allocated.
+    unsafe fn announcement(&self) -> crate::Result<Option<Announcement>> {
         if method::of(self.class) != method::LEGACY || self.device.is_none() {
             descriptors::check(self.chunks.len(), "export memory")?;
         }
@@ -107,7 +110,7 @@ impl Export {
                 Some(announce(method::LEGACY, 0, sharing::export_legacy(device, base)?.0.into(), Vec::new()))
             }
             (Class::Pool { pool, .. }, Some(device)) => {
-                // SAFETY: the request that is being announced keeps its memory allocated, and so the pool alive.
+                // SAFETY: the memory is allocated, and so its pool is alive.
                 let (handle, fd) = unsafe { sharing::export_pooled(device, pool, base) }?;
                 Some(announce(method::POOL, self.pool_name(pool), handle.0.into(), vec![fd]))
             }
@@ -156,7 +159,10 @@ impl Exports {
     ///
     /// For memory that is new to the peer, `announce` gets the ids of the freed exports that lay at its address, and
     /// its description, and says whether it could send that.
-    pub fn share(
+    ///
+    /// # Safety
+    /// The memory stays allocated during this call.
+    pub unsafe fn share(
         &mut self,
         span: &Span,
         announce: impl FnOnce(Vec<u64>, Announcement) -> bool,
@@ -169,8 +175,10 @@ impl Exports {
         if self.exported.len() + self.leaving.len() >= MAX_EXPORTS || self.leaving.contains_key(&export.id) {
             return None;
         }
-        let announcement =
-            export.announcement().inspect_err(|error| tracing::debug!(%error, "cannot export")).ok()??;
+        // SAFETY: the caller vouches for the memory.
+        let announcement = unsafe { export.announcement() }
+            .inspect_err(|error| tracing::debug!(%error, "cannot export"))
+            .ok()??;
         let replaced =
             self.withdraw(|old| old.base() < export.end() && export.base() < old.end() && old.is_stale());
         announce(replaced, announcement).then(|| {

@@ -182,7 +182,8 @@ impl<B: RecvBuffer + ?Sized> RecvBuffer for Box<B> {
 
 /// Makes a slice's own stream follow its writers on other streams, and marks what is then queued there.
 pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
-    let stream = Stream::of(slice.stream())?;
+    // SAFETY: the slice holds its stream during this call, and a recorded event no longer needs it.
+    let stream = unsafe { Stream::of(slice.stream()) }?;
     let _current = stream.enter_outside_capture()?;
     let ((ptr, record), ordered) = tracked(slice.stream().context(), || slice.device_ptr(slice.stream()));
     // The transfer ends before the slice comes back, so there is nothing for later users to wait for.
@@ -194,7 +195,8 @@ pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option
 /// As [`ready_to_read`], following its readers too.
 pub(super) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
     let own = slice.stream().clone();
-    let stream = Stream::of(&own)?;
+    // SAFETY: as in `ready_to_read`.
+    let stream = unsafe { Stream::of(&own) }?;
     let _current = stream.enter_outside_capture()?;
     let ((ptr, record), ordered) = tracked(own.context(), || slice.device_ptr_mut(&own));
     std::mem::forget(record);
@@ -274,7 +276,8 @@ impl Description {
     }
 
     fn after(mut self, stream: &CudaStream) -> Result<Self> {
-        let stream = Stream::of(stream)?;
+        // SAFETY: it is borrowed for this call, and a recorded event no longer needs it.
+        let stream = unsafe { Stream::of(stream) }?;
         let _current = stream.enter_outside_capture()?;
         if let Some(earlier) = &self.span.event {
             earlier.precede(stream)?;

@@ -72,7 +72,8 @@ pub struct DeviceBuffer<T> {
 
 impl<T: Pod> DeviceBuffer<T> {
     pub(crate) fn zeroed(on: &Arc<CudaStream>, kind: MemoryKind, len: usize) -> Result<Self> {
-        let stream = Stream::of(on)?;
+        // SAFETY: it is borrowed for this call, and pool memory keeps `on`.
+        let stream = unsafe { Stream::of(on) }?;
         let _current = stream.enter_outside_capture()?;
         // SAFETY: `on` is the stream.
         let allocation = unsafe { Allocation::zeroed(stream, kind, bytes_for::<T>(len)?, on) }?;
@@ -85,7 +86,8 @@ impl<T: Pod> DeviceBuffer<T> {
     /// # Safety
     /// The `len` elements from byte `offset` lie in the allocation, and no other buffer will use them.
     unsafe fn part(owner: Arc<Owner>, stream: &Arc<CudaStream>, offset: u64, len: usize) -> Result<Self> {
-        let _current = Stream::of(stream)?.enter()?;
+        // SAFETY: it is borrowed for this call.
+        let _current = unsafe { Stream::of(stream) }?.enter()?;
         // cudarc panics below if it cannot make an event, as after a GPU fault.
         let probe = stream.context().new_event(None).map_err(crate::cuda::CudaError::from)?;
         drop(probe);
@@ -261,7 +263,8 @@ impl<T> Drop for DeviceBuffer<T> {
         // SAFETY: the field is not used again.
         let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
         let (on, owner) = (slice.stream().clone(), self.owner.clone());
-        let Ok(stream) = Stream::of(&on) else {
+        // SAFETY: every closure below that uses it holds `on`.
+        let Ok(stream) = (unsafe { Stream::of(&on) }) else {
             keeping_context(|| slice.leak());
             return;
         };

@@ -12,7 +12,9 @@ use crate::cuda::{Device, Stream, reclaim};
 /// A free can wait for a stream that waits for the calling thread. And on another thread than the user's, the per-thread
 /// stream is another stream, so the work that was queued on the buffer has to end first.
 pub(crate) fn drop_later(buffer: Box<dyn Send>, span: Span, freed_on: Option<Arc<CudaStream>>) {
-    let (stream, Span { device, event, .. }) = (freed_on.and_then(|stream| Stream::of(&stream).ok()), span);
+    // SAFETY: `freed_on` is dropped last.
+    let stream = freed_on.as_ref().and_then(|stream| unsafe { Stream::of(stream) }.ok());
+    let Span { device, event, .. } = span;
     let is_ready = move || {
         event.as_ref().is_none_or(|event| event.is_over()) && !stream.is_some_and(Stream::is_capturing)
     };
@@ -22,6 +24,6 @@ pub(crate) fn drop_later(buffer: Box<dyn Send>, span: Span, freed_on: Option<Arc
         // Freeing pinned memory waits for every GPU.
         let waited_for = Device::all().filter(|&other| device.is_none_or(|device| device == other));
         let _draining: Vec<_> = waited_for.map(Device::drain).collect();
-        drop(buffer);
+        drop((buffer, freed_on));
     });
 }

@@ -70,7 +70,8 @@ impl<T> DerefMut for PinnedBuffer<T> {
 
 /// A copy that is captured does not run, and waiting for it would spoil the capture.
 fn end_of_copy(stream: &CudaStream) -> SyncOnDrop<'_> {
-    SyncOnDrop::Sync((!Stream::of(stream).is_ok_and(Stream::is_capturing)).then_some(stream))
+    // SAFETY: the stream is borrowed.
+    SyncOnDrop::Sync((!unsafe { Stream::of(stream) }.is_ok_and(Stream::is_capturing)).then_some(stream))
 }
 
 impl<T> HostSlice<T> for PinnedBuffer<T> {

@@ -8,7 +8,10 @@ use crate::cuda::pointer::{self, Class};
 use crate::cuda::{Device, PooledEvent, Via};
 use crate::{Error, Result};
 
-/// `len` bytes at `ptr`, or laid out from there. It does not keep a user's memory alive: the request does.
+/// `len` bytes at `ptr`, or laid out from there.
+///
+/// Like a raw pointer, it is safe to make and says nothing of whether the memory is valid. Whatever reads, writes or
+/// exports that memory is unsafe.
 #[derive(Clone)]
 pub(crate) struct Span {
     pub ptr: u64,
@@ -31,7 +34,7 @@ impl Span {
 
     pub const EMPTY: Self = Self::host(0, 0);
 
-    /// The caller checks that the bytes lie within the allocation.
+    /// It does not check that the bytes lie within the allocation.
     #[inline(always)]
     pub fn within(allocation: Arc<Allocation>, offset: u64, len: usize) -> Self {
         let (ptr, class, device) = (allocation.ptr + offset, allocation.class, allocation.device);

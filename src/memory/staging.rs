@@ -114,8 +114,11 @@ impl Slot {
         Self { span: Span::host(bytes.as_mut_ptr() as u64, len), backing: Backing::Heap(bytes) }
     }
 
-    /// The contents of a host slot that no GPU is writing.
-    pub fn bytes(&self) -> &[u8] {
+    /// The contents of a host slot.
+    ///
+    /// # Safety
+    /// No copy is writing it, and `span` is as the slot was made with.
+    pub unsafe fn bytes(&self) -> &[u8] {
         assert!(self.span.is_host());
         // SAFETY: the slot owns this host memory.
         unsafe { std::slice::from_raw_parts(self.span.ptr as *const u8, self.span.len) }

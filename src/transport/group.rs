@@ -98,7 +98,8 @@ impl<'a> StreamGroup<'a> {
     ) -> Self {
         let memory = process::refuse_fork().and_then(|()| {
             // Borrowing makes the stream wait for the buffer's events, which would spoil a capture.
-            let _current = Stream::of(self.stream)?.enter_outside_capture()?;
+            // SAFETY: the group borrows the stream.
+            let _current = unsafe { Stream::of(self.stream) }?.enter_outside_capture()?;
             let ((ptr, record), ordered) = tracked(self.stream.context(), || borrow(self.stream));
             self.records.0.push(record);
             ordered?;
@@ -168,7 +169,8 @@ impl<'a> StreamGroup<'a> {
     /// A group cannot be captured in a CUDA graph. On a capturing stream this fails, and leaves the capture whole.
     pub fn commit(self) -> Result<Committed> {
         process::refuse_fork()?;
-        let (stream, mut ops) = (Stream::of(self.stream)?, Vec::with_capacity(self.items.len()));
+        // SAFETY: the latch and the event outlive this call, but queue work on the stream only while it is committing.
+        let (stream, mut ops) = (unsafe { Stream::of(self.stream) }?, Vec::with_capacity(self.items.len()));
         let Some(first) = self.items.first() else { return Ok(Committed::default()) };
         let timeout = self.timeout.unwrap_or(first.endpoint.worker().shared().info.config.stream_timeout);
         let _current = stream.enter_outside_capture()?;
@@ -220,7 +222,8 @@ impl<'a> StreamGroup<'a> {
             Ok(())
         });
         let posted = posted.and_then(|()| match event {
-            Some(event) if latch.is_held() => Ok(event.place()?),
+            // SAFETY: the group still borrows the stream.
+            Some(event) if latch.is_held() => Ok(unsafe { event.place() }?),
             _ => Ok(()),
         });
         // If the watchdog has to release the stream, peers must no longer trust what they read of its buffers.

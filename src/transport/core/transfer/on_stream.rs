@@ -73,7 +73,8 @@ pub fn queue_copy(t: &mut Transfer<'_>, id: OpId) -> bool {
     let queue = || -> Result<_, CudaError> {
         if let Some(earlier) = earlier {
             // The group's other transfers must not come to wait for the sender's stream.
-            op.span.event.as_ref().map_or(Ok(()), |own| own.place())?;
+            // SAFETY: the group is being committed, so its stream is alive.
+            op.span.event.as_ref().map_or(Ok(()), |own| unsafe { own.place() })?;
             earlier.precede(stream)?;
         }
         let piece = Piece { src: source.ptr, dst: op.span.ptr, len: op.segment as u64 };

@@ -51,7 +51,8 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
             },
             Route::Push => {
                 let op = &t.requests[id];
-                match t.conns[conn].export(&op.span, None) {
+                // SAFETY: an exposed op ends by the peer's `Pushed`, or else revokes its buffer.
+                match unsafe { t.conns[conn].export(&op.span, None) } {
                     Some(Place { export, offset }) => {
                         let place = Place { export, offset: offset + op.outcome.len as u64 };
                         return fetch(t, id, Mode::Push, Why::Natural, place);

@@ -36,7 +36,8 @@ pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, extr
             head.flags |= flag::LEADS;
         }
         if connection.local || (op.span.layout.is_none() && !op.span.is_host()) {
-            let place = connection.export(&op.span, op.latch_hold()).unwrap_or_default();
+            // SAFETY: an offered op ends by the peer's answer, or else revokes its buffer.
+            let place = unsafe { connection.export(&op.span, op.latch_hold()) }.unwrap_or_default();
             (head.export, head.offset) = (place.export, place.offset);
         }
     }

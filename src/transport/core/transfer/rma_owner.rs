@@ -68,7 +68,9 @@ impl<'a> RegionOwner<'a> {
             let op = &self.t.requests[op];
             // A peer may map only a buffer that we can keep from the user for as long as it takes that peer to let go.
             let safe = op.owned && (conn.local || conn.epoch().is_some_and(|epoch| epoch.sees_exit()));
-            let place = (safe && !op.span.is_host()).then(|| conn.export(&op.span, None)).flatten();
+            // SAFETY: deregistering revokes the region from every peer that is attached to it.
+            let place =
+                (safe && !op.span.is_host()).then(|| unsafe { conn.export(&op.span, None) }).flatten();
             self.regions.attach(region, id, place.is_some());
             let (place, len) = (place.unwrap_or_default(), op.span.len as u64);
             (head.rights, head.device, head.len) = (rights.0, device_of(&op.span), len);

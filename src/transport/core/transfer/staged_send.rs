@@ -122,7 +122,8 @@ pub fn ship(t: &mut Transfer<'_>, id: ConnId, chunk: Box<Chunk>) {
     }
     let span = &chunk.slot.span;
     let mappable = chunk.part.way != Way::Link && span.allocation.is_some();
-    match mappable.then(|| conn.export(span, None)).flatten() {
+    // SAFETY: the pipeline keeps the chunk until the peer's `ChunkDone`, or the connection's end revokes everything.
+    match mappable.then(|| unsafe { conn.export(span, None) }).flatten() {
         Some(place) => {
             let (Part { reader, why, .. }, at) = (chunk.part.clone(), chunk.part.range.start as u64);
             let (why, device, len) = (why as u8, device_of(span), span.len as u32);

@@ -267,10 +267,12 @@ impl Conn {
         [self.link.overflow(), self.backlog.len(), self.stalled_sends.len(), chunks, streamed, retired]
     }
 
+    /// # Safety
     /// See [`Exporter::export`].
     #[inline(always)]
-    pub fn export(&mut self, span: &Span, hold: Option<&Arc<LatchHold>>) -> Option<Place> {
-        self.exporter.export(&mut self.link, span, hold)
+    pub unsafe fn export(&mut self, span: &Span, hold: Option<&Arc<LatchHold>>) -> Option<Place> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.exporter.export(&mut self.link, span, hold) }
     }
 
     /// What a frame's `export` and `offset` name. Call it once for each frame that has them.

@@ -53,8 +53,11 @@ impl Exporter {
     /// Lets the peer reach `span`, if it can. The next frame on the link must name the place.
     ///
     /// With a `hold`, the allocation stays exported until that stream group's transfer has ended.
+    ///
+    /// # Safety
+    /// The memory stays valid until the peer has said that it is done with it, or it has been revoked.
     #[inline(always)]
-    pub fn export(
+    pub unsafe fn export(
         &mut self,
         link: &mut FrameLink,
         span: &Span,
@@ -65,7 +68,8 @@ impl Exporter {
             return Some(LENT);
         }
         let place = self.exports.known(span).or_else(|| {
-            let place = self.export_allocation(link, span)?;
+            // SAFETY: the caller vouches for the memory.
+            let place = unsafe { self.export_allocation(link, span) }?;
             span.device.into_iter().for_each(|device| self.owe_scratch(device, method::of(span.class)));
             Some(place)
         })?;
@@ -78,20 +82,22 @@ impl Exporter {
         Some(place)
     }
 
-    fn export_allocation(&mut self, link: &mut FrameLink, span: &Span) -> Option<Place> {
+    /// # Safety
+    /// As for [`export`](Self::export).
+    unsafe fn export_allocation(&mut self, link: &mut FrameLink, span: &Span) -> Option<Place> {
         if !self.can_map || (!span.is_host() && !self.path.maps) {
             return None;
         }
         let (socket, mut frames) = (link.get()?, Vec::new());
-        let place =
-            self.exports.share(span, |replaced, Announcement { id, size, method, pool, handle, fds }| {
-                frames
-                    .extend(replaced.into_iter().map(|export| Release { export }.wire().as_bytes().to_vec()));
-                let passed = fds.is_empty() || socket.send_descriptors(id, &fds);
-                let head = Export { method, descriptors: fds.len() as u8, id, size, pool };
-                frames.extend(passed.then(|| [head.wire().as_bytes(), &handle].concat()));
-                passed
-            });
+        let announce = |replaced: Vec<u64>, Announcement { id, size, method, pool, handle, fds }| {
+            frames.extend(replaced.into_iter().map(|export| Release { export }.wire().as_bytes().to_vec()));
+            let passed = fds.is_empty() || socket.send_descriptors(id, &fds);
+            let head = Export { method, descriptors: fds.len() as u8, id, size, pool };
+            frames.extend(passed.then(|| [head.wire().as_bytes(), &handle].concat()));
+            passed
+        };
+        // SAFETY: the caller vouches for the memory.
+        let place = unsafe { self.exports.share(span, announce) };
         frames.iter().for_each(|frame| link.send(&[frame]));
         place
     }
@@ -120,7 +126,8 @@ impl Exporter {
             }
             owed.next_try.failed();
             if let Ok(scratch) = check::scratch(owed.device, owed.method)
-                && let Some(Place { export, offset }) = self.export_allocation(link, &scratch)
+                // SAFETY: scratch memory is never freed.
+                && let Some(Place { export, offset }) = unsafe { self.export_allocation(link, &scratch) }
             {
                 link.send(&[Probe { device: device_of(&scratch), export, offset }.wire().as_bytes()]);
                 owed.export = export;

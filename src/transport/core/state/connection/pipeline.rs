@@ -191,7 +191,8 @@ impl Pipeline {
         let any = !self.streaming.is_empty();
         while let Some(chunk) = self.streaming.pop_front() {
             let Part { op, reader, why, ref range, .. } = chunk.part;
-            let rest = if is_running(op) { &chunk.slot.bytes()[self.streamed..] } else { &[] };
+            // SAFETY: a job owns its chunk until that is filled, so no copy writes one that is queued here.
+            let rest = if is_running(op) { unsafe { &chunk.slot.bytes()[self.streamed..] } } else { &[] };
             let is_sent = rest.chunks(MAX_DATA).all(|data| {
                 let head = Data { why: why as u8, reader, at: (range.start + self.streamed) as u64 };
                 let sent = link.try_send(&[head.wire().as_bytes(), data]);

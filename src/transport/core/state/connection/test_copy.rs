@@ -38,9 +38,9 @@ impl From<bool> for TestResult {
 }
 
 pub struct TestCopy {
-    pub subject: Subject,
-    pub gpu: GpuUuid,
-    pub memory: TestMemory,
+    pub(super) subject: Subject,
+    pub(super) gpu: GpuUuid,
+    pub(super) memory: TestMemory,
 }
 
 impl TestCopy {
@@ -65,6 +65,7 @@ impl TestCopy {
                 (scratch, true)
             }
         };
-        check::copies_arrive(ours, gpu, method, is_local, &scratch).map(TestResult::from)
+        // SAFETY: it is scratch memory of ours, or the span holds the mapping of the peer's.
+        unsafe { check::copies_arrive(ours, gpu, method, is_local, &scratch) }.map(TestResult::from)
     }
 }
