@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::address::Address;
 use super::context_info::{ContextInfo, Machine};
 use super::lanes::{Lane, Lanes};
+use super::protocol::frame::Mode;
 use super::protocol::{Case, Reach, Route, VERSION, Why};
 use crate::cuda::is_mps_client;
 use crate::topology::{Estimate, Gpu, Link, Pair, PeerSysDevice, Protocol, SysDevice};
@@ -206,11 +207,13 @@ impl Path {
                 let (reach, obstacle) = (reach.as_ref().map_err(|&why| why), Why::NotExportable);
                 let case = Case { len, reach, can_pull: mappable, can_push: false, leads: true, obstacle };
                 let (protocol, reason) = match case.route() {
-                    Route::Pull | Route::Push => {
+                    Route::Pull | Route::Fetch(Mode::Push, _) => {
                         (Protocol::ZeroCopy, "one side maps the other's buffer".into())
                     }
-                    Route::Bounce(why) => (Protocol::DeviceBounce, self.explain(why)),
-                    Route::Stage(why) => (Protocol::HostStaging, self.explain(why)),
+                    Route::Fetch(Mode::Bounce | Mode::SharedBounce, why) => {
+                        (Protocol::DeviceBounce, self.explain(why))
+                    }
+                    Route::Fetch(Mode::Stage, why) => (Protocol::HostStaging, self.explain(why)),
                 };
                 let end = if len > usize::MAX / 2 { usize::MAX } else { len };
                 match rows.last_mut().filter(|last| (last.memory, last.protocol) == (memory, protocol)) {

@@ -1,7 +1,7 @@
 //! Choosing how a message from one GPU to another moves.
 
 use super::Violation;
-use super::frame::codes;
+use super::frame::{Mode, codes};
 use crate::topology::{Pair, Protocol};
 
 /// On a shared GPU, copies to and from the host switch no process, which costs 140 µs. Up to here they are quicker,
@@ -76,10 +76,10 @@ pub(crate) struct Case<'a> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Route {
+    /// The receiver copies from the send buffer.
     Pull,
-    Push,
-    Bounce(Why),
-    Stage(Why),
+    /// It asks the sender to move the data, and says why if that is not in one copy.
+    Fetch(Mode, Why),
 }
 
 impl Case<'_> {
@@ -87,19 +87,19 @@ impl Case<'_> {
     pub fn route(&self) -> Route {
         let reach = match self.reach {
             Ok(reach) => reach,
-            Err(why) => return Route::Stage(why),
+            Err(why) => return Route::Fetch(Mode::Stage, why),
         };
         let shared = matches!(reach, Reach::Same);
         if reach.prefers_host(self.len, self.can_pull || self.can_push) {
-            Route::Stage(Why::Quicker)
+            Route::Fetch(Mode::Stage, Why::Quicker)
         } else if self.can_push && (!self.can_pull || (shared && !self.leads)) {
-            Route::Push
+            Route::Fetch(Mode::Push, Why::Natural)
         } else if self.can_pull {
             Route::Pull
         } else if shared && self.len <= SHARED_STAGING_BYTES {
-            Route::Stage(self.obstacle)
+            Route::Fetch(Mode::Stage, self.obstacle)
         } else {
-            Route::Bounce(self.obstacle)
+            Route::Fetch(if shared { Mode::SharedBounce } else { Mode::Bounce }, self.obstacle)
         }
     }
 }
@@ -115,14 +115,14 @@ mod tests {
     #[test]
     fn on_a_shared_gpu_the_leader_copies_when_it_can() {
         assert_eq!(shared(8, true, true, true), Route::Pull);
-        assert_eq!(shared(8, true, true, false), Route::Push);
+        assert_eq!(shared(8, true, true, false), Route::Fetch(Mode::Push, Why::Natural));
         assert_eq!(shared(8, true, false, false), Route::Pull);
-        assert_eq!(shared(8, false, true, true), Route::Push);
+        assert_eq!(shared(8, false, true, true), Route::Fetch(Mode::Push, Why::Natural));
     }
 
     #[test]
     fn on_a_shared_gpu_only_large_unmappable_messages_bounce() {
-        assert_eq!(shared(8, false, false, true), Route::Stage(Why::NotExportable));
-        assert_eq!(shared(1 << 20, false, false, true), Route::Bounce(Why::NotExportable));
+        assert_eq!(shared(8, false, false, true), Route::Fetch(Mode::Stage, Why::NotExportable));
+        assert_eq!(shared(1 << 20, false, false, true), Route::Fetch(Mode::SharedBounce, Why::NotExportable));
     }
 }

@@ -8,7 +8,7 @@ use crate::transport::core::state::{
     Body, ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, device_of, wire,
 };
 use crate::transport::protocol::frame::{Channel, Fetch, Mode};
-use crate::transport::protocol::{Case, Reach, Route, Violation, Why};
+use crate::transport::protocol::{Case, Route, Violation, Why};
 
 #[inline(always)]
 pub fn route(t: &mut Transfer<'_>, id: OpId) {
@@ -40,7 +40,7 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
     let conn = op.conn;
     loop {
         let reach = t.conns[conn].importer.reach(ours, theirs);
-        let shared = matches!(reach, Ok(Reach::Same));
+
         match (Case { reach, ..case }).route() {
             Route::Pull => match pull(t, id) {
                 Ok(()) => return,
@@ -49,22 +49,18 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
                 }
                 Err(why) => (case.can_pull, case.obstacle) = (false, why),
             },
-            Route::Push => {
+            Route::Fetch(Mode::Push, why) => {
                 let op = &t.requests[id];
                 // SAFETY: an exposed op ends by the peer's `Pushed`, or else revokes its buffer.
                 match unsafe { t.conns[conn].export(&op.span, None) } {
                     Some(Place { export, offset }) => {
                         let place = Place { export, offset: offset + op.outcome.len as u64 };
-                        return fetch(t, id, Mode::Push, Why::Natural, place);
+                        return fetch(t, id, Mode::Push, why, place);
                     }
                     None => case.can_push = false,
                 }
             }
-            Route::Bounce(why) if shared => {
-                return fetch(t, id, Mode::SharedBounce, why, Place::default());
-            }
-            Route::Bounce(why) => return fetch(t, id, Mode::Bounce, why, Place::default()),
-            Route::Stage(why) => return fetch(t, id, Mode::Stage, why, Place::default()),
+            Route::Fetch(mode, why) => return fetch(t, id, mode, why, Place::default()),
         }
     }
 }
