@@ -1,4 +1,4 @@
-//! The life of this process: its identity, its forks and its exit.
+//! The life of this process: its identity and environment, its forks and its exit.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::OnceLock;
@@ -55,6 +55,19 @@ pub(crate) fn refuse_fork() -> Result<()> {
 /// A number that no other call, here or in another process, is likely to return. Never 0.
 pub(crate) fn random() -> u64 {
     RandomState::new().hash_one(std::process::id()).max(1)
+}
+
+/// Bytes that nobody can guess.
+pub(crate) fn unguessable<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::io("get random bytes", std::io::Error::other(cause)))?;
+    Ok(bytes)
+}
+
+/// An environment variable that is set and not empty.
+pub(crate) fn variable(name: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
 /// A number that no other call in this process returns. Never 0.

@@ -15,19 +15,61 @@ use syn::{Item, ItemUse, UseTree, Visibility};
 const CRATES: &[&str] = &["src/lib.rs", "crates/preload/src/lib.rs"];
 
 /// Folders whose files form no import cycle.
-const ACYCLIC: &[&str] = &["src/cuda", "src/cuda_ipc", "crates/preload/src"];
+const ACYCLIC: &[&str] = &[
+    "src/cuda",
+    "src/cuda_ipc",
+    "src/transport/core",
+    "src/transport/runtime",
+    "src/transport/bootstrap",
+    "crates/preload/src",
+];
 
-/// Each list runs from the top layer down. A layer is some files or folders, and imports nothing from the layers above
-/// it. A file belongs to the longest path that it starts with. A list says nothing about the files that it leaves out.
-const LAYERS: &[&[&[&str]]] = &[&[
-    &["src/devices", "src/mpi"],
-    &["src/transport"],
-    &["src/cuda_ipc"],
-    &["src/memory"],
-    &["src/topology/discover"],
-    &["src/cuda"],
-    &["src/topology"],
-]];
+/// The layers of each folder, from the top down. A layer is some files or folders, and imports nothing from the layers
+/// above it. A file belongs to the longest path that it starts with. A list says nothing about the files that it leaves out.
+const LAYERS: &[(&str, &[&[&str]])] = &[
+    (
+        "src",
+        &[
+            &["devices", "mpi"],
+            &["transport"],
+            &["cuda_ipc"],
+            &["memory"],
+            &["topology/discover"],
+            &["cuda"],
+            &["topology"],
+        ],
+    ),
+    (
+        "src/transport",
+        &[
+            // The public handles.
+            &[""],
+            &["bootstrap"],
+            &["runtime"],
+            &["core"],
+            &["lanes", "path.rs", "context_info.rs", "config.rs", "address.rs", "refusals.rs"],
+            &["protocol", "close_on_fork.rs", "group_latch.rs", "secret.rs", "signal.rs"],
+        ],
+    ),
+    (
+        "src/transport/core",
+        &[
+            &["entry"],
+            &["progress.rs"],
+            &["polling.rs"],
+            &["followup.rs"],
+            &["dispatch.rs"],
+            &["connect.rs"],
+            &["service.rs"],
+            &["teardown.rs"],
+            &["arrival.rs", "copy_done.rs", "departed.rs", "leaving.rs"],
+            &["cancel.rs", "window.rs"],
+            &["transfer"],
+            &["complete.rs"],
+            &["state"],
+        ],
+    ),
+];
 
 /// A path such as `super::a::B`. A module's own starts with `crate`.
 type Name = Vec<String>;
@@ -47,7 +89,7 @@ struct Module {
 fn is_for_tests(tokens: &[TokenTree]) -> bool {
     let [TokenTree::Punct(hash), TokenTree::Group(attribute), rest @ ..] = tokens else { return false };
     let text = attribute.stream().to_string().replace(' ', "");
-    let starts = ["cfg(test)", "cfg(fuzzing)", "cfg(any(test,fuzzing))", "cfg(all(test,"];
+    let starts = ["test", "cfg(test)", "cfg(fuzzing)", "cfg(any(test,fuzzing))", "cfg(all(test,"];
     hash.as_char() == '#' && (starts.iter().any(|start| text.starts_with(start)) || is_for_tests(rest))
 }
 
@@ -256,11 +298,15 @@ fn cycles(graph: &Graph, folder: &str) -> BTreeSet<String> {
     graph.keys().filter(inside).filter_map(through).collect()
 }
 
-fn upward_imports(graph: &Graph, layers: &[&[&str]]) -> Vec<String> {
-    let ranked =
-        || layers.iter().enumerate().flat_map(|(rank, paths)| paths.iter().map(move |path| (rank, *path)));
+fn upward_imports(graph: &Graph, folder: &str, layers: &[&[&str]]) -> Vec<String> {
+    let ranked = || {
+        layers
+            .iter()
+            .enumerate()
+            .flat_map(|(rank, paths)| paths.iter().map(move |path| (rank, format!("{folder}/{path}"))))
+    };
     for (_, path) in ranked() {
-        assert!(graph.keys().any(|file| file.starts_with(path)), "{path} has no source file");
+        assert!(graph.keys().any(|file| file.starts_with(&path)), "{path} has no source file");
     }
     let layer =
         |file: &Path| ranked().filter(|(_, path)| file.starts_with(path)).max_by_key(|(_, path)| path.len());
@@ -276,7 +322,7 @@ fn upward_imports(graph: &Graph, layers: &[&[&str]]) -> Vec<String> {
 fn imports_point_down_and_form_no_cycle() {
     let graph = graph(Path::new(env!("CARGO_MANIFEST_DIR")), CRATES);
     let mut faults: Vec<_> = ACYCLIC.iter().flat_map(|folder| cycles(&graph, folder)).collect();
-    faults.extend(LAYERS.iter().flat_map(|layers| upward_imports(&graph, layers)));
+    faults.extend(LAYERS.iter().flat_map(|(folder, layers)| upward_imports(&graph, folder, layers)));
     assert!(faults.is_empty(), "\n{}\n", faults.join("\n"));
 }
 
@@ -302,7 +348,7 @@ fn a_planted_cycle_and_upward_import_are_found() {
         ]
     );
     assert_eq!(
-        upward_imports(&graph, &[&["src/high.rs"], &["src/low"]]),
+        upward_imports(&graph, "src", &[&["high.rs"], &["low"]]),
         ["upward: src/low/b.rs imports crate::High::new from src/high.rs"]
     );
 }

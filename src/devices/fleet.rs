@@ -13,7 +13,7 @@ use super::host::{Host, Lobby, Local};
 use super::map::{DeviceMap, identities};
 use super::protocol::{GpuFacts, Peer, id};
 use super::spec::Spec;
-use crate::transport::derive::unguessable;
+use crate::process::unguessable;
 use crate::{ContextBuilder, Error, Key, Result, Worker, process};
 
 pub struct Fleet {

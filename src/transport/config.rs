@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::lanes::{Lane, Lanes, RING_SIZES};
 use super::protocol::frame::MAX_DATA;
 use super::secret::Key;
+use crate::process::variable;
 use crate::{Error, Result};
 
 /// Far more than any use has, and small enough that sums cannot overflow.
@@ -109,11 +110,6 @@ impl Value for Lanes {
     fn expected((): &()) -> String {
         "a comma list of one or more of cuda_copy, cuda_ipc, shm and ucx".into()
     }
-}
-
-/// A variable that is set and not empty.
-pub(super) fn variable(name: &str) -> Option<std::ffi::OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
 fn resolve<T: Value + std::fmt::Debug>(name: &'static str, built: T, range: T::Range) -> Result<T> {

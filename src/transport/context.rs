@@ -9,6 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use super::address::Address;
 use super::config::ContextBuilder;
 use super::context_info::{ContextInfo, Machine};
+use super::lanes::ucx::UcxInfo;
 use super::path::{Carrier, Path};
 use super::worker::Worker;
 use crate::cuda::driver::{code, driver};
@@ -122,6 +123,25 @@ impl Context {
     /// What an endpoint to this address would find. It connects to nothing and changes nothing.
     pub fn path_to(&self, peer: &Address) -> Result<Path> {
         Ok(Path::new(&self.info, peer.clone(), Carrier::best(&self.info, peer)?))
+    }
+
+    /// Whether it has a [`Key`](crate::Key), from its builder or from `GPULANE_KEY` or `GPULANE_KEY_FILE`.
+    pub fn has_key(&self) -> bool {
+        self.info.config.key.is_some()
+    }
+
+    /// Starts UCX as a worker of this context would, and tells what it found. It opens no port.
+    ///
+    /// A context without a [`Key`](crate::Key) keeps UCX on loopback, so it finds no other network device.
+    /// If UCX has both CUDA and RDMA, this allocates a little on the context's GPU, to see whether it can be registered.
+    pub fn ucx_info(&self) -> Result<UcxInfo> {
+        process::refuse_fork()?;
+        UcxInfo::find(&self.info, || self.gpu().map(|_| self.alloc_kind(MemoryKind::Cuda, 4096)).transpose())
+    }
+
+    #[cfg(feature = "mpi")]
+    pub(crate) fn host_id(&self) -> &str {
+        &self.info.machine.host
     }
 
     /// The first call loads gpulane's kernels, so that no post has to.

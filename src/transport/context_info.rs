@@ -3,8 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use super::address::{Address, Fields, PeerGpu};
-use super::config::{Config, variable};
+use super::config::Config;
 use super::protocol::{VERSION, WorkerId};
+use crate::process::variable;
 use crate::topology::{Gpu, PeerSysDevice, Topology};
 use crate::{Error, Result, process};
 
@@ -74,12 +75,5 @@ impl ContextInfo {
             device: self.gpu.map(number),
             gpus: self.machine.visible().iter().map(entry).collect(),
         }))
-    }
-}
-
-#[cfg(feature = "mpi")]
-impl super::Context {
-    pub(crate) fn host_id(&self) -> &str {
-        &self.info.machine.host
     }
 }

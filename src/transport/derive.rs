@@ -1,7 +1,7 @@
 //! Secrets that follow from a key, for the layers above.
 
 use super::Context;
-pub(crate) use super::lanes::ucx::unguessable;
+
 use super::secret::Key;
 
 impl Key {

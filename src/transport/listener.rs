@@ -12,9 +12,9 @@ use super::config::deadline_after;
 use super::core::Outcome;
 use super::endpoint::Endpoint;
 use super::lanes::CONNECTION_DESCRIPTORS;
-use super::lanes::ucx::unguessable;
 use super::request::Request;
 use super::worker::Worker;
+use crate::process::unguessable;
 
 use crate::{Error, Result, descriptors, process};
 

@@ -9,8 +9,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use super::config::variable;
-use super::lanes::ucx::unguessable;
+use crate::process::{unguessable, variable};
 use crate::{Error, Result};
 
 /// Whoever overhears a challenge can try guesses at leisure.
@@ -94,13 +93,6 @@ impl Key {
     /// It takes the same time wherever the proof differs.
     pub(super) fn accepts(&self, parts: &[&[u8]], proof: &Proof) -> bool {
         self.mac(parts).verify_slice(proof).is_ok()
-    }
-}
-
-impl super::Context {
-    /// Whether it has a [`Key`], from its builder or from `GPULANE_KEY` or `GPULANE_KEY_FILE`.
-    pub fn has_key(&self) -> bool {
-        self.info.config.key.is_some()
     }
 }
 

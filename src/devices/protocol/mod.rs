@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::cuda::program::Shape;
-use crate::transport::derive::unguessable;
+use crate::process::unguessable;
 use crate::{ActiveMessage, Endpoint, Error, Key, Request, Result};
 
 pub const VERSION: u16 = 2;

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::process::unguessable;
 use crate::transport::address::{Address, TRUNCATED, check_preamble};
 use crate::transport::config::Config;
-use crate::transport::lanes::ucx::{ControlSocket, record, unguessable};
+use crate::transport::lanes::ucx::{ControlSocket, record};
 use crate::transport::protocol::{VERSION, WorkerId};
 use crate::transport::secret::{Key, Proof};
 use crate::{Error, Result};

@@ -11,9 +11,10 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::net::{self, SocketFlags};
 
 use super::handshake;
+use crate::process::variable;
 use crate::transport::address::{Address, MAX_TCP_ADDRESSES};
 use crate::transport::close_on_fork::CloseOnFork;
-use crate::transport::config::{deadline_after, variable};
+use crate::transport::config::deadline_after;
 use crate::transport::context_info::ContextInfo;
 use crate::transport::lanes::CONNECTION_DESCRIPTORS;
 use crate::transport::lanes::ucx::{Call, ControlSocket, record};

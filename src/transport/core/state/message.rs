@@ -3,7 +3,7 @@
 use slotmap::Key;
 
 use super::keys::{ConnId, OpId};
-use super::op::Outcome;
+use super::outcome::Outcome;
 use super::peer_memory::PeerMemory;
 use super::tokens::Hold;
 use crate::Error;

@@ -16,6 +16,8 @@ mod job;
 mod keys;
 mod message;
 mod op;
+mod op_buffer;
+mod outcome;
 mod peer_memory;
 mod phase;
 mod plan;
@@ -23,6 +25,7 @@ mod progress;
 mod regions;
 mod requests;
 mod rights;
+mod role;
 mod stream_order;
 mod table;
 mod tokens;
@@ -31,38 +34,43 @@ mod waiters;
 
 use std::sync::Arc;
 
+pub use acceptors::{Acceptors, MAX_UNACCEPTED};
+pub use blocking::{Blocking, Finished, Task};
+pub use byte_streams::{ByteStreams, Remains, StreamKey};
+pub use connection::{
+    Attachment, Chunk, Conn, DEPTH, LARGEST_BULK, MAX_WANTS, MappedRegion, Origin, Pair, Part, TestCopy, Way,
+    device_of,
+};
+pub use connections::Connections;
+pub use copies::Copies;
+pub use counters::Counters;
+pub use deferred::{Deferred, Followup, Retry};
+pub use departed::Departed;
+pub use env::Env;
+pub use inbox::Inbox;
+pub use job::{Job, Step};
+pub(crate) use keys::{ConnId, MessageId, OpId, wire};
+pub use message::{Body, Message, Offered};
+pub(crate) use op::Op;
+pub(crate) use op_buffer::OpBuffer;
+pub(crate) use outcome::{Collected, Outcome};
+pub use peer_memory::PeerMemory;
+pub use phase::{Phase, Transition};
+pub use plan::Plan;
+pub use progress::{Progress, TICK};
+pub use regions::Regions;
+pub use requests::{GRACE, Requests};
+pub use rights::Rights;
+pub(crate) use role::{Role, Target};
+pub use stream_order::StreamOrder;
+pub use tokens::Hold;
+pub use ucx::{BulkTransfer, Direction, Ucx};
+pub use waiters::{AfterUnlock, Waiters};
+
 use crate::transport::context_info::ContextInfo;
 use crate::transport::lanes::ucx::UcxStarter;
 use crate::transport::protocol::WorkerId;
 use crate::transport::signal::Signal;
-
-pub use acceptors::{Acceptors, MAX_UNACCEPTED};
-pub use byte_streams::{ByteStreams, Remains, StreamKey};
-pub use counters::Counters;
-pub(crate) use keys::{ConnId, MessageId, OpId, wire};
-pub(crate) use op::{Collected, Op, OpBuffer, Outcome, Role, Target};
-pub use regions::Regions;
-pub use rights::Rights;
-pub use stream_order::StreamOrder;
-
-pub(crate) use connection::{
-    Attachment, Chunk, Conn, DEPTH, LARGEST_BULK, MAX_WANTS, MappedRegion, Origin, Pair, Part, TestCopy, Way,
-    device_of,
-};
-pub(crate) use connections::Connections;
-pub(crate) use copies::Copies;
-pub(crate) use deferred::{Deferred, Followup, Retry};
-pub(crate) use departed::Departed;
-pub(crate) use env::Env;
-pub(crate) use inbox::Inbox;
-pub(crate) use job::{Job, Step};
-pub(crate) use message::{Body, Message, Offered};
-pub(crate) use peer_memory::PeerMemory;
-pub(crate) use plan::Plan;
-pub(crate) use progress::{Progress, TICK};
-pub(crate) use requests::{GRACE, Requests};
-pub(crate) use ucx::{BulkTransfer, Direction, Ucx};
-pub use waiters::{AfterUnlock, Waiters};
 
 /// All that the worker's lock protects.
 pub(crate) struct State {
@@ -102,6 +110,3 @@ impl State {
         }
     }
 }
-pub(crate) use blocking::{Blocking, Finished, Task};
-pub(crate) use phase::{Phase, Transition};
-pub(crate) use tokens::Hold;

@@ -1,7 +1,4 @@
 //! The worker's record of one request: an *op*.
-//!
-//! An op's memory is valid from its creation until it is done. [`OpBuffer::new`] is where a caller promises that, and the
-//! core's `unsafe` blocks rely on it.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -11,85 +8,17 @@ use cudarc::driver::CudaStream;
 use slotmap::Key;
 
 use super::keys::{ConnId, MessageId, OpId};
+use super::op_buffer::OpBuffer;
+use super::outcome::Outcome;
 use super::phase::{Phase, Transition};
+use super::role::Role;
 use super::tokens::Hold;
 use crate::Error;
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Lender, Span};
-use crate::topology::Protocol;
+
 use crate::transport::group_latch::LatchHold;
-use crate::transport::protocol::frame::Channel;
-use crate::transport::protocol::{Source, WorkerId};
-
-/// Bytes of a peer's region.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Target {
-    pub region: u64,
-    pub at: u64,
-    /// Whether the key says that the region is GPU memory.
-    pub on_gpu: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Role {
-    Send {
-        channel: Channel,
-        tag: u64,
-    },
-    Put(Target),
-    Get(Target),
-    Atomic(Target),
-    Fence,
-    Flush,
-    Close,
-    /// Takes one message: a tagged one, an active message's payload, or a peer's put.
-    Recv,
-    Read {
-        peer: WorkerId,
-        pair_index: u64,
-        exact: bool,
-    },
-    /// Waits for an active message, and leaves its payload.
-    Claim,
-    /// Waits for a connection to the listener with this token.
-    Accept(u64),
-    /// Keeps a region's buffer.
-    Region,
-    /// Does a peer's atomic, for its op with this number.
-    Serve(u64),
-    /// Waits until no peer has its buffer mapped.
-    Unmap,
-}
-
-/// What a request that succeeded has to tell.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Outcome {
-    pub len: usize,
-    pub tag: u64,
-    /// What an atomic found.
-    pub value: u64,
-    pub peer: WorkerId,
-    pub conn: ConnId,
-    /// A claimed active message.
-    pub message: MessageId,
-    pub protocol: Protocol,
-}
-
-impl Default for Outcome {
-    #[inline]
-    fn default() -> Self {
-        let (conn, message) = (ConnId::null(), MessageId::null());
-        Self { len: 0, tag: 0, value: 0, peer: WorkerId(0), conn, message, protocol: Protocol::Eager }
-    }
-}
-
-/// How a request has ended.
-pub(crate) enum Collected {
-    Done(Outcome),
-    Failed(Box<Error>),
-    /// Something may still touch the buffer, so the op must be given it to keep.
-    Held(Box<Error>),
-}
+use crate::transport::protocol::Source;
 
 /// What few ops have.
 #[derive(Default)]
@@ -124,31 +53,6 @@ pub(crate) struct Rare {
     pub is_late: bool,
     /// Credit to free when it is done.
     pub cost: u32,
-}
-
-/// Memory that stays valid for an op.
-pub(crate) struct OpBuffer(pub(super) Description);
-
-impl OpBuffer {
-    /// # Safety
-    /// The memory stays valid, and is not touched against the op's reads and writes, until the op that is made from
-    /// this has been collected as done or failed. Before that, its owner may only be handed to `State::detach`.
-    #[inline(always)]
-    pub unsafe fn new(description: Description) -> Self {
-        Self(description)
-    }
-
-    #[inline(always)]
-    pub fn span(&self) -> &Span {
-        &self.0.span
-    }
-
-    /// Its bytes, if it is empty, or contiguous host memory that is ready.
-    #[inline(always)]
-    pub fn bytes(&self) -> Option<&[u8]> {
-        // SAFETY: the memory is valid for as long as this exists.
-        unsafe { self.0.span.bytes() }
-    }
 }
 
 pub(crate) struct Op {

@@ -9,7 +9,7 @@ use zerocopy::FromZeros;
 use super::info::{Resource, is_rdma, printed, resources};
 use super::sys::*;
 use super::{apart, library};
-use crate::transport::config::variable;
+use crate::process::variable;
 use crate::transport::context_info::ContextInfo;
 use crate::{Result, descriptors};
 

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 use libloading::os::unix::{Library, RTLD_LAZY};
 use parking_lot::Mutex;
 
-use crate::transport::config::variable;
+use crate::process::variable;
 
 const UCM: &str = "libucm.so.0";
 

@@ -6,11 +6,12 @@ use std::ptr::null_mut;
 use cudarc::driver::DevicePtr;
 
 use super::context::UcpContext;
+use crate::Result;
 use crate::cuda::keeping_context;
-use crate::memory::Span;
-use crate::{Context, Result};
+use crate::memory::{DeviceBuffer, Span};
+use crate::transport::context_info::ContextInfo;
 
-/// The UCX that a context would use for peers on other hosts. See [`Context::ucx_info`].
+/// The UCX that a context would use for peers on other hosts. See [`Context::ucx_info`](crate::Context::ucx_info).
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct UcxInfo {
@@ -25,23 +26,20 @@ pub struct UcxInfo {
     pub gpu_direct: bool,
 }
 
-impl Context {
-    /// Starts UCX as a worker of this context would, and tells what it found. It opens no port.
-    ///
-    /// A context without a [`Key`](crate::Key) keeps UCX on loopback, so it finds no other network device.
-    /// If UCX has both CUDA and RDMA, this allocates a little on the context's GPU, to see whether it can be registered.
-    pub fn ucx_info(&self) -> Result<UcxInfo> {
-        crate::process::refuse_fork()?;
-        let ucp = UcpContext::open(&self.info)?;
+impl UcxInfo {
+    /// Starts UCX with these settings. `sample` allocates GPU memory, or gives `None` for a context without a GPU.
+    pub(crate) fn find(
+        info: &ContextInfo,
+        sample: impl FnOnce() -> Result<Option<DeviceBuffer<u8>>>,
+    ) -> Result<Self> {
+        let ucp = UcpContext::open(info)?;
         let gpu_direct = ucp.may_take_gpu_memory
-            && self.gpu().is_some()
             && keeping_context(|| -> Result<_> {
-                let sample = self.alloc_kind::<u8>(crate::MemoryKind::Cuda, 4096)?;
-                let stream = self.cuda()?.default_stream();
-                Ok(ucp.registers(&Span::detect(sample.device_ptr(&stream).0, sample.len())?))
+                let Some(sample) = sample()? else { return Ok(false) };
+                Ok(ucp.registers(&Span::detect(sample.device_ptr(sample.stream()).0, sample.len())?))
             })?;
         let transports = ucp.resources.iter().map(|resource| resource.name.clone()).collect();
-        Ok(UcxInfo { version: ucp.api.version(), transports, rdma: ucp.has_rdma(), gpu_direct })
+        Ok(Self { version: ucp.api.version(), transports, rdma: ucp.has_rdma(), gpu_direct })
     }
 }
 

@@ -11,7 +11,7 @@ use libloading::os::unix::Library;
 use super::hooks::Hooks;
 use super::sys::{API_VERSION, Api, Status, UCS_OK};
 use super::{apart, failure, imports};
-use crate::transport::config::variable;
+use crate::process::variable;
 use crate::{Result, descriptors};
 
 const NAME: &str = "libucp.so.0";

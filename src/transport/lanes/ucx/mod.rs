@@ -45,11 +45,3 @@ fn apart<T: Send>(start: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
-
-/// Bytes that nobody can guess.
-pub(crate) fn unguessable<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes)
-        .map_err(|cause| Error::io("get random bytes", std::io::Error::other(cause)))?;
-    Ok(bytes)
-}

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crate::transport::address::Address;
 use crate::transport::core::state::clock;
 use crate::transport::core::state::keys::OpId;
-use crate::transport::core::state::op::Role;
+use crate::transport::core::state::role::Role;
 use crate::transport::protocol::Violation;
 use crate::transport::protocol::frame::{Channel, Want};
 

@@ -1,0 +1,44 @@
+//! The kinds of op.
+
+use crate::transport::protocol::WorkerId;
+use crate::transport::protocol::frame::Channel;
+
+/// Bytes of a peer's region.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Target {
+    pub region: u64,
+    pub at: u64,
+    /// Whether the key says that the region is GPU memory.
+    pub on_gpu: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Send {
+        channel: Channel,
+        tag: u64,
+    },
+    Put(Target),
+    Get(Target),
+    Atomic(Target),
+    Fence,
+    Flush,
+    Close,
+    /// Takes one message: a tagged one, an active message's payload, or a peer's put.
+    Recv,
+    Read {
+        peer: WorkerId,
+        pair_index: u64,
+        exact: bool,
+    },
+    /// Waits for an active message, and leaves its payload.
+    Claim,
+    /// Waits for a connection to the listener with this token.
+    Accept(u64),
+    /// Keeps a region's buffer.
+    Region,
+    /// Does a peer's atomic, for its op with this number.
+    Serve(u64),
+    /// Waits until no peer has its buffer mapped.
+    Unmap,
+}
