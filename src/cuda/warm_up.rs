@@ -33,6 +33,7 @@ impl Device {
     pub fn is_warm(&self) -> bool {
         Kernels::are_loaded(self)
     }
+
     /// Loads the kernels and makes a stream: on this thread, unless a user's stream is waiting for a transfer.
     ///
     /// Call it while setting things up. Loading waits for every kernel on the GPU, of which there are few that early.

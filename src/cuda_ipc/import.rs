@@ -26,7 +26,7 @@ const MAX_ALLOCATION: u64 = 1 << 44;
 
 /// A peer's pool: its descriptor until the first use, and then the driver's handle.
 enum RemotePool {
-    Shown(OwnedFd),
+    Announced(OwnedFd),
     Imported(Arc<ImportedPool>),
 }
 
@@ -128,7 +128,7 @@ impl Imports {
             return Ok(known);
         }
         descriptors::check(1, "import a peer's memory pool")?;
-        let pool = Arc::new(Mutex::new(RemotePool::Shown(fd)));
+        let pool = Arc::new(Mutex::new(RemotePool::Announced(fd)));
         pools.insert((self.process, name), Arc::downgrade(&pool));
         Ok(pool)
     }
@@ -268,7 +268,7 @@ impl Opener {
             (Self::Pool(handle, pool), Some(device)) => {
                 let mut pool = pool.lock();
                 let imported = match &*pool {
-                    RemotePool::Shown(fd) => Arc::new(ImportedPool::open(device, fd)?),
+                    RemotePool::Announced(fd) => Arc::new(ImportedPool::open(device, fd)?),
                     RemotePool::Imported(imported) => imported.clone(),
                 };
                 *pool = RemotePool::Imported(imported.clone());

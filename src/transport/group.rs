@@ -227,7 +227,9 @@ impl<'a> StreamGroup<'a> {
             _ => Ok(()),
         });
         // If the watchdog has to release the stream, peers must no longer trust what they read of its buffers.
-        match posted.and_then(|()| latch.close(move || epochs.iter().for_each(|epoch| _ = epoch.close()))) {
+        match posted
+            .and_then(|()| latch.queue_wait(move || epochs.iter().for_each(|epoch| _ = epoch.close())))
+        {
             Ok(false) => {}
             Ok(true) => {
                 endpoints.iter().for_each(|endpoint| endpoint.worker().shared().lock().note_waiting_stream())

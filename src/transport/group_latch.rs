@@ -1,4 +1,4 @@
-//! Holds a user's stream until a group of transfers has ended.
+//! Makes a user's stream wait until a group of transfers has ended.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -12,10 +12,12 @@ use crate::cuda::{Stream, StreamRelease, StreamWait};
 /// Progress fails late transfers at their deadline. The watchdog steps in this much later, if progress is stuck.
 const WATCHDOG_DELAY: Duration = Duration::from_secs(1);
 
+/// Counts the transfers of a stream group that have not ended. The last one releases the stream.
 pub(crate) struct GroupLatch {
     pub stream: Stream,
     pub deadline: Instant,
     holds: AtomicUsize,
+    /// Dropping it releases the stream.
     wait: Mutex<Option<StreamWait>>,
     expired: AtomicBool,
 }
@@ -37,7 +39,7 @@ impl GroupLatch {
     }
 
     /// Makes the stream wait for the holds that are still out, and says whether there were any.
-    pub fn close(self: &Arc<Self>, on_expiry: impl FnOnce() + Send + 'static) -> Result<bool> {
+    pub fn queue_wait(self: &Arc<Self>, on_expiry: impl FnOnce() + Send + 'static) -> Result<bool> {
         if !self.is_held() {
             return Ok(false);
         }
@@ -69,7 +71,7 @@ impl LatchHold {
     /// What releases the stream, if the stream waits for this transfer alone.
     pub fn release_write(&self) -> Option<Arc<StreamRelease>> {
         let wait = self.latch.wait.lock();
-        // In this order, the one that was counted is this one.
+        // The count is read first: if this hold is still out afterwards, it is the one that was counted.
         let alone = self.latch.holds.load(Ordering::SeqCst) == 1 && !self.released.load(Ordering::SeqCst);
         wait.as_ref().filter(|_| alone).map(StreamWait::release_write)
     }

@@ -65,7 +65,7 @@ pub struct Path {
     machine: &'static Machine,
     gpu: Option<&'static Gpu>,
     pub(crate) carrier: Carrier,
-    /// Whether GPU memory may be shown to the peer.
+    /// Whether GPU memory may be exported to the peer.
     pub(crate) maps: bool,
     /// Whether the network is used only because the socket of a peer on this host is out of reach.
     detour: bool,

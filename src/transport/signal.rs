@@ -16,6 +16,7 @@ use crate::{Error, Result, descriptors, process};
 /// The process's one epoll set.
 pub(crate) struct Poller {
     epoll: OwnedFd,
+    /// An eventfd, which a kick writes while the progress thread sleeps.
     bell: OwnedFd,
     sleeping: AtomicBool,
     kicked: AtomicBool,
@@ -65,19 +66,20 @@ impl Poller {
     }
 }
 
-/// One worker's line to the progress thread.
+/// One worker's two flags. The progress thread *raises* one when a descriptor is ready, and any thread *kicks* the other
+/// to have the progress thread look at the worker.
 pub(crate) struct Signal {
     pub key: u32,
     poller: &'static Poller,
     raised: AtomicBool,
     ready: Mutex<Vec<RawFd>>,
-    restless: AtomicBool,
+    kicked: AtomicBool,
 }
 
 impl Signal {
     pub fn new() -> Result<Self> {
-        let (raised, ready, restless) = Default::default();
-        Ok(Self { key: process::serial() as u32, poller: Poller::get()?, raised, ready, restless })
+        let (raised, ready, kicked) = Default::default();
+        Ok(Self { key: process::serial() as u32, poller: Poller::get()?, raised, ready, kicked })
     }
 
     /// Has new input on `descriptor` raise this signal, until it is closed. Its reader must drain it each time.
@@ -98,7 +100,7 @@ impl Signal {
         self.kick();
     }
 
-    /// The same from the progress thread itself, for the worker's periodic chores.
+    /// The same from the progress thread itself, for the worker's periodic work.
     pub fn raise_quietly(&self) {
         self.raised.store(true, Ordering::Release);
     }
@@ -117,13 +119,13 @@ impl Signal {
 
     /// Has the progress thread look at this worker again.
     pub fn kick(&self) {
-        self.restless.store(true, Ordering::SeqCst);
+        self.kicked.store(true, Ordering::SeqCst);
         if !self.poller.kicked.swap(true, Ordering::SeqCst) && self.poller.sleeping.load(Ordering::SeqCst) {
             let _ = rustix::io::write(&self.poller.bell, &1u64.to_ne_bytes());
         }
     }
 
     pub fn take_kick(&self) -> bool {
-        self.restless.load(Ordering::SeqCst) && self.restless.swap(false, Ordering::SeqCst)
+        self.kicked.load(Ordering::SeqCst) && self.kicked.swap(false, Ordering::SeqCst)
     }
 }

@@ -14,6 +14,7 @@ fn split_header(payload: &[u8], len: u16) -> Result<(&[u8], &[u8]), Violation> {
     payload.split_at_checked(len.into()).filter(|_| fits).ok_or("a header that is too long")
 }
 
+/// Takes an eager message that the fast path, `eager::receive_at_once`, has left.
 #[inline(never)]
 pub fn on_eager(state: &mut State, id: ConnId, head: frame::Eager, payload: &[u8]) -> Result<(), Violation> {
     let (channel, tag, conn) = (Channel::decode(head.channel)?, head.tag, &mut state.conns[id]);
@@ -84,6 +85,7 @@ pub fn on_offer(state: &mut State, id: ConnId, head: &frame::Offer, payload: &[u
     }
 }
 
+/// Passes a message to the byte stream, the get or the matcher that its channel names.
 #[inline]
 fn deliver(state: &mut State, id: MessageId) -> Result<(), Violation> {
     let &Message { conn, channel, tag, len, .. } = &state.inbox[id];

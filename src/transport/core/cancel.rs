@@ -38,7 +38,7 @@ pub fn is_reclaiming(state: &State, id: OpId) -> bool {
     op.phase() == Phase::Receiving && state.inbox.get(op.message).is_some_and(|message| message.is_returned)
 }
 
-/// Ends the wait for an op that [`time_out`](Self::time_out) has spared. If it can keep its buffer it goes on, as if
+/// Ends the wait for an op that [`time_out`] has spared. If it can keep its buffer it goes on, as if
 /// its request had been dropped.
 pub fn stop_waiting(state: &mut State, id: OpId) -> Option<Collected> {
     let op = &state.requests[id];
@@ -60,7 +60,7 @@ pub fn cancel(state: &mut State, id: OpId) {
     }
 }
 
-/// Fails an op whose deadline has passed, unless it is receiving: then it says so.
+/// Fails an op whose deadline has passed. It spares a receive whose data is already moving, and returns whether it did.
 pub fn time_out(state: &mut State, id: OpId) -> bool {
     let is_spared = state.requests[id].has_taken()
         && (is_receiving(state, &state.requests[id]) || is_reclaiming(state, id));
@@ -97,7 +97,7 @@ fn give_back(state: &mut State, id: OpId) {
             let claimed = op.outcome.message;
             matching::requeue(&mut state.transfer(), claimed)
         }
-        // `advance_stream` stops it once that write is in.
+        // `StreamReader::advance` stops it once the write that it is taking has arrived.
         Role::Read { .. } if is_receiving(state, op) => return,
         Role::Read { .. } => return StreamReader::of(state).stop_read(id, Error::Cancelled),
         _ if op.message.is_null() || is_receiving(state, op) => {

@@ -52,6 +52,7 @@ impl Completion<'_> {
         }
     }
 
+    /// Ends an op with success. A put with a notification sends that first.
     #[inline]
     pub fn succeed(&mut self, id: OpId) {
         let notification = self.requests[id].rare.as_mut().and_then(|rare| rare.notification.take());
@@ -209,6 +210,7 @@ impl Completion<'_> {
         }
     }
 
+    /// Lets go of what few ops have: a stream that waits, credit, dependent ops and a region.
     #[cold]
     fn complete_rare(&mut self, id: OpId) {
         let op = &mut self.requests[id];
@@ -240,6 +242,7 @@ impl Completion<'_> {
         }
     }
 
+    /// Forgets an op that is done and has no request. Its buffer is dropped later, without the lock.
     #[inline(never)]
     pub fn free(&mut self, id: OpId) {
         let Some(op) = self.requests.get_mut(id) else { return };
@@ -264,6 +267,7 @@ impl Completion<'_> {
         }
     }
 
+    /// Removes a message without telling its sender, and frees its share of the receive window.
     #[inline]
     pub fn forget(&mut self, id: MessageId) {
         let Some(message) = self.inbox.get_mut(id) else { return };

@@ -10,6 +10,7 @@ use crate::transport::lanes::{Hello, Lane, Link};
 use crate::transport::path::{Carrier, Path};
 use crate::transport::refusals;
 
+/// Adds a connection, and joins it with the other of its pair if that exists.
 pub fn add(
     state: &mut State,
     link: Box<dyn Link>,
@@ -57,6 +58,7 @@ pub fn admit(
     true
 }
 
+/// Accepts the processes of this host that have connected to the worker's Unix sockets.
 pub fn admit_callers(state: &mut State) {
     for (hello, link) in state.acceptors.take_links(state.env.signal(), state.env.config().connect_timeout) {
         admit(state, hello, link, Carrier::Socket);
@@ -95,6 +97,7 @@ pub fn unaccept(state: &mut State, token: u64, conn: ConnId) {
     hand_over(state, token);
 }
 
+/// Completes a listener's waiting `accept` requests with its waiting connections.
 fn hand_over(state: &mut State, token: u64) {
     while let Some((id, conn)) = state.acceptors.next_match(token, |op| state.requests.is_running(op)) {
         state.requests[id].outcome.conn = conn;
@@ -102,7 +105,7 @@ fn hand_over(state: &mut State, token: u64) {
     }
 }
 
-/// The path of a connection that an endpoint is about to stand for. With `counted`, it is already among its handles.
+/// Counts an endpoint for a connection, unless it is `counted` already, and returns the connection's path.
 pub fn add_handle(state: &mut State, id: ConnId, counted: bool) -> Option<Arc<Path>> {
     let conn = state.conns.get_mut(id)?;
     conn.handles += usize::from(!counted);
@@ -114,6 +117,7 @@ pub fn add_handle(state: &mut State, id: ConnId, counted: bool) -> Option<Arc<Pa
     Some(state.conns[id].path.clone())
 }
 
+/// An endpoint has been dropped. After the last one, a connection that we own ends once its ops have.
 pub fn drop_handle(state: &mut State, id: ConnId) {
     let conn = &mut state.conns[id];
     conn.handles -= 1;

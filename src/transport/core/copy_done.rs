@@ -8,6 +8,7 @@ use crate::transport::protocol::Why;
 use crate::transport::protocol::frame::{ChunkDone, Finish, Pushed, Status};
 use crate::{Error, Result};
 
+/// Takes the job's next step. `result` is an atomic's value, or why the copy failed.
 #[inline]
 pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
     let (id, Job { token, conn, step, access, mapping }) = (job.op(), job);

@@ -17,6 +17,7 @@ pub fn shelve(state: &mut State, id: ConnId) {
     );
 }
 
+/// Undoes [`shelve`], as the connection is being accepted or forgotten.
 pub fn unshelve(state: &mut State, id: ConnId) {
     let conn = &mut state.conns[id];
     if std::mem::take(&mut conn.is_shelved) {

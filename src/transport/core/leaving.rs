@@ -63,6 +63,7 @@ pub fn post_close(state: &mut State, id: ConnId) -> Result<Option<OpId>> {
     Ok(Some(send::take_turn(&mut state.transfer(), id, close)))
 }
 
+/// Turns away the offers that are queued, if no receive can be posted for them any more.
 fn decline_offers(state: &mut State, id: ConnId) {
     let conn = &state.conns[id];
     if conn.declines_offers() {
@@ -116,7 +117,8 @@ pub fn note_reply_endpoint(state: &mut State, id: ConnId) {
     }
 }
 
-/// It goes on both connections, so that it comes ahead of any answer that follows from it.
+/// Tells the peer what has become of our endpoint. The frame goes on both connections of the pair, so that it arrives
+/// before any answer that it causes on either.
 fn announce(state: &mut State, id: ConnId, leave: Leave) {
     state.conns.live_pair(id).into_iter().for_each(|id| state.conns.send(id, Leaving { leave: leave as u8 }));
     change_pair(state, id, |pair| pair.ours = leave);
@@ -159,6 +161,7 @@ pub fn farewell(state: &State, id: ConnId) -> Close {
     Close { farewell: farewell as u8 }
 }
 
+/// The peer's endpoint of this pair has gone, so nothing more arrives for ours.
 pub fn note_peer_done(state: &mut State, id: ConnId) {
     let Some(conn) = state.conns.get_mut(id) else { return };
     conn.departure.peer_is_done = true;

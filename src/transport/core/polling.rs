@@ -8,7 +8,7 @@ use super::{cancel, copy_done, departed, followup, service, teardown};
 use crate::Error;
 use crate::transport::lanes::Broken;
 
-/// Streams that are asked in one round. Each question costs 0.2 µs.
+/// A round stops querying events once this many have not passed. Each query costs 0.2 µs.
 const EVENTS_PER_ROUND: usize = 16;
 
 #[inline]
@@ -19,6 +19,7 @@ pub fn has_work(state: &State) -> bool {
         || state.inbox.departed().is_over_bound(state.env.config().receive_window)
 }
 
+/// Whether the worker must not sleep, as nothing would wake it.
 #[inline]
 pub fn needs_polling(state: &State) -> bool {
     state.deferred.retries() + state.order.unready() > 0
@@ -26,6 +27,7 @@ pub fn needs_polling(state: &State) -> bool {
         || state.requests.needs_polling()
 }
 
+/// Polls each thing that is waited for once, and says whether any has moved on.
 #[inline(never)]
 pub fn poll(state: &mut State) -> bool {
     let mut busy = check_events(state) | reap_stream_copies(state);
@@ -123,7 +125,7 @@ fn check_events(state: &mut State) -> bool {
     any
 }
 
-/// Handles those that have ended, and says whether there were any. Those of one stream end in order.
+/// Handles the copies on users' streams that have ended, and says whether there were any.
 fn reap_stream_copies(state: &mut State) -> bool {
     let mut any = false;
     while let Some((job, result)) = state.copies.next_ended_on_stream() {
@@ -156,6 +158,7 @@ fn check_deadlines(state: &mut State) {
     }
 }
 
+/// Asks peers to unmap the op's memory. The op succeeds once all have, and is retried until then.
 pub fn unmap(state: &mut State, id: OpId) {
     let Some(op) = state.requests.running(id) else { return };
     if state.conns.withdraw_under(&op.span) {

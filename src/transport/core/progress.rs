@@ -9,19 +9,22 @@ use super::transfer::bulk;
 use super::{connect, copy_done, dispatch, followup, leaving, polling, service};
 use crate::Error;
 
-/// Frames from one peer in one round. A waiter gets to post its next receives before the rest are read.
+/// The most frames that a round reads from one peer, so that a waiter can post its next receives before the rest.
 const FRAMES_PER_ROUND: usize = 32;
 
-/// What a worker with nothing to do needs.
+/// How a worker that has nothing to do now is to wait.
 pub(crate) enum Rest {
     /// It waits for something that raises no signal, such as a GPU.
     Poll,
-    /// Its signal will tell of any news. It also wants a look at this time.
+    /// Any event raises its signal. It must also be progressed at this time, if one is given.
     Sleep(Option<Instant>),
 }
 
-/// As [`progress`](Self::progress). With `return_early`, a round whose first news is a small message that completes a
-/// receive ends there, as its waiter may have a reply to send. The next round must not be return_early.
+/// Polls copies and connections once, and returns whether anything happened.
+///
+/// With `return_early`, it stops if the first event is an eager message that completes a receive, so that the caller can
+/// reply sooner. That skips the other connections and the launch of queued copies. So the next call must pass `false`, or
+/// a steady flow of small messages would starve those.
 pub fn round(state: &mut State, return_early: bool) -> bool {
     if state.env.signal().is_raised() {
         attend(state);
@@ -90,7 +93,7 @@ fn progress_ucx(state: &mut State) -> bool {
     busy
 }
 
-/// Looks at the descriptors that are ready, and does the periodic chores.
+/// Looks at the descriptors that are ready, and does the periodic work.
 #[cold]
 fn attend(state: &mut State) {
     let ready = state.env.signal().lower();

@@ -40,7 +40,7 @@ pub fn service(state: &mut State, id: ConnId) -> bool {
     state.conns.get(id).is_none_or(|conn| conn.waiting() != before)
 }
 
-/// A peer's watchdog revokes everything without sending a frame.
+/// Ends the connection if the peer's watchdog has revoked all its memory, which it does without sending a frame.
 pub fn check_revoked(state: &mut State, id: ConnId) {
     let Some(conn) = state.conns.get(id).filter(|conn| conn.ended().is_none()) else { return };
     if conn.epoch().is_some_and(|epoch| epoch.is_closed()) {

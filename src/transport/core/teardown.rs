@@ -25,6 +25,7 @@ pub fn abort(state: &mut State, id: ConnId) {
     }
 }
 
+/// Aborts one connection of a pair, and tells the peer.
 pub fn cut(state: &mut State, id: ConnId) {
     if let Some(conn) = state.conns.get_mut(id).filter(|conn| conn.ended().is_none()) {
         conn.closing = true;
@@ -60,6 +61,7 @@ fn on_farewell(state: &mut State, id: ConnId, farewell: Farewell) {
     }
 }
 
+/// Ends a connection whose link has broken, or whose peer has broken the protocol.
 pub fn end_broken(state: &mut State, id: ConnId, broken: Broken) {
     let Some(peer) = state.conns.get(id).map(|conn| conn.path.peer()) else { return };
     let error = match broken {
@@ -98,6 +100,7 @@ fn finish_close(state: &mut State, id: ConnId) {
     }
 }
 
+/// The first step: stops all traffic. `error` is what the connection's ops will fail with.
 pub fn end(state: &mut State, id: ConnId, error: Error) {
     let Some(conn) = state.conns.get_mut(id).filter(|conn| conn.ended().is_none()) else { return };
     tracing::debug!(peer = %conn.path.peer(), %error, "a connection ended");
@@ -107,7 +110,7 @@ pub fn end(state: &mut State, id: ConnId, error: Error) {
     state.deferred.follow_up(Followup::FailRequests(id));
 }
 
-/// The second step of [`end`](Self::end).
+/// The second step: fails the ops that depend on an ended connection, and withdraws the peer's offers.
 pub fn fail_requests(state: &mut State, id: ConnId) {
     let Some(error) = state.conns[id].ended().cloned() else { return };
     leaving::pass_on_receives(state, id, &error);
@@ -127,7 +130,7 @@ pub fn fail_requests(state: &mut State, id: ConnId) {
     state.deferred.follow_up(Followup::EndStream(id));
 }
 
-/// The last step of [`end`](Self::end).
+/// The third step: ends the connection's byte stream, unless the paired connection can still add to it.
 pub fn finish_end(state: &mut State, id: ConnId) {
     let conn = &mut state.conns[id];
     let (Some(error), key, by_us, origin) =

@@ -102,7 +102,7 @@ impl Broken {
     }
 }
 
-/// Memory that is shown to a worker of this process.
+/// Memory that is exported to a worker of this process, which needs no mapping.
 #[derive(Clone)]
 pub(crate) struct Lent {
     pub span: Span,

@@ -1,9 +1,9 @@
 //! Taking memory back from a peer that has mapped it, without the peer's help.
 //!
-//! The owner counts up a shared word, and sends a frame that says what it revoked. The peer starts no access while the
-//! word is ahead of the frames it has read. Before one, it pins: it publishes how many revocations its oldest access
-//! in flight knew of. So the owner can tell when nothing that predates a revocation still runs, even if the peer is
-//! stopped. A peer that only reads need not pin: it checks the word after its copy.
+//! The owner increments its *epoch*, a word in shared memory, and sends a `Revoke` frame that names the buffer. The peer
+//! starts no copy until it has read as many such frames as the epoch counts. It also publishes the epoch at which its oldest
+//! running copy began. So the owner can tell when no copy from before a revocation still runs, even if the peer is stopped.
+//! A peer that only reads publishes nothing: it checks the epoch after its copy, and fails the receive if that was revoked.
 //!
 //! Each side writes its own word and then reads the other's, with a fence between, so at least one sees the other.
 
@@ -66,7 +66,7 @@ impl RevocationEpoch {
         self.has_left(revocation) || self.process.as_deref().is_some_and(has_exited)
     }
 
-    /// The same by the peer's own word, and not because it has exited.
+    /// Whether the peer has published that no copy from before this revocation runs.
     pub fn has_left(&self, revocation: u64) -> bool {
         let access = self.theirs(Word::OldestAccess);
         access == 0 || access > revocation
@@ -83,7 +83,7 @@ impl RevocationEpoch {
         self.theirs(Word::Mapping) != 0 && self.process.as_deref().is_some_and(|process| !has_exited(process))
     }
 
-    /// Whether the end of the peer's process would be noticed. If not, a pin might last for ever.
+    /// Whether the end of the peer's process would be noticed. If not, a dead peer's copy would seem to run for ever.
     #[inline]
     pub fn sees_exit(&self) -> bool {
         self.process.is_some()

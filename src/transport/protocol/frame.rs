@@ -2,6 +2,9 @@
 //!
 //! `op` names a request of the side that sends data or asks for something, and `reader` one of the side that receives.
 //! `export` and `offset` name mapped memory, and export 0 is none. `device` is the frame's sender's sys_device.
+//!
+//! In UCX's terms, `Offer` is a rendezvous request to send (RTS), `Fetch` ready to receive (RTR), `Finish` the
+//! acknowledgement to the sender (ATS), and `Pushed` that of a put (ATP). docs/architecture.md draws their sequences.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -218,11 +221,13 @@ macro_rules! frames {
 frames! {
     /// A whole message: `header` bytes of header, then the data.
     1 Eager { channel: u8, header: u16, tag: u64 }
-    /// Announces a message, and where it can be mapped. `at` is a put's offset in its region.
+    /// Request to send: announces a message, and where it can be mapped. `at` is a put's offset in its region.
     2 Offer { channel: u8, flags: u8, header: u16, device: u16, tag: u64, len: u64, op: u64, export: u64, offset: u64, at: u64 }
+    /// The buffer of a `LATE` offer may now be read.
     3 Ready { op: u64 }
-    /// Asks the sender to move `len` bytes of an offer, starting at `from`.
+    /// Ready to receive: asks the sender to move `len` bytes of an offer, starting at `from`.
     4 Fetch { mode: u8, why: u8, device: u16, op: u64, reader: u64, from: u64, len: u64, export: u64, offset: u64 }
+    /// What was fetched is in the receive buffer.
     5 Pushed { reader: u64 }
     /// Part of what was fetched waits in a staging buffer.
     6 Chunk { why: u8, device: u16, len: u32, reader: u64, chunk: u64, at: u64, export: u64, offset: u64 }
@@ -230,30 +235,36 @@ frames! {
     7 Data { why: u8, reader: u64, at: u64 }
     /// Frees a staging buffer. With a reason, it could not be read and must be sent another way.
     8 ChunkDone { why: u8, chunk: u64 }
-    /// `value` is the bytes that were taken, or an atomic's result.
+    /// Acknowledges an offer or a request. `value` is the bytes that were taken, or an atomic's result.
     9 Finish { status: u8, op: u64, value: u64 }
-    /// Explains one step of the sender's revocation count.
+    /// Names the buffer for which the sender has incremented its revocation epoch.
     10 Revoke { what: u8, id: u64 }
     /// `count` runs of a layout follow.
     11 Runs { count: u32 }
+    /// Asks a region's owner for its bytes, which come as a message on the `Reply` channel.
     12 Get { flags: u8, op: u64, region: u64, at: u64, len: u64 }
     13 Atomic { operation: u8, bytes: u8, op: u64, region: u64, at: u64, value: u64, compare: u64 }
     /// Asks where a region can be mapped.
     14 Attach { region: u64 }
+    /// The answer. Export 0 means that the owner has to serve each access.
     15 Attached { rights: u8, device: u16, region: u64, len: u64, export: u64, offset: u64 }
     /// Describes an allocation. The driver's handle follows, and its descriptors went ahead on the socket.
     16 Export { method: u8, descriptors: u8, id: u64, size: u64, pool: u64 }
     /// Where the scratch memory of a GPU is, for the check that peer copies arrive.
     17 Probe { device: u16, export: u64, offset: u64 }
+    /// Asks the peer to unmap an allocation.
     18 Release { export: u64 }
+    /// The sender no longer has it mapped.
     19 Released { export: u64 }
     /// Credit for messages.
     20 Credit { bytes: u32 }
     /// Asks for a `Finish` once every earlier frame is handled.
     21 Flush { op: u64 }
+    /// The last frame of a connection.
     22 Close { farewell: u8 }
     /// Part of what was fetched waits in the link, which moves it straight to where the receiver says.
     23 Bulk { why: u8, len: u32, reader: u64, at: u64 }
+    /// Says what has become of the sender's endpoint, so that the peer's sends do not wait for it in vain.
     24 Leaving { leave: u8 }
     /// A receive that waits while the sender has no credit. It holds until the next `Credit`.
     25 Want { channel: u8, tag: u64, mask: u64 }

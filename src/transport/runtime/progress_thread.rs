@@ -83,6 +83,7 @@ fn run(poller: &Poller) {
     }
 }
 
+/// When the progress thread next looks at one worker.
 struct WorkerSchedule {
     worker: Arc<Shared>,
     /// When to look again, short of a kick.
@@ -125,7 +126,7 @@ impl WorkerSchedule {
             return None;
         }
         if !worker.info.config.progress_thread {
-            // The tick is all that it needs of us.
+            // Its user makes all progress, and only needs the signal to be raised for the periodic work.
             return Some(Some(now + TICK));
         }
         if now < self.users_until {
@@ -143,6 +144,7 @@ impl WorkerSchedule {
         Some(Some(self.users_until))
     }
 
+    /// Progresses a worker that no user polls, and returns when to look at it again.
     fn drive(&mut self, now: Instant) -> Option<Instant> {
         let Some(mut state) = self.worker.try_lock(false) else {
             return Some(now + BACKOFF[0].min((now - self.last_work) / 8));

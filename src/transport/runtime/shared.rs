@@ -18,7 +18,8 @@ use crate::transport::protocol::WorkerId;
 use crate::transport::signal::Signal;
 use crate::{Result, process};
 
-/// Rounds of progress for each time that a waiter takes the lock, and locks for each look at the clock.
+/// A waiter makes this many rounds of progress each time that it takes the lock, and takes it this often between two
+/// readings of the clock.
 const ROUNDS_PER_LOCK: usize = 8;
 const LOCKS_PER_LOOK: u32 = 8;
 /// After this long without news a waiter yields, in case the peer needs its core. A GPU copy takes less.
@@ -106,7 +107,7 @@ impl Locked<'_> {
         }
         let (AfterUnlock { wakers, to_drop }, wanted) = (self.take_after_unlock(), self.is_wanted());
         let was_wanted = self.shared.wanted.swap(wanted, Ordering::SeqCst);
-        // The user may have started something that the sleeping monitor has to poll.
+        // The user may have started something that the sleeping progress thread has to poll.
         let kick = self.by_user && (self.set_armed(false) || (wanted && !was_wanted));
         self.state = None;
         if kick {

@@ -69,6 +69,7 @@ impl State {
     pub fn abort(&mut self, conn: ConnId) {
         teardown::abort(self, conn);
     }
+
     /// Lets processes of this user and host connect, on any lane.
     pub fn listen_on_unix(&mut self) -> Result<()> {
         self.acceptors.listen(self.env.id(), self.env.config(), self.env.signal())

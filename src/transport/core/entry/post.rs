@@ -88,6 +88,7 @@ impl State {
     pub fn end_region_copy(&mut self, region: u64) {
         RegionOwner::of(self).end_copy(region);
     }
+
     /// Posts a tagged receive, from any peer or from an endpoint's, or a claim for an active message.
     #[inline]
     pub fn post_recv(&mut self, op: Op, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
@@ -164,7 +165,7 @@ impl State {
             .first_test_copies(device, self.env.info().machine.visible().get(device.ordinal))
     }
 
-    /// A stream now waits for some of the ordered ops.
+    /// Notes that a stream now waits for the ops of a group.
     pub fn note_waiting_stream(&mut self) {
         self.order.note_waiting_stream();
         self.waiters.mark_dirty();

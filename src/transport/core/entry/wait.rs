@@ -57,6 +57,7 @@ impl State {
         }
         any
     }
+
     /// See [`Requests::collect`].
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Collected> {
@@ -100,7 +101,8 @@ impl State {
         self.blocking.has_tasks()
     }
 
-    /// Those that can run now. The caller runs them one after another, and passes each result to [`finish_task`](Self::finish_task).
+    /// The tasks that can run now. The caller runs them in order, and passes each result to
+    /// [`finish_task`](Self::finish_task).
     pub fn take_tasks(&mut self) -> Vec<Task> {
         self.blocking.take()
     }

@@ -17,7 +17,7 @@ use crate::transport::config::Config;
 use crate::transport::lanes::ucx::{Call, ControlSocket, UcxStarter};
 
 pub enum Task {
-    /// A copy by the CPU, or one for which the driver waits. It is `exclusive` if it touches a host region.
+    /// A copy by the CPU, or one for which the driver waits. It is exclusive if it touches a host region.
     Copy {
         plan: Plan,
         job: Job,
@@ -84,7 +84,10 @@ impl Blocking {
     /// The tasks that can run now. The caller must run them one after another, and finish each.
     pub fn take(&mut self) -> Vec<Task> {
         let regions_are_busy = self.regions_are_busy();
-        let must_wait = |task: &Task| matches!(task, Task::Copy { plan, is_exclusive, .. } if (*is_exclusive && regions_are_busy) || plan.is_held_up());
+        let must_wait = |task: &Task| match task {
+            Task::Copy { plan, is_exclusive, .. } => (*is_exclusive && regions_are_busy) || plan.is_held_up(),
+            _ => false,
+        };
         let tasks: Vec<_> = self.queued.extract_if(.., |task| !must_wait(task)).collect();
         self.in_regions.extend(tasks.iter().filter_map(Task::exclusive));
         tasks

@@ -14,7 +14,8 @@ use crate::{Error, Result};
 
 /// A step that could not be taken, and is tried again in the next round of progress.
 pub enum Retry {
-    /// Starting a matched receive: its GPU was busy with a free, a test copy was under way, or the peer had revoked something.
+    /// Starting a matched receive. Its GPU was busy with a free, a test copy was under way, or there were `Revoke`
+    /// frames to read first.
     Receive(OpId),
     /// Pushing a send, for the same reasons.
     Push(OpId, Box<Fetch>),
@@ -120,6 +121,7 @@ impl Deferred {
         self.older = self.followups.len();
         next
     }
+
     pub fn retry(&mut self, retry: Retry) {
         self.retries.push_back(retry);
     }

@@ -15,6 +15,7 @@ use crate::transport::protocol::{QueuedAt, Source, WorkerId};
 pub struct Offered {
     pub device: Option<PeerSysDevice>,
     pub memory: PeerMemory,
+    /// The offer's flags `LATE`, `FOLLOWS` and `SCATTERED`.
     pub late: bool,
     pub follows: bool,
     pub scattered: bool,
@@ -47,10 +48,13 @@ pub struct Message {
     pub taken: usize,
     /// The sender's op, or 0 if it waits for no answer.
     pub op: u64,
+    /// What it takes of the receive window.
     pub cost: u32,
     pub header: Vec<u8>,
     pub body: Body,
+    /// Its place among the unexpected messages.
     pub queued: Option<QueuedAt>,
+    /// The op that is receiving it, or null.
     pub reader: OpId,
 }
 

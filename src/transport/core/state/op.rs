@@ -20,7 +20,7 @@ use crate::memory::{Description, Layout, Lender, Span};
 use crate::transport::group_latch::LatchHold;
 use crate::transport::protocol::Source;
 
-/// What few ops have.
+/// The fields that few ops need. They are boxed, so that the op of a small message stays small.
 #[derive(Default)]
 pub(crate) struct Rare {
     pub header: Vec<u8>,
@@ -75,7 +75,7 @@ pub(crate) struct Op {
     pub(in crate::transport::core) fetched_to: usize,
     /// The bytes that have not arrived, or that the peer has not taken.
     pub(in crate::transport::core) left: usize,
-    /// How many [`CopyToken`]s and [`Hold`]s are out.
+    /// How many `CopyToken`s and [`Hold`]s are out.
     pub(super) copies: u32,
     pub(super) holds: u32,
     /// Whether its request owns the buffer, so that the op can keep it. A loan has to go back to its scope.
@@ -129,12 +129,12 @@ impl Op {
         }
     }
 
-    /// One that has no memory.
+    /// An op that has no memory.
     pub fn bare(role: Role) -> Self {
         Self::of(role, Span::EMPTY, true)
     }
 
-    /// One that no request waits for, and that owns its memory.
+    /// An op that owns its memory, and that no request waits for.
     pub fn with_bytes(role: Role, mut bytes: Vec<u8>) -> Self {
         let mut op = Self::of(role, Span::host(bytes.as_mut_ptr() as u64, bytes.len()), true);
         op.orphan = true;
@@ -237,7 +237,7 @@ impl Op {
         self.span.event.is_none() && !self.follows_others()
     }
 
-    /// Whether mapping or allocating memory for it would block now, and its worker with it.
+    /// Whether a free is waiting for its GPU. Mapping or allocating memory there would block until that has ended.
     #[inline]
     pub fn would_block(&self) -> bool {
         self.span.device.is_some_and(|device| device.is_draining())
@@ -293,7 +293,7 @@ impl Op {
         Some(unsafe { self.span.bytes().map_or_else(|| Cow::Owned(gather(&self.span)), Cow::Borrowed) })
     }
 
-    /// Whether it has got something that must not be lost with its request.
+    /// Whether it has taken a message, bytes or a connection, which must be given back if its request is dropped.
     pub fn has_taken(&self) -> bool {
         self.error.is_none()
             && match self.role {

@@ -21,11 +21,14 @@ pub(crate) enum Role {
     Put(Target),
     Get(Target),
     Atomic(Target),
+    /// Holds back later ops until the earlier puts, gets and atomics are done.
     Fence,
+    /// A fence that also waits until the peer has handled every earlier message.
     Flush,
     Close,
     /// Takes one message: a tagged one, an active message's payload, or a peer's put.
     Recv,
+    /// Takes bytes from the stream of this peer and pair. If `exact`, it ends only when its buffer is full.
     Read {
         peer: WorkerId,
         pair_index: u64,

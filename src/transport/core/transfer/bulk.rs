@@ -57,6 +57,7 @@ pub unsafe fn send(
     }
 }
 
+/// UCX has ended the transfer with this name. What it has written to host memory is uploaded next.
 pub fn on_ended(t: &mut Transfer<'_>, name: u64, failure: Option<String>) {
     let Some(BulkTransfer { job, slot, direction }) = t.ucx.take(name) else { return };
     let (op, conn) = (job.op(), job.conn);

@@ -39,6 +39,7 @@ impl<'a> StreamReader<'a> {
         id
     }
 
+    /// Adds a write that has arrived. One with a tag marks a gap, at which reading must fail.
     pub fn append(&mut self, key: StreamKey, message: MessageId) {
         if self.t.inbox[message].tag != 0 {
             self.t.completion().withdraw(message, Error::Aborted);
@@ -70,6 +71,7 @@ impl<'a> StreamReader<'a> {
         receive::bind(&mut self.t, id, segment);
     }
 
+    /// Gives the first read its next segment, or ends it, until a read has to wait.
     pub fn advance(&mut self, key: StreamKey) {
         while !self.t.deferred.is_breaking(key)
             && let Some(id) = self.streams.first_read(key, |id| self.t.requests.is_running(id))

@@ -36,7 +36,7 @@ pub fn add_returned(
     t.inbox.insert_with(|| Message { order, cost, is_returned: true, ..message })
 }
 
-/// Parts a receive from a message that is still whole.
+/// Separates a receive from its message, of which it has taken nothing, and returns the message.
 pub fn unbind(t: &mut Transfer<'_>, id: OpId) -> MessageId {
     let message = std::mem::take(&mut t.requests[id].message);
     t.inbox.get_mut(message).into_iter().for_each(|message| message.reader = OpId::null());
@@ -93,7 +93,7 @@ pub fn saved(t: &mut Transfer<'_>, id: MessageId, keeper: Hold, error: Option<Er
     }
 }
 
-/// It now only keeps its buffer, for as long as messages hold it, and no connection waits for it.
+/// Makes an op a keeper. It stays for as long as messages hold it, and no connection waits for it.
 pub fn retire(t: &mut Transfer<'_>, id: OpId) {
     t.requests[id].advance(Transition::Keep);
     t.completion().attach(id, ConnId::null());

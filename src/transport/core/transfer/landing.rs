@@ -78,6 +78,7 @@ pub fn check_arrival(t: &mut Transfer<'_>, id: OpId) {
     segment_done(t, id, true);
 }
 
+/// Ends the segment, and with it the receive unless that is a read. With `answer`, the sender is sent its `Finish`.
 #[inline]
 pub fn segment_done(t: &mut Transfer<'_>, id: OpId, answer: bool) {
     let op = &mut t.requests[id];

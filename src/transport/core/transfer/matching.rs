@@ -9,12 +9,13 @@ use crate::transport::core::state::{
 use crate::transport::protocol::TagFilter;
 use crate::transport::protocol::frame::Channel;
 
-/// The same for an op that was just added.
+/// Gives a receive that was just added the earliest message that fits, or else posts it in the matcher.
 #[inline(never)]
 pub fn match_recv(t: &mut Transfer<'_>, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
     post_or_match(t, id, t.requests[id].role == Role::Claim, filter, endpoint)
 }
 
+/// As [`match_recv`], inlined for the fast path. With `claim`, the op waits for an active message.
 #[inline(always)]
 pub fn post_or_match(
     t: &mut Transfer<'_>,
@@ -48,6 +49,7 @@ fn take_queued(t: &mut Transfer<'_>, reader: OpId, message: MessageId) {
     t.copies.launch_if_idle();
 }
 
+/// Has a receive on an endpoint whose own connection has ended wait on the paired one, or fails it.
 #[cold]
 fn follow_successor(t: &mut Transfer<'_>, reader: OpId, endpoint: ConnId) {
     match t.conns.source_of(endpoint) {
@@ -101,6 +103,7 @@ pub fn give(t: &mut Transfer<'_>, reader: OpId, id: MessageId) -> bool {
     true
 }
 
+/// Matches a message again that a receive has given back.
 pub fn requeue(t: &mut Transfer<'_>, id: MessageId) {
     match t.inbox[id].body {
         Body::Gone(_) => t.completion().forget(id),
@@ -108,6 +111,7 @@ pub fn requeue(t: &mut Transfer<'_>, id: MessageId) {
     }
 }
 
+/// Queues a stand-in for the message of a dropped receive, at that message's place. See [`keeper`].
 pub fn leave_stand_in(t: &mut Transfer<'_>, id: OpId) {
     let op = &t.requests[id];
     let (Some(source), is_done) = (op.source, op.has_ended()) else { return };

@@ -78,7 +78,7 @@ pub fn queue_copy(t: &mut Transfer<'_>, id: OpId) -> bool {
             earlier.precede(stream)?;
         }
         let piece = Piece { src: source.ptr, dst: op.span.ptr, len: op.segment as u64 };
-        // SAFETY: the pin keeps the send buffer, and the stream's own order keeps the receive buffer.
+        // SAFETY: the `access` keeps the send buffer, and the stream's own order keeps the receive buffer.
         unsafe { StreamCopy::queue(stream, piece, via, completion, release) }
     };
     let queued = queue();

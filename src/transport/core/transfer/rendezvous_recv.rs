@@ -10,6 +10,7 @@ use crate::transport::core::state::{
 use crate::transport::protocol::frame::{Channel, Fetch, Mode};
 use crate::transport::protocol::{Case, Route, Violation, Why};
 
+/// Starts to move an offered message by the best route. If a mapping fails, it chooses again without that route.
 #[inline(always)]
 pub fn route(t: &mut Transfer<'_>, id: OpId) {
     let op = &t.requests[id];
@@ -97,7 +98,7 @@ fn pull(t: &mut Transfer<'_>, id: OpId) -> Result<(), Why> {
     op.advance(Transition::Receive);
     (op.left, op.has_read) = (0, !conn.local);
     op.outcome.protocol = Protocol::ZeroCopy;
-    // SAFETY: the request keeps its memory valid. The job keeps the mapping, or pins the sender's buffer.
+    // SAFETY: the request keeps its memory valid. The job keeps the mapping, or its `access` the sender's buffer.
     let plan =
         unsafe { Plan::copy(&op.span, op.outcome.len, &source, message.taken, op.segment, op.span.device) };
     let job = t.requests.begin_copy(id, Step::Landed { chunk: 0 });

@@ -49,7 +49,7 @@ pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, extr
     t.conns.wrote(conn);
 }
 
-/// The work that an offer followed has ended.
+/// Tells the receiver of a `LATE` offer that the buffer may now be read.
 pub fn announce_ready(t: &mut Transfer<'_>, id: OpId) {
     t.conns.send(t.requests[id].conn, Ready { op: wire(id) });
 }
@@ -77,6 +77,7 @@ pub fn on_fetch(t: &mut Transfer<'_>, conn: ConnId, fetch: Fetch) -> Result<(), 
     Ok(())
 }
 
+/// Copies straight into the receive buffer, or stages the data if that cannot be mapped.
 #[inline]
 pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch) {
     let Some(op) = t.requests.running(id) else { return };
@@ -105,7 +106,7 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch) {
     launch::start(t, plan, Job { access: Some(access), mapping: sink.allocation, ..job });
 }
 
-/// The receiver has `len` more bytes of an offer.
+/// Counts `len` more bytes that the receiver has of an offer. The send succeeds with the last.
 #[inline]
 pub fn taken(t: &mut Transfer<'_>, id: OpId, len: usize, protocol: Protocol) -> Result<(), Violation> {
     let op = &mut t.requests[id];

@@ -34,12 +34,12 @@ pub fn select(region: Span, at: u64, len: usize, layout: Option<&crate::Layout>)
     .ok_or(Refusal::OutOfBounds)
 }
 
-/// As [`issue`](Self::issue).
+/// Starts a put, get or atomic whose turn it is. It returns false if the op has to wait.
 #[inline]
 pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> bool {
     let op = &mut t.requests[id];
     if op.span.event.is_some() {
-        // It steps out of the line: the work that it follows may wait for a message behind it.
+        // It leaves the backlog until its stream has caught up, as that stream may wait for a message behind it.
         t.order.await_ready(id);
         count_for_fences(t, conn, id);
         return true;
@@ -74,7 +74,7 @@ fn copier(t: &Transfer<'_>, span: &Span) -> Option<&'static Device> {
     })
 }
 
-/// Whether the op was issued, or `None` if its owner has to do it.
+/// Starts a copy to or from the mapped region. It gives false if the op has to wait, and `None` if the owner has to do it.
 #[inline]
 fn issue_direct(t: &mut Transfer<'_>, id: ConnId, op_id: OpId, target: Target) -> Option<bool> {
     let op = &t.requests[op_id];
@@ -123,7 +123,7 @@ fn issue_direct(t: &mut Transfer<'_>, id: ConnId, op_id: OpId, target: Target) -
     };
     let Some(access) = conn.begin_access() else { return Some(false) };
     let (dst, src) = if is_put { (&remote, &op.span) } else { (&op.span, &remote) };
-    // SAFETY: the request keeps its memory valid. The job keeps the mapping, and the pin the region.
+    // SAFETY: the request keeps its memory valid. The job keeps the mapping, and its `access` the region.
     let plan = unsafe { Plan::copy(dst, 0, src, 0, op.span.len, Some(ours)) };
     t.requests[op_id].advance(Transition::Wait);
     let job = t.requests.begin_copy(op_id, Step::Direct);
@@ -131,6 +131,7 @@ fn issue_direct(t: &mut Transfer<'_>, id: ConnId, op_id: OpId, target: Target) -
     Some(true)
 }
 
+/// Sends the access to the region's owner, which does the work: see `rma_owner`.
 fn ask_owner(t: &mut Transfer<'_>, conn: ConnId, id: OpId, Target { region, at, .. }: Target) {
     let layout = t.requests[id].remote_layout().cloned();
     let runs = layout.as_ref().map_or(&[][..], |layout| layout.runs());

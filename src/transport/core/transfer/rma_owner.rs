@@ -162,6 +162,7 @@ impl<'a> RegionOwner<'a> {
             .send(conn, Finish { status: Status::of(Err(&Error::Refused(refusal))) as u8, op, value: 0 });
     }
 
+    /// Receives a put's message into the region that its tag names.
     pub fn serve_put(&mut self, id: MessageId, at: u64, runs: Vec<Run>) -> Result<(), Violation> {
         let message = &self.t.inbox[id];
         match self.check(message.tag, Rights::WRITE, at, message.len, runs) {

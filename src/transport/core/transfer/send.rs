@@ -10,6 +10,7 @@ use crate::transport::protocol::Violation;
 use crate::transport::protocol::frame::{self, Channel, Flush, Offer, Status, flag};
 use crate::{Error, Result};
 
+/// As [`post_message`], for a tagged message whose op is to report any error itself.
 #[inline(never)]
 pub fn post_plain(t: &mut Transfer<'_>, conn: ConnId, tag: u64, source: OpBuffer) -> OpId {
     let id = t.requests.create(Role::Send { channel: Channel::Tag, tag }, source);
@@ -52,7 +53,7 @@ pub fn post_after(
     Ok(take_turn(t, conn, id))
 }
 
-/// Posts a message that [`send_at_once`](Self::send_at_once) did not take.
+/// Posts a message that `eager::send_at_once` did not take.
 #[inline(never)]
 pub fn post_message(
     t: &mut Transfer<'_>,
@@ -69,6 +70,7 @@ pub fn post_message(
     Ok(take_turn(t, conn, id))
 }
 
+/// Issues an op now, or adds it to its connection's backlog.
 #[inline]
 pub fn take_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> OpId {
     t.completion().attach(id, conn);
@@ -136,6 +138,7 @@ fn issue_in_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> bool {
     true
 }
 
+/// The peer has handled every message that was sent before this fence, flush or close.
 fn flushed(t: &mut Transfer<'_>, conn: ConnId, id: OpId) {
     if t.requests[id].role == Role::Close {
         // The end of the connection completes it.
@@ -166,6 +169,7 @@ pub fn issue_stalled(t: &mut Transfer<'_>, conn: ConnId) {
     }
 }
 
+/// Offers, without credit, the earliest stalled send that the peer waits for. See `core::window`.
 fn propose(t: &mut Transfer<'_>, conn: ConnId) {
     let limit = t.env.config().eager_limit;
     let is_inline = |id| t.requests.running(id).map(|op| op.fits_frame(limit));

@@ -17,6 +17,7 @@ const SMALLEST_CHUNK: usize = 64 << 10;
 /// Smaller chunks go in frames, which saves a round trip.
 const SMALLEST_BULK: usize = 32 << 10;
 
+/// Queues the bytes that a `Fetch` asks for in the connection's pipeline.
 pub fn stage(t: &mut Transfer<'_>, op: OpId, fetch: Fetch, way: Way, why: Why) {
     let conn = t.requests[op].conn;
     if let Err(error) = t.conns.note_staging(conn, why, t.env.config()) {
@@ -31,6 +32,7 @@ pub fn stage(t: &mut Transfer<'_>, op: OpId, fetch: Fetch, way: Way, why: Why) {
     t.conns[conn].pipeline.add(Part { op, reader, from, fetched, range: 0..fetched, way, why });
 }
 
+/// Starts as many chunks as the pipeline has room for.
 pub fn advance(t: &mut Transfer<'_>, conn: ConnId) {
     while let Some(part) = t.conns.get_mut(conn).and_then(|conn| conn.pipeline.next_part()) {
         if t.requests.get(part.op).is_some_and(|op| op.would_block()) {
@@ -158,7 +160,7 @@ fn stream_chunks(t: &mut Transfer<'_>, id: ConnId) {
 
 pub fn on_chunk_done(t: &mut Transfer<'_>, conn: ConnId, done: ChunkDone) -> Result<(), Violation> {
     let pipeline = &mut t.conns[conn].pipeline;
-    let chunk = pipeline.take_exported(done.chunk).ok_or("it freed a chunk that it was not shown")?;
+    let chunk = pipeline.take_exported(done.chunk).ok_or("it freed a chunk that it was not sent")?;
     match Why::decode(done.why)? {
         Why::Natural => pipeline.retire(&chunk),
         why => fall_back(t, conn, &chunk, why),

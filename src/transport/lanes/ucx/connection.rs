@@ -51,7 +51,7 @@ impl Item {
 }
 
 /// The other end, once it has answered.
-pub(super) struct PeerMemory {
+pub(super) struct Remote {
     pub ep: Ep,
     pub pass: Pass,
     /// Whether both sides have CUDA, and RDMA between them.
@@ -65,7 +65,7 @@ pub(super) struct UcxConnection {
     /// The sockets that UCX will open for a new peer, until a message has shown that it has.
     pub claim: Option<Claim>,
     /// Gone once the connection has ended.
-    pub far: Option<PeerMemory>,
+    pub remote: Option<Remote>,
     pub has_ended: bool,
     /// Why, until the link has told of it.
     pub broken: Option<Broken>,
@@ -87,14 +87,14 @@ pub(super) struct UcxConnection {
 
 impl UcxConnection {
     pub fn new(control: ControlSocket, peer: WorkerId, secret: u128) -> Self {
-        let (far, has_ended, broken, closing, outbox, batches_in_flight, sent) = Default::default();
+        let (remote, has_ended, broken, closing, outbox, batches_in_flight, sent) = Default::default();
         let (inbox, cursor, parcel, received, early) = Default::default();
         Self {
             control,
             peer,
             secret,
             claim: None,
-            far,
+            remote,
             has_ended,
             broken,
             closing,
@@ -126,7 +126,7 @@ impl UcxConnection {
 
     /// Where the next message goes, and its header.
     pub fn next_envelope(&mut self) -> Option<(Ep, Vec<u8>)> {
-        let PeerMemory { ep, pass, .. } = *self.far.as_ref()?;
+        let Remote { ep, pass, .. } = *self.remote.as_ref()?;
         self.sent += 1;
         Some((ep, Envelope { pass, number: self.sent - 1 }.as_bytes().into()))
     }

@@ -105,7 +105,7 @@ impl UcxHandle {
             let conn = &mut state.conns[link.conn];
             match conn.broken.take_if(|broken| matches!(broken, Broken::Rejected(_))) {
                 Some(Broken::Rejected(rejection)) => Err(rejection.error(peer)),
-                _ => Ok(conn.far.is_some() || conn.has_ended),
+                _ => Ok(conn.remote.is_some() || conn.has_ended),
             }
         };
         while self.with(is_answered).transpose()? == Some(false)
@@ -232,7 +232,7 @@ impl Link for UcxLink {
         self.handle.with(is_quiet).unwrap_or(true)
     }
 
-    /// The hub reads the control socket, and `recv` tells of its end.
+    /// The `UcxHandle` reads the control socket, and `recv` tells of its end.
     fn service(&mut self, _ready: &[RawFd]) -> Result<(), Broken> {
         Ok(())
     }
@@ -247,7 +247,7 @@ impl BulkLink for UcxLink {
         let by_rdma = |state: &mut UcxState| {
             // Each time that UCX is given GPU memory it sets SYNC_MEMOPS, which can wait for a stream that in turn waits
             // for a transfer.
-            state.conns[self.conn].far.as_ref().is_some_and(|far| far.takes_gpu_memory)
+            state.conns[self.conn].remote.as_ref().is_some_and(|remote| remote.takes_gpu_memory)
                 && !reclaim::holds_a_stream()
                 && state.ucp.registers(span)
         };

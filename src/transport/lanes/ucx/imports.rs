@@ -1,4 +1,4 @@
-//! Calls that UCX makes unsafely, redirected to safer twins.
+//! Calls that UCX makes unsafely, redirected to safer replacements.
 //!
 //! UCX sets close-on-exec on few descriptors, opens some on a thread of its own, and has no setting for either. It also
 //! crashes after `accept` has failed for lack of descriptors, and when it uses a cache that it does not have. So its
@@ -20,10 +20,10 @@ const LANDMARKS: [&str; 3] = ["ucs_status_string", "uct_query_components", "ucp_
 type OnInvalidated = unsafe extern "C" fn(*mut c_void);
 type Invalidate = unsafe extern "C" fn(*mut c_void, *mut c_void, OnInvalidated, *mut c_void);
 
-/// UCX's own `ucs_rcache_region_invalidate`, if it needs a twin.
+/// UCX's own `ucs_rcache_region_invalidate`, if it needs a replacement.
 static INVALIDATE: OnceLock<Invalidate> = OnceLock::new();
 
-// SAFETY, for each twin: UCX passes the arguments of the function that it stands for.
+// SAFETY, for each replacement: UCX passes the arguments of the function that it stands for.
 
 unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     // SAFETY: see above.
@@ -89,7 +89,7 @@ unsafe extern "C" fn invalidate(
     }
 }
 
-fn twin(name: &[u8]) -> Option<*const ()> {
+fn replacement(name: &[u8]) -> Option<*const ()> {
     Some(match name {
         b"socket" => socket as _,
         b"accept" => accept as _,
@@ -178,14 +178,15 @@ unsafe fn rewrite(library: &dl_phdr_info) -> Option<()> {
     let sealed = sealed.start / page * page..sealed.end / page * page;
     for (table, size) in tag::RELOCATIONS.iter().filter_map(|&(at, size)| address(at).zip(value(size))) {
         // SAFETY: the loader has used these tables in the same way. A relocation that names a function and adds nothing
-        // fills a word with its address, and the twin has the same signature.
+        // fills a word with its address, and the replacement has the same signature.
         unsafe {
             for relocation in
                 std::slice::from_raw_parts(table as *const Relocation, size / size_of::<Relocation>())
             {
                 let name = strings + (*symbols.add((relocation.info >> 32) as usize)).st_name as usize;
-                let twin = twin(CStr::from_ptr(name as _).to_bytes()).filter(|_| relocation.addend == 0);
-                let (Some(twin), slot) = (twin, base + relocation.offset) else { continue };
+                let replacement =
+                    replacement(CStr::from_ptr(name as _).to_bytes()).filter(|_| relocation.addend == 0);
+                let (Some(replacement), slot) = (replacement, base + relocation.offset) else { continue };
                 let protect = |flags| match sealed.contains(&slot) {
                     true => mprotect((slot / page * page) as _, page, flags),
                     false => Ok(()),
@@ -194,7 +195,7 @@ unsafe fn rewrite(library: &dl_phdr_info) -> Option<()> {
                     tracing::warn!(%cause, "child processes will inherit UCX's descriptors");
                     return None;
                 }
-                AtomicUsize::from_ptr(slot as _).store(twin as usize, Ordering::Release);
+                AtomicUsize::from_ptr(slot as _).store(replacement as usize, Ordering::Release);
                 let _ = protect(MprotectFlags::READ);
             }
         }

@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use slotmap::{Key, KeyData, SlotMap};
 use zerocopy::FromBytes;
 
-use super::connection::{Envelope, Item, Pass, PeerMemory, UcxConnection};
+use super::connection::{Envelope, Item, Pass, Remote, UcxConnection};
 use super::control_socket::{Contact, ControlSocket, record};
 use super::sys::{Status, UCS_OK};
 use super::worker::{Ep, Note, Request, Started, UcpWorker};
@@ -105,7 +105,7 @@ impl UcxState {
         };
         let takes_gpu_memory =
             takes_gpu_memory && self.ucp.context.may_take_gpu_memory && self.ucp.has_rdma_to(ep);
-        self.conns[id].far = Some(PeerMemory { ep, pass, takes_gpu_memory });
+        self.conns[id].remote = Some(Remote { ep, pass, takes_gpu_memory });
         self.stop_waiting(id);
         Ok(())
     }
@@ -153,7 +153,7 @@ impl UcxState {
     /// The contiguous `into` stays valid until `transfer` has landed.
     pub unsafe fn receive_bulk(&mut self, id: UcxConnId, into: &Span, transfer: u64) {
         let waiting = self.conns.get_mut(id).and_then(|conn| {
-            Some((conn.far.as_ref()?.ep, conn.parcel.take_if(|parcel| parcel.len == into.len)?))
+            Some((conn.remote.as_ref()?.ep, conn.parcel.take_if(|parcel| parcel.len == into.len)?))
         });
         let Some((ep, parcel)) = waiting else {
             return self.landed.push((transfer, Some("it announced data that did not come".into())));
@@ -255,7 +255,7 @@ impl UcxState {
     /// Hanging up also tells a peer that is closing that all its frames have come.
     pub fn end(&mut self, id: UcxConnId, broken: Broken) {
         let Some(conn) = self.conns.get_mut(id).filter(|conn| !conn.has_ended) else { return };
-        (conn.has_ended, conn.broken, conn.far, conn.claim) = (true, Some(broken), None, None);
+        (conn.has_ended, conn.broken, conn.remote, conn.claim) = (true, Some(broken), None, None);
         conn.outbox.clear();
         conn.control.hang_up();
         conn.take_parcels().into_iter().for_each(|parcel| self.ucp.decline(parcel));
@@ -289,7 +289,7 @@ impl UcxState {
         if self.endpoints.extract_if(|_, known| *known == ep).count() == 0 {
             return;
         }
-        for id in self.conns_where(|conn| conn.far.as_ref().is_some_and(|far| far.ep == ep)) {
+        for id in self.conns_where(|conn| conn.remote.as_ref().is_some_and(|remote| remote.ep == ep)) {
             self.end(id, Broken::Lost(reason.into()));
         }
         let gpu = self.flights.iter().filter(|flight| flight.ep == ep).find_map(|flight| flight.cargo.gpu());
@@ -324,10 +324,10 @@ impl UcxState {
     /// Says whether to read on.
     pub fn listen(&mut self, id: UcxConnId) -> bool {
         let Some(conn) = self.conns.get_mut(id).filter(|conn| !conn.has_ended) else { return false };
-        let broken = match (conn.control.try_read_record(), &conn.far) {
+        let broken = match (conn.control.try_read_record(), &conn.remote) {
             (Ok(None), _) => return false,
             (Ok(Some((record::WELCOME, body))), None) => {
-                match Contact::decode(&body).map(|far| self.join(id, far)) {
+                match Contact::decode(&body).map(|remote| self.join(id, remote)) {
                     Some(Ok(())) => return true,
                     Some(Err(error)) => Broken::refused(error.to_string()),
                     None => Broken::Violation("a welcome that is cut short"),
@@ -354,8 +354,8 @@ impl UcxState {
         let Some(conn) = self.conns.get(id) else { return };
         // A caller that gives up before it has sent anything may well have other connections.
         let is_dead = !hung_up || (conn.closing.is_none() && conn.received > 0);
-        match conn.far.as_ref().filter(|_| is_dead) {
-            Some(far) => self.sever(far.ep, reason),
+        match conn.remote.as_ref().filter(|_| is_dead) {
+            Some(remote) => self.sever(remote.ep, reason),
             None => self.end(id, Broken::Lost(reason.into())),
         }
     }

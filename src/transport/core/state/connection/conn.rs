@@ -31,7 +31,7 @@ use crate::{Error, Result};
 /// How a connection came about.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
-    /// We connected.
+    /// We connected to the peer's address or listener.
     Dialled,
     /// The peer connected to our address. It stays open until the peer closes it.
     Incoming,

@@ -1,6 +1,6 @@
 //! The sends of a connection that wait for credit.
 //!
-//! They step out of the backlog, so puts, gets and atomics go past them. While its window is full, the receiver lists its
+//! They leave the backlog, so puts, gets and atomics go past them. While its window is full, the receiver lists its
 //! posted receives in `Want` frames. The earliest send that fits one is then offered without credit: it is *proposed*.
 //! Proposals go one at a time, and keep their place here until the `Verdict`, as the receive may have gone meanwhile.
 
