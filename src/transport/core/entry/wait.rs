@@ -58,13 +58,13 @@ impl State {
         any
     }
 
-    /// See [`Requests::collect`].
+    /// See `Requests::collect`.
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Collected> {
         self.requests.collect(id)
     }
 
-    /// See [`Requests::collect_success`].
+    /// See `Requests::collect_success`.
     #[inline(always)]
     pub fn collect_success(&mut self, id: OpId, outcome: &mut Outcome) -> Option<bool> {
         self.requests.collect_success(id, outcome)
