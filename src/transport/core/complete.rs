@@ -237,8 +237,13 @@ impl Completion<'_> {
                 None => self.requests.get_mut(follower).into_iter().for_each(|op| op.rare().waits_for -= 1),
             }
         }
-        if let Some(region) = region {
-            self.deferred.follow_up(Followup::Release(region));
+        match region {
+            // A region that is still registered cannot complete.
+            Some(region) if self.requests[region.op()].phase() == Phase::Queued => {
+                _ = self.requests.release(region)
+            }
+            Some(region) => self.deferred.follow_up(Followup::Release(region)),
+            None => {}
         }
     }
 

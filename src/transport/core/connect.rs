@@ -76,6 +76,17 @@ pub fn answer(state: &mut State, control: ControlSocket, call: Call) {
     refusals::log(call.hello.address, error);
 }
 
+/// Follows [`answer`]. There is no `caller` if that has failed.
+pub fn admit_answered(state: &mut State, caller: Option<Box<(Hello, Box<dyn Link>)>>) {
+    // Even an answer that failed may have given UCX work.
+    state.ucx.activate();
+    if let Some(caller) = caller {
+        admit(state, caller.0, caller.1, Carrier::Network);
+        // Progress may have consumed news of the link before the link was among the connections.
+        state.env.signal().raise(None);
+    }
+}
+
 pub fn close_accept_queue(state: &mut State, token: u64) {
     let (waiting, arrived) = state.acceptors.close_queue(token);
     waiting.into_iter().for_each(|op| state.completion().fail(op, Error::Closed));

@@ -6,7 +6,6 @@ use super::transfer::byte_stream::StreamReader;
 use super::transfer::receive;
 use super::{connect, copy_done, dispatch, leaving, teardown};
 use crate::Error;
-use crate::transport::path::Carrier;
 
 /// Runs follow-ups until none is left, and says whether there were any.
 #[inline(always)]
@@ -38,17 +37,6 @@ fn run_one(state: &mut State, followup: Followup) {
             } else {
                 teardown::end_broken(state, conn, *cause);
             }
-        }
-        Followup::Tested(conn, test) => {
-            if let Some(conn) = state.conns.get_mut(conn) {
-                conn.importer.record(test.0, test.1);
-            }
-        }
-        Followup::Answered(caller) => {
-            state.ucx.activate();
-            connect::admit(state, caller.0, caller.1, Carrier::Network);
-            // Progress may have consumed news of the link before the link was among the connections.
-            state.env.signal().raise(None);
         }
         Followup::CopyDone(done) => copy_done::handle(state, done.0, done.1),
         Followup::FailRequests(conn) => {

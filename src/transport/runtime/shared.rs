@@ -68,10 +68,7 @@ impl DerefMut for Locked<'_> {
 impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.commit();
-        if self.needs_slow_unlock() {
-            self.unlock_and_wake();
-        }
+        if self.needs_slow_unlock() { self.unlock_and_wake() } else { self.wake_peers() }
     }
 }
 
@@ -102,6 +99,7 @@ impl Locked<'_> {
 
     #[cold]
     fn unlock_and_wake(&mut self) {
+        self.commit();
         if self.has_tasks() {
             self.run_tasks();
         }

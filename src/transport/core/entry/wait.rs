@@ -5,8 +5,10 @@ use std::task::Waker;
 
 use crate::Error;
 use crate::transport::core::progress::Rest;
-use crate::transport::core::state::{AfterUnlock, Collected, Finished, Op, OpId, Outcome, State, Task};
-use crate::transport::core::{cancel, followup, progress};
+use crate::transport::core::state::{
+    AfterUnlock, Collected, Finished, Op, OpId, Outcome, State, Task, TaskResult,
+};
+use crate::transport::core::{cancel, connect, copy_done, followup, progress};
 
 impl State {
     /// See [`progress::round`].
@@ -108,14 +110,22 @@ impl State {
     }
 
     pub fn finish_task(&mut self, finished: Finished) {
-        self.blocking.finish(finished).into_iter().for_each(|followup| self.deferred.follow_up(followup));
+        match self.blocking.finish(finished) {
+            TaskResult::Copied(job, result) => copy_done::handle(self, job, result),
+            TaskResult::Tested(conn, subject, result) => {
+                if let Some(conn) = self.conns.get_mut(conn) {
+                    conn.importer.record(subject, result);
+                }
+            }
+            TaskResult::Answered(caller) => connect::admit_answered(self, caller),
+        }
         self.commit();
     }
 
-    /// Whether the unlock has more to do than release the lock.
+    /// Whether the unlock has more to do than [`wake_peers`](Self::wake_peers).
     #[inline]
     pub fn needs_slow_unlock(&self) -> bool {
-        self.waiters.needs_slow_unlock() || self.has_tasks()
+        self.waiters.needs_slow_unlock() | self.has_tasks() | self.deferred.has_followups()
     }
 
     /// Notes whether the progress thread sleeps until the next frame, and returns the earlier value.
@@ -131,6 +141,11 @@ impl State {
     #[inline]
     pub fn commit(&mut self) {
         followup::drain(self);
+        self.wake_peers();
+    }
+
+    #[inline]
+    pub fn wake_peers(&mut self) {
         self.conns.commit();
     }
 }

@@ -1,20 +1,20 @@
 //! Work that takes long, and so runs with the worker's lock released.
 //!
 //! The core only queues it. The thread that holds the lock then takes the tasks, runs each without the lock, and hands
-//! back its result as a follow-up. So a thread does the copies that its own calls have caused, and holds up no other.
+//! back its result. So a thread does the copies that its own calls have caused, and holds up no other.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::connection::TestCopy;
-use super::deferred::Followup;
+use super::connection::{Subject, TestCopy, TestResult};
 use super::job::Job;
 use super::keys::{ConnId, OpId};
 use super::plan::Plan;
-use crate::may_block;
 use crate::transport::config::Config;
 use crate::transport::lanes::ucx::{Call, ControlSocket, UcxStarter};
+use crate::transport::lanes::{Hello, Link};
+use crate::{Result, may_block};
 
 pub enum Task {
     /// A copy by the CPU, or one for which the driver waits. It is exclusive if it touches a host region.
@@ -28,26 +28,30 @@ pub enum Task {
     Answer(Box<(Arc<UcxStarter>, ControlSocket, Call)>),
 }
 
-/// The result of a [`Task`], for `State::finish_task`.
+pub enum TaskResult {
+    Copied(Job, Result<u64>),
+    Tested(ConnId, Subject, TestResult),
+    Answered(Option<Box<(Hello, Box<dyn Link>)>>),
+}
+
+/// A [`Task`] that has run, for `State::finish_task`.
 #[must_use]
 pub struct Finished {
     /// The op for which it had the host regions to itself.
     exclusive: Option<OpId>,
-    followup: Option<Followup>,
+    result: TaskResult,
 }
 
 impl Task {
     pub fn run(self, config: &Config) -> Finished {
         may_block::check("a task");
         let exclusive = self.exclusive();
-        let followup = match self {
-            Self::Copy { plan, job, .. } => Some(Followup::CopyDone(Box::new((job, plan.run(config))))),
-            Self::TestCopy(conn, test) => Some(Followup::Tested(conn, Box::new(test.run()))),
-            Self::Answer(call) => {
-                call.0.answer(call.1, call.2).map(|caller| Followup::Answered(Box::new(caller)))
-            }
+        let result = match self {
+            Self::Copy { plan, job, .. } => TaskResult::Copied(job, plan.run(config)),
+            Self::TestCopy(conn, test) => TaskResult::Tested(conn, test.subject, test.run()),
+            Self::Answer(call) => TaskResult::Answered(call.0.answer(call.1, call.2).map(Box::new)),
         };
-        Finished { exclusive, followup }
+        Finished { exclusive, result }
     }
 
     fn exclusive(&self) -> Option<OpId> {
@@ -88,14 +92,15 @@ impl Blocking {
             Task::Copy { plan, is_exclusive, .. } => (*is_exclusive && regions_are_busy) || plan.is_held_up(),
             _ => false,
         };
-        let tasks: Vec<_> = self.queued.extract_if(.., |task| !must_wait(task)).collect();
+        let waiting = self.queued.extract_if(.., |task| must_wait(task)).collect();
+        let tasks = std::mem::replace(&mut self.queued, waiting);
         self.in_regions.extend(tasks.iter().filter_map(Task::exclusive));
         tasks
     }
 
-    pub fn finish(&mut self, Finished { exclusive, followup }: Finished) -> Option<Followup> {
+    pub fn finish(&mut self, Finished { exclusive, result }: Finished) -> TaskResult {
         exclusive.into_iter().for_each(|op| self.leave_region(op));
-        followup
+        result
     }
 
     /// Whether the CPU must keep out of host regions for now.

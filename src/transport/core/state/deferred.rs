@@ -3,12 +3,11 @@
 use std::collections::VecDeque;
 
 use super::byte_streams::StreamKey;
-use super::connection::{Subject, TestResult};
 use super::job::Job;
 use super::keys::{ConnId, MessageId, OpId};
 use super::peer_memory::PeerMemory;
 use super::tokens::Hold;
-use crate::transport::lanes::{Broken, Hello, Link};
+use crate::transport::lanes::Broken;
 use crate::transport::protocol::frame::{self, Fetch};
 use crate::{Error, Result};
 
@@ -48,11 +47,7 @@ pub enum Followup {
     Abort(ConnId),
     /// A link has broken. Up to `frames` more are read from it, each with its follow-ups, before the connection ends.
     Lost { conn: ConnId, cause: Box<Broken>, frames: u32 },
-    /// A test copy for this connection has ended.
-    Tested(ConnId, Box<(Subject, TestResult)>),
-    /// A caller on the ucx lane has been answered.
-    Answered(Box<(Hello, Box<dyn Link>)>),
-    /// A copy has ended outside an engine, or could not be started.
+    /// UCX has ended a copy, or one could not be started.
     CopyDone(Box<(Job, Result<u64>)>),
     /// A connection has ended. Its ops fail next, or pass to its successor.
     FailRequests(ConnId),
@@ -116,7 +111,9 @@ impl Deferred {
     /// They come in the order that they were added, except that those which a follow-up has caused come right after it.
     /// That is the order in which direct calls would run.
     pub fn next_followup(&mut self) -> Option<Followup> {
-        self.followups.rotate_left(self.older);
+        if (1..self.followups.len()).contains(&self.older) {
+            self.followups.rotate_left(self.older);
+        }
         let next = self.followups.pop_front();
         self.older = self.followups.len();
         next

@@ -35,7 +35,7 @@ mod waiters;
 use std::sync::Arc;
 
 pub use acceptors::{Acceptors, MAX_UNACCEPTED};
-pub use blocking::{Blocking, Finished, Task};
+pub use blocking::{Blocking, Finished, Task, TaskResult};
 pub use byte_streams::{ByteStreams, Remains, StreamKey};
 pub use connection::{
     Attachment, Chunk, Conn, DEPTH, LARGEST_BULK, MAX_WANTS, MappedRegion, Origin, Pair, Part, TestCopy, Way,

@@ -16,7 +16,6 @@ use super::tokens::Hold;
 use crate::Error;
 use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Layout, Lender, Span};
-
 use crate::transport::group_latch::LatchHold;
 use crate::transport::protocol::Source;
 

@@ -28,13 +28,13 @@ pub fn post_or_match(
     let matcher = t.inbox.matcher_mut(if claim { Channel::Active } else { Channel::Tag });
     let from = conn.as_ref().map(|conn| conn.source);
     if let Some(message) = matcher.message_for(filter, from) {
-        take_queued(t, id, message);
+        take_queued(&mut t.reborrow(), id, message);
         return id;
     }
     op.advance(Transition::Post(matcher.post(filter, from, id)));
     match endpoint.zip(conn) {
         Some((endpoint, conn)) if conn.is_open() => (op.conn, conn.ops) = (endpoint, conn.ops + 1),
-        Some((endpoint, _)) => follow_successor(t, id, endpoint),
+        Some((endpoint, _)) => follow_successor(&mut t.reborrow(), id, endpoint),
         None => {}
     }
     if t.conns.has_want_lists() && t.requests.is_running(id) {

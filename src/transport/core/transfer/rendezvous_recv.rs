@@ -41,7 +41,6 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
     let conn = op.conn;
     loop {
         let reach = t.conns[conn].importer.reach(ours, theirs);
-
         match (Case { reach, ..case }).route() {
             Route::Pull => match pull(t, id) {
                 Ok(()) => return,

@@ -140,7 +140,6 @@ fn ask_owner(t: &mut Transfer<'_>, conn: ConnId, id: OpId, Target { region, at, 
     }
     let (op, flags) = (&mut t.requests[id], if runs.is_empty() { 0 } else { flag::RUNS });
     let (credits, len) = (&mut t.conns[conn].access_credits, op.span.len);
-
     match (op.role, op.rare.as_ref().and_then(|rare| rare.atomic)) {
         (_, Some(entry)) => {
             op.advance(Transition::Wait);

@@ -38,15 +38,15 @@ impl From<bool> for TestResult {
 }
 
 pub struct TestCopy {
-    pub(super) subject: Subject,
+    pub subject: Subject,
     pub(super) gpu: GpuUuid,
     pub(super) memory: TestMemory,
 }
 
 impl TestCopy {
     /// Makes the copy, and waits for it.
-    pub fn run(self) -> (Subject, TestResult) {
-        (self.subject, self.try_run().unwrap_or_else(TestResult::Failed))
+    pub fn run(self) -> TestResult {
+        self.try_run().unwrap_or_else(TestResult::Failed)
     }
 
     fn try_run(self) -> Result<TestResult> {
