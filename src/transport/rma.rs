@@ -109,15 +109,15 @@ impl Endpoint {
         Err(Error::Refused(refusal))
     }
 
-    /// The op of a put, which needs the right to write, or of a get.
+    /// Checks a put, which needs the right to write, or a get.
     #[inline]
-    pub(super) fn access(
+    fn role(
         &self,
-        local: OpBuffer,
+        local: &OpBuffer,
         key: &RemoteKey,
-        At { offset, layout }: At,
+        At { offset, layout }: &At,
         needed: Rights,
-    ) -> Result<Op> {
+    ) -> Result<Role> {
         let len = local.span().len;
         if let Some(layout) = layout.as_ref().filter(|layout| layout.len() != len) {
             return Err(Error::invalid(format!(
@@ -125,9 +125,13 @@ impl Endpoint {
                 layout.len()
             )));
         }
-        let target = self.target(key, needed, offset, layout.as_ref().map_or(len, Layout::extent))?;
-        let role = if needed == Rights::WRITE { Role::Put(target) } else { Role::Get(target) };
-        Ok(Op::new(role, local).with_layout(layout))
+        let target = self.target(key, needed, *offset, layout.as_ref().map_or(len, Layout::extent))?;
+        Ok(if needed == Rights::WRITE { Role::Put(target) } else { Role::Get(target) })
+    }
+
+    /// The op of a put or get, for a caller that has more to add to it.
+    pub(super) fn access(&self, local: OpBuffer, key: &RemoteKey, at: At, needed: Rights) -> Result<Op> {
+        Ok(Op::new(self.role(&local, key, &at, needed)?, local).with_layout(at.layout))
     }
 
     /// Writes `buffer` into the peer's region. When the request completes, the bytes are there.
@@ -139,7 +143,8 @@ impl Endpoint {
     pub fn put<B: SendBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
         let at = at.into();
         self.worker().post_source(buffer, give_back, |state, source| {
-            state.post(self.conn(), self.access(source, key, at, Rights::WRITE)?).map(Some)
+            let role = self.role(&source, key, &at, Rights::WRITE)?;
+            state.post_access(self.conn(), role, at.layout, source).map(Some)
         })
     }
 
@@ -173,7 +178,8 @@ impl Endpoint {
     pub fn get<B: RecvBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
         let at = at.into();
         self.worker().post_sink(buffer, give_back, |state, sink| {
-            state.post(self.conn(), self.access(sink, key, at, Rights::READ)?).map(Some)
+            let role = self.role(&sink, key, &at, Rights::READ)?;
+            state.post_access(self.conn(), role, at.layout, sink).map(Some)
         })
     }
 

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::cuda::Device;
-use crate::memory::{Description, Plain, Span};
+use crate::memory::{Description, Layout, Plain, Span};
 use crate::transport::core::state::{
     ConnId, MessageId, Op, OpBuffer, OpId, Outcome, Rights, Role, State, TestCopy,
 };
@@ -48,6 +48,18 @@ impl State {
     #[inline]
     pub fn post_send(&mut self, conn: ConnId, role: Role, header: &[u8], source: OpBuffer) -> Result<OpId> {
         send::post_message(&mut self.transfer(), conn, role, header, source)
+    }
+
+    /// See [`send::post_access`].
+    #[inline]
+    pub fn post_access(
+        &mut self,
+        conn: ConnId,
+        role: Role,
+        layout: Option<Layout>,
+        local: OpBuffer,
+    ) -> Result<OpId> {
+        send::post_access(&mut self.transfer(), conn, role, layout, local)
     }
 
     /// Posts any op that goes to the peer.

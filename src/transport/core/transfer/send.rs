@@ -8,7 +8,7 @@ use crate::topology::Protocol;
 use crate::transport::core::state::{ConnId, Op, OpBuffer, OpId, Phase, Role, Transition, wire};
 use crate::transport::protocol::Violation;
 use crate::transport::protocol::frame::{self, Channel, Flush, Offer, Status, flag};
-use crate::{Error, Result};
+use crate::{Error, Layout, Result};
 
 /// As [`post_message`], for a tagged message whose op is to report any error itself.
 #[inline(never)]
@@ -66,6 +66,23 @@ pub fn post_message(
     let id = t.requests.create(role, source);
     if !header.is_empty() {
         t.requests[id].rare().header = header.to_vec();
+    }
+    Ok(take_turn(t, conn, id))
+}
+
+/// Posts a put or get. `layout` has the bytes of the remote region, if they are not contiguous.
+#[inline(never)]
+pub fn post_access(
+    t: &mut Transfer<'_>,
+    conn: ConnId,
+    role: Role,
+    layout: Option<Layout>,
+    local: OpBuffer,
+) -> Result<OpId> {
+    t.conns[conn].check_open()?;
+    let id = t.requests.create(role, local);
+    if layout.is_some() {
+        t.requests[id].rare().layout = layout;
     }
     Ok(take_turn(t, conn, id))
 }
