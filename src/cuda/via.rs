@@ -6,6 +6,8 @@ use super::kernels::Piece;
 
 /// What the two ends of a copy are, as seen from the engine's GPU.
 #[derive(Clone, Copy, PartialEq)]
+// With the tag in a word of its own, moves copy whole fields. Copies that straddle fresh stores stall.
+#[repr(u64)]
 pub(crate) enum Via {
     /// GPU memory that this GPU can address.
     Device,

@@ -237,10 +237,15 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
         self.by_arrival.remove(at.1);
     }
 
+    #[inline(always)]
+    pub fn has_messages(&self) -> bool {
+        !self.by_tag.is_empty()
+    }
+
     /// The message that a receive would take. It stays queued.
     #[inline(always)]
     pub fn message_for(&self, filter: TagFilter, from: Option<Source>) -> Option<M> {
-        if self.by_tag.is_empty() { None } else { self.find_message(filter, from) }
+        if self.has_messages() { self.find_message(filter, from) } else { None }
     }
 
     #[inline(never)]

@@ -180,22 +180,26 @@ impl Shared {
         mut check: impl FnMut(&mut State) -> Option<T>,
         register: impl FnMut(&mut State, &Waker, bool),
     ) -> Option<T> {
-        let result = {
-            let mut state = self.lock_to_poll();
-            check(&mut state).or_else(|| {
-                state.progress();
-                check(&mut state)
-            })
-        };
-        result.or_else(|| self.wait_longer(deadline, check, register))
+        let mut state = self.lock_to_poll();
+        match check(&mut state) {
+            None => self.wait_longer(state, deadline, check, register),
+            result => result,
+        }
     }
 
+    #[inline(never)]
     fn wait_longer<T>(
         &self,
+        mut state: Locked<'_>,
         deadline: Option<Instant>,
         mut check: impl FnMut(&mut State) -> Option<T>,
         mut register: impl FnMut(&mut State, &Waker, bool),
     ) -> Option<T> {
+        state.progress();
+        if let Some(result) = check(&mut state) {
+            return Some(result);
+        }
+        drop(state);
         loop {
             self.spinners.fetch_add(1, Ordering::SeqCst);
             let result = self.spin(deadline, &mut check);

@@ -105,7 +105,7 @@ impl State {
     #[inline]
     pub fn post_recv(&mut self, op: Op, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
         let id = self.transfer().add(op);
-        matching::match_recv(&mut self.transfer(), id, filter, endpoint)
+        self.match_recv(id, filter, endpoint)
     }
 
     /// The same for a tagged receive into plain memory that its request owns.
@@ -121,14 +121,24 @@ impl State {
     ) -> OpId {
         // SAFETY: the caller vouches for the memory.
         let id = unsafe { self.requests.create_plain_recv(sink) };
-        matching::post_or_match(&mut self.transfer(), id, false, filter, endpoint)
+        if matching::post_at_once(&mut self.transfer(), id, filter, endpoint) {
+            id
+        } else {
+            self.match_recv(id, filter, endpoint)
+        }
+    }
+
+    /// Not inlined, so that a fast path has no `Transfer` to write to its stack.
+    #[inline(never)]
+    fn match_recv(&mut self, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
+        matching::match_recv(&mut self.transfer(), id, filter, endpoint)
     }
 
     /// The same for a tagged receive into any memory.
     #[inline(always)]
     pub fn post_tagged_recv(&mut self, sink: OpBuffer, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
         let id = self.requests.create(Role::Recv, sink);
-        matching::match_recv(&mut self.transfer(), id, filter, endpoint)
+        self.match_recv(id, filter, endpoint)
     }
 
     /// Receives the payload of a claimed active message. If the buffer is too short, the message is declined.

@@ -14,21 +14,45 @@ enum GpuWork {
     Atomic(AtomicEntry),
 }
 
-struct CpuCopy {
-    dst: Span,
-    at: usize,
-    src: Span,
-    skip: usize,
-    len: usize,
+impl GpuWork {
+    /// # Safety
+    /// Its memory stays valid until `token` comes back.
+    #[inline(always)]
+    unsafe fn queue<T>(self, engine: &mut Engine<T>, token: T) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            match self {
+                Self::One(via, piece) => engine.copy(piece, via, token),
+                Self::Many(via, pieces) => engine.scatter(pieces, via, token),
+                Self::Atomic(entry) => engine.atomic(entry, token),
+            }
+        }
+    }
 }
 
+enum Work {
+    /// The driver only queues it, unless it `blocks`, as it does for pageable memory.
+    Gpu {
+        device: &'static Device,
+        work: GpuWork,
+        blocks: bool,
+    },
+    Cpu {
+        dst: Span,
+        at: usize,
+        src: Span,
+        skip: usize,
+        len: usize,
+    },
+}
+
+/// What is common is kept out of the box, and simple enough to stay in registers. Moving a nested enum through the stack
+/// costs a small message 20 ns.
 enum Kind {
-    /// The driver only queues it.
-    Gpu(&'static Device, GpuWork),
-    /// The driver's calls wait for it, as they do for pageable memory.
-    BlockingGpu(&'static Device, Box<GpuWork>),
-    Cpu(Box<CpuCopy>),
+    /// One piece that the driver only queues.
+    Piece(&'static Device, Via, Piece),
     CpuAtomic(AtomicEntry),
+    Boxed(Box<Work>),
 }
 
 /// A description of work on valid memory. Making one touches nothing.
@@ -51,7 +75,7 @@ impl Plan {
     ) -> Self {
         let (device, via, is_pageable) = match (src.device, dst.device) {
             (None, None) => {
-                return Self(Kind::Cpu(Box::new(CpuCopy {
+                return Self(Kind::Boxed(Box::new(Work::Cpu {
                     dst: dst.clone(),
                     at,
                     src: src.clone(),
@@ -75,12 +99,17 @@ impl Plan {
         } else {
             via
         };
-        let work = if src.layout.is_none() && dst.layout.is_none() {
-            GpuWork::One(via, Piece { src: src.ptr + skip as u64, dst: dst.ptr + at as u64, len: len as u64 })
+        let blocks = is_pageable || matches!(via, Via::Relay { .. });
+        if src.layout.is_some() || dst.layout.is_some() {
+            let pieces = Box::new(pair_up(src.cursor(skip), dst.cursor(at), len));
+            return Self::on_gpu(device, GpuWork::Many(via, pieces), blocks);
+        }
+        let piece = Piece { src: src.ptr + skip as u64, dst: dst.ptr + at as u64, len: len as u64 };
+        if blocks {
+            Self::on_gpu(device, GpuWork::One(via, piece), true)
         } else {
-            GpuWork::Many(via, Box::new(pair_up(src.cursor(skip), dst.cursor(at), len)))
-        };
-        Self::on_gpu(device, work, is_pageable || matches!(via, Via::Relay { .. }))
+            Self(Kind::Piece(device, via, piece))
+        }
     }
 
     /// An atomic on a word of `device`, or of the host.
@@ -96,49 +125,62 @@ impl Plan {
 
     #[inline(always)]
     fn on_gpu(device: &'static Device, work: GpuWork, blocks: bool) -> Self {
-        Self(if blocks { Kind::BlockingGpu(device, Box::new(work)) } else { Kind::Gpu(device, work) })
+        Self(Kind::Boxed(Box::new(Work::Gpu { device, work, blocks })))
     }
 
     /// The GPU whose engine can take it without blocking. If there is none, it must be [`run`](Self::run).
     #[inline(always)]
     pub fn engine(&self) -> Option<&'static Device> {
-        if let Kind::Gpu(device, _) = self.0 { Some(device) } else { None }
+        match &self.0 {
+            Kind::Piece(device, ..) => Some(device),
+            Kind::Boxed(work) => match **work {
+                Work::Gpu { device, blocks: false, .. } => Some(device),
+                _ => None,
+            },
+            Kind::CpuAtomic(_) => None,
+        }
     }
 
     /// Gives it to the engine of its [GPU](Self::engine), which returns `token` when it has run.
     #[inline(always)]
     pub(super) fn queue<T>(self, engine: &mut Engine<T>, token: T) {
-        let Kind::Gpu(_, work) = self.0 else { unreachable!("only such a plan has an engine") };
         // SAFETY: the plan's constructor vouches for the memory.
         unsafe {
-            match work {
-                GpuWork::One(via, piece) => engine.copy(piece, via, token),
-                GpuWork::Many(via, pieces) => engine.scatter(pieces, via, token),
-                GpuWork::Atomic(entry) => engine.atomic(entry, token),
+            match self.0 {
+                Kind::Piece(_, via, piece) => engine.copy(piece, via, token),
+                Kind::Boxed(work) => match *work {
+                    Work::Gpu { work, .. } => work.queue(engine, token),
+                    Work::Cpu { .. } => unreachable!("it has no engine"),
+                },
+                Kind::CpuAtomic(_) => unreachable!("it has no engine"),
             }
         }
     }
 
     /// Whether running it now would wait for a free or a module load, and so for the program's kernels.
     pub fn is_held_up(&self) -> bool {
-        matches!(self.0, Kind::BlockingGpu(device, _) if device.is_draining())
+        matches!(&self.0, Kind::Boxed(work) if matches!(**work, Work::Gpu { device, .. } if device.is_draining()))
     }
 
     /// Does it on this thread, and returns an atomic's result.
     pub fn run(self, config: &Config) -> Result<u64> {
-        match self.0 {
+        let (device, work) = match self.0 {
+            Kind::Piece(device, via, piece) => (device, GpuWork::One(via, piece)),
             // SAFETY: the plan's constructor vouches for the memory.
-            Kind::Cpu(copy) => unsafe { copy.dst.copy_from(copy.at, &copy.src, copy.skip, copy.len) },
-            // SAFETY: the same.
             Kind::CpuAtomic(entry) => return Ok(unsafe { apply(entry) }),
-            Kind::BlockingGpu(device, work) => return Self(Kind::Gpu(device, *work)).run(config),
-            Kind::Gpu(device, _) => {
-                let mut engine = Engine::new(device, !config.copy_engines_only);
-                self.queue(&mut engine, ());
-                return Ok(engine.finish()?);
-            }
-        }
-        Ok(0)
+            Kind::Boxed(work) => match *work {
+                Work::Gpu { device, work, .. } => (device, work),
+                Work::Cpu { dst, at, src, skip, len } => {
+                    // SAFETY: the same.
+                    unsafe { dst.copy_from(at, &src, skip, len) };
+                    return Ok(0);
+                }
+            },
+        };
+        let mut engine = Engine::new(device, !config.copy_engines_only);
+        // SAFETY: the same.
+        unsafe { work.queue(&mut engine, ()) };
+        Ok(engine.finish()?)
     }
 }
 

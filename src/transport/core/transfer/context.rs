@@ -64,14 +64,6 @@ impl Transfer<'_> {
         Completion { requests, conns, inbox, waiters, deferred }
     }
 
-    /// The same borrows, for a fast path to pass to a function that is not inlined. If it passed `self`, it would have to
-    /// write all of them to the stack on every call.
-    #[inline(always)]
-    pub fn reborrow(&mut self) -> Transfer<'_> {
-        let Self { env, requests, conns, inbox, waiters, deferred, copies, blocking, ucx, order } = self;
-        Transfer { env, requests, conns, inbox, waiters, deferred, copies, blocking, ucx, order }
-    }
-
     /// Adds an op, and watches its deadline if it is of a stream group.
     #[inline]
     pub fn add(&mut self, op: Op) -> OpId {

@@ -49,12 +49,12 @@ pub fn receive_at_once(t: &mut Transfer<'_>, id: ConnId, frame: &[u8]) -> bool {
     op.span.allocation = None;
     (op.source, op.order) = (Some(conn.source), t.inbox.next_arrival());
     conn.counters.count_received(data.len(), Protocol::Eager, true);
+    t.waiters.wake(&mut op.waker);
     if is_ours {
         (op.conn, conn.ops) = (ConnId::null(), conn.ops - 1);
     } else if !op.conn.is_null() {
         t.completion().attach(reader, ConnId::null());
     }
     t.inbox.matcher_mut(Channel::Tag).unpost(at, reader);
-    t.waiters.wake(&mut t.requests[reader].waker);
     true
 }

@@ -9,44 +9,47 @@ use crate::transport::core::state::{
 use crate::transport::protocol::TagFilter;
 use crate::transport::protocol::frame::Channel;
 
-/// Gives a receive that was just added the earliest message that fits, or else posts it in the matcher.
+/// Gives a receive or claim that was just added the earliest message that fits, or else posts it in the matcher.
 #[inline(never)]
 pub fn match_recv(t: &mut Transfer<'_>, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
-    post_or_match(t, id, t.requests[id].role == Role::Claim, filter, endpoint)
-}
-
-/// As [`match_recv`], inlined for the fast path. With `claim`, the op waits for an active message.
-#[inline(always)]
-pub fn post_or_match(
-    t: &mut Transfer<'_>,
-    id: OpId,
-    claim: bool,
-    filter: TagFilter,
-    endpoint: Option<ConnId>,
-) -> OpId {
     let (op, conn) = (&mut t.requests[id], endpoint.map(|conn| &mut t.conns[conn]));
-    let matcher = t.inbox.matcher_mut(if claim { Channel::Active } else { Channel::Tag });
-    let from = conn.as_ref().map(|conn| conn.source);
+    let channel = if op.role == Role::Claim { Channel::Active } else { Channel::Tag };
+    let (matcher, from) = (t.inbox.matcher_mut(channel), conn.as_ref().map(|conn| conn.source));
     if let Some(message) = matcher.message_for(filter, from) {
-        take_queued(&mut t.reborrow(), id, message);
+        give(t, id, message);
+        t.copies.launch_if_idle();
         return id;
     }
     op.advance(Transition::Post(matcher.post(filter, from, id)));
     match endpoint.zip(conn) {
         Some((endpoint, conn)) if conn.is_open() => (op.conn, conn.ops) = (endpoint, conn.ops + 1),
-        Some((endpoint, _)) => follow_successor(&mut t.reborrow(), id, endpoint),
+        Some((endpoint, _)) => follow_successor(t, id, endpoint),
         None => {}
     }
     if t.conns.has_want_lists() && t.requests.is_running(id) {
-        t.conns.want(if claim { Channel::Active } else { Channel::Tag }, filter, from);
+        t.conns.want(channel, filter, from);
     }
     id
 }
 
-#[inline(never)]
-fn take_queued(t: &mut Transfer<'_>, reader: OpId, message: MessageId) {
-    give(t, reader, message);
-    t.copies.launch_if_idle();
+/// Does what [`match_recv`] does for a tagged receive in the commonest case: no message is queued, no peer lacks credit,
+/// and its connection is open. Otherwise it does nothing, and says so.
+#[inline(always)]
+pub fn post_at_once(t: &mut Transfer<'_>, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> bool {
+    let (op, matcher) = (&mut t.requests[id], t.inbox.matcher_mut(Channel::Tag));
+    if matcher.has_messages() || t.conns.has_want_lists() {
+        return false;
+    }
+    let from = match endpoint.map(|endpoint| (endpoint, &mut t.conns[endpoint])) {
+        Some((_, conn)) if !conn.is_open() => return false,
+        Some((endpoint, conn)) => {
+            (op.conn, conn.ops) = (endpoint, conn.ops + 1);
+            Some(conn.source)
+        }
+        None => None,
+    };
+    op.advance(Transition::Post(matcher.post(filter, from, id)));
+    true
 }
 
 /// Has a receive on an endpoint whose own connection has ended wait on the paired one, or fails it.
