@@ -160,7 +160,7 @@ fn stream_chunks(t: &mut Transfer<'_>, id: ConnId) {
 
 pub fn on_chunk_done(t: &mut Transfer<'_>, conn: ConnId, done: ChunkDone) -> Result<(), Violation> {
     let pipeline = &mut t.conns[conn].pipeline;
-    let chunk = pipeline.take_exported(done.chunk).ok_or("it freed a chunk that it was not sent")?;
+    let chunk = pipeline.take_exported(done.chunk).ok_or("it freed a chunk that it was not shown")?;
     match Why::decode(done.why)? {
         Why::Natural => pipeline.retire(&chunk),
         why => fall_back(t, conn, &chunk, why),

@@ -158,7 +158,7 @@ impl Importer {
         subject @ Subject { ours, theirs, method }: Subject,
     ) -> Result<TestCopy, TestResult> {
         let unknown =
-            || TestResult::Failed(Error::invalid("the peer has exported no memory to test the pair with"));
+            || TestResult::Failed(Error::invalid("the peer has shown no memory to test the pair with"));
         let (gpu, is_local) =
             (self.path.translate(theirs).ok_or_else(unknown)?, self.path.carrier == Carrier::Process);
         if let Some(arrived) = check::verdict(ours, gpu.uuid(), method, is_local) {
