@@ -103,6 +103,18 @@ impl<'a> StreamReader<'a> {
                 }
             }
         }
+        self.forget_if_spent(key);
+    }
+
+    /// A read can outlast the connections of its stream. If it takes the last bytes, nothing else would forget the stream.
+    fn forget_if_spent(&mut self, key: StreamKey) {
+        if matches!(self.streams.end(key), Some((_, false)))
+            && !self.streams.has_unread(key)
+            && !self.t.deferred.is_breaking(key)
+            && !self.t.conns.iter().any(|conn| conn.stream_key() == key)
+        {
+            self.streams.remove(key);
+        }
     }
 
     /// Ends a read that is not receiving, and puts the bytes that it has back into its stream.
