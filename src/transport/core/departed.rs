@@ -47,8 +47,6 @@ pub fn evict(state: &mut State) {
         );
     }
     for key in state.inbox.departed_mut().take_forgotten() {
-        if !state.conns.iter().any(|conn| conn.stream_key() == key) {
-            StreamReader::of(state).forget(key);
-        }
+        StreamReader::of(state).forget_if_unconnected(key);
     }
 }

@@ -27,7 +27,10 @@ fn run_all(state: &mut State) {
 fn run_one(state: &mut State, followup: Followup) {
     match followup {
         Followup::FreeConnection(conn) => teardown::free_connection(state, conn),
-        Followup::BreakStream(key) => StreamReader::of(state).break_off(key, Error::Aborted),
+        Followup::BreakStream(key) => {
+            StreamReader::of(state).break_off(key, Error::Aborted);
+            StreamReader::of(state).forget_if_unconnected(key);
+        }
         Followup::EndStream(conn) => teardown::finish_end(state, conn),
         Followup::PeerDone(conn) => leaving::note_peer_done(state, conn),
         Followup::Abort(conn) => teardown::abort(state, conn),

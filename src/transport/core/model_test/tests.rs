@@ -32,8 +32,8 @@ fn host_transfers_keep_to_the_model_under_seeded_faults() {
 #[test]
 fn gpu_transfers_keep_to_the_model_under_seeded_faults() {
     if is_simulated() {
-        // A read outlasts its connection.
-        World::new(1928, true).run();
+        // In these, a read outlasts its connection.
+        [1834, 1928].into_iter().for_each(|seed| World::new(seed, true).run());
         return for_each_seed(30, |seed| World::new(seed, true).run());
     }
     // The driver is chosen when a process starts.

@@ -103,17 +103,15 @@ impl<'a> StreamReader<'a> {
                 }
             }
         }
-        self.forget_if_spent(key);
+        if matches!(self.streams.end(key), Some((_, false))) && !self.streams.has_unread(key) {
+            self.forget_if_unconnected(key);
+        }
     }
 
-    /// A read can outlast the connections of its stream. If it takes the last bytes, nothing else would forget the stream.
-    fn forget_if_spent(&mut self, key: StreamKey) {
-        if matches!(self.streams.end(key), Some((_, false)))
-            && !self.streams.has_unread(key)
-            && !self.t.deferred.is_breaking(key)
-            && !self.t.conns.iter().any(|conn| conn.stream_key() == key)
-        {
-            self.streams.remove(key);
+    /// Forgets a stream that has nothing left to read, unless a connection will. A read can outlast its connections.
+    pub fn forget_if_unconnected(&mut self, key: StreamKey) {
+        if !self.t.deferred.is_breaking(key) && !self.t.conns.iter().any(|conn| conn.stream_key() == key) {
+            self.forget(key);
         }
     }
 
