@@ -23,7 +23,8 @@ const HOST_SLOWNESS: u64 = 64;
 /// Empty polls between two checks for a GPU fault, which leaves the flag unwritten.
 const POLLS_PER_CHECK: u32 = 2048;
 
-enum Work {
+/// What an [`Engine`] can be given.
+pub(crate) enum GpuWork {
     One(Piece, Via),
     Many(Box<dyn Pieces>, Via),
     Atomic(AtomicEntry),
@@ -47,7 +48,7 @@ pub(crate) struct Engine<T> {
     /// `None` until the first launch.
     queue: Option<Queue>,
     use_kernel: bool,
-    pending: VecDeque<(Work, T)>,
+    pending: VecDeque<(GpuWork, T)>,
     /// The weight of the pending copies: their bytes, scaled by how slowly those move.
     gathered: u64,
     /// A list of pieces can span several launches. This is the error of an earlier launch of the list that is first in
@@ -82,20 +83,19 @@ impl<T> Engine<T> {
         let weight = piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
         // A copy that is worth a launch by itself counts enough to start one, however busy the GPU is.
         self.gathered += if weight < GATHER_BYTES { weight } else { BACKED_UP_BYTES };
-        self.pending.push_back((Work::One(piece, via), token));
+        self.pending.push_back((GpuWork::One(piece, via), token));
     }
 
     /// # Safety
-    /// As [`copy`](Self::copy), for every piece.
-    pub unsafe fn scatter(&mut self, pieces: Box<dyn Pieces>, via: Via, token: T) {
-        self.gathered = BACKED_UP_BYTES;
-        self.pending.push_back((Work::Many(pieces, via), token));
-    }
-
-    /// # Safety
-    /// The word is aligned memory of this GPU, and stays valid until `token` comes back.
-    pub unsafe fn atomic(&mut self, entry: AtomicEntry, token: T) {
-        self.pending.push_back((Work::Atomic(entry), token));
+    /// As [`copy`](Self::copy), for every piece. An atomic's word is aligned memory of this GPU, and stays valid as long.
+    pub unsafe fn add(&mut self, work: GpuWork, token: T) {
+        match work {
+            // SAFETY: the caller vouches for the ranges.
+            GpuWork::One(piece, via) => return unsafe { self.copy(piece, via, token) },
+            GpuWork::Many(..) => self.gathered = BACKED_UP_BYTES,
+            GpuWork::Atomic(_) => {}
+        }
+        self.pending.push_back((work, token));
     }
 
     #[inline]
@@ -145,7 +145,7 @@ impl<T> Engine<T> {
             let (first, waiting) = (self.flights.len(), self.pending.len());
             let earlier_error = self.partial_error.clone();
             let result = current.and_then(|_current| match self.pending.front() {
-                Some((Work::Atomic(_), _)) => self.launch_atomics(&mut queue),
+                Some((GpuWork::Atomic(_), _)) => self.launch_atomics(&mut queue),
                 _ => self.launch_copies(&mut queue),
             });
             queue.issued = queue.issued.wrapping_add(1);
@@ -154,7 +154,7 @@ impl<T> Engine<T> {
             }
             if let Err(error) = result {
                 // The first pending copy may have lost pieces to this batch.
-                let partial = matches!(self.pending.front(), Some((Work::Many(..), _)));
+                let partial = matches!(self.pending.front(), Some((GpuWork::Many(..), _)));
                 if partial || self.pending.len() == waiting {
                     self.land_front(queue.issued, 0);
                     self.partial_error = None;
@@ -202,7 +202,7 @@ impl<T> Engine<T> {
     fn launch_atomics(&mut self, queue: &mut Queue) -> Result<(), CudaError> {
         let (kernels, list, signal) = (Kernels::of(self.device)?, queue.table(self.device)?, queue.signal());
         let mut count = 0;
-        while let Some(&(Work::Atomic(entry), _)) = self.pending.front()
+        while let Some(&(GpuWork::Atomic(entry), _)) = self.pending.front()
             && count < TABLE_BYTES / size_of::<AtomicEntry>()
         {
             let place = (list as *mut AtomicEntry).wrapping_add(count);
@@ -211,7 +211,7 @@ impl<T> Engine<T> {
             self.land_front(signal.sequence, place as u64 + std::mem::offset_of!(AtomicEntry, value) as u64);
             count += 1;
         }
-        // SAFETY: the callers of `atomic` vouch for the words.
+        // SAFETY: the callers of `add` vouch for the words.
         unsafe { kernels.atomics(self.device, list, count as u32, signal) }
     }
 
@@ -223,17 +223,17 @@ impl<T> Engine<T> {
         while let Some((work, _)) = self.pending.front_mut() {
             let use_kernel = self.use_kernel && has_kernels;
             let whole = match work {
-                Work::Atomic(_) => break,
+                GpuWork::Atomic(_) => break,
                 _ if batch.is_full() => break,
-                &mut Work::One(piece, via) => {
+                &mut GpuWork::One(piece, via) => {
                     // With few copies pending, one to or from the host is as quick on the GPU's DMA engines, where it
                     // takes no SMs from the program's kernels.
                     let use_kernel = use_kernel && (via.is_between_gpus() || !lone);
                     // SAFETY: the caller of `copy` vouches for the ranges.
                     unsafe { batch.add(device, queue, piece, via, use_kernel) }.map(|()| true)?
                 }
-                // SAFETY: the caller of `scatter` vouches for the ranges.
-                Work::Many(pieces, via) => unsafe {
+                // SAFETY: the caller of `add` vouches for the ranges.
+                GpuWork::Many(pieces, via) => unsafe {
                     batch.add_list(device, queue, &mut **pieces, *via, use_kernel)?
                 },
             };
@@ -310,7 +310,7 @@ impl<T> Engine<T> {
             let ended =
                 self.flights.iter().take_while(|flight| finished.wrapping_sub(flight.sequence) as i32 >= 0);
             self.fail_from(ended.count(), &error);
-            if matches!(self.pending.front(), Some((Work::Many(..), _))) {
+            if matches!(self.pending.front(), Some((GpuWork::Many(..), _))) {
                 self.partial_error = Some(error);
             }
             queue.give_up();

@@ -3,32 +3,9 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use crate::Result;
-use crate::cuda::{AtomicEntry, Device, Engine, Piece, Pieces, Via};
+use crate::cuda::{AtomicEntry, Device, Engine, GpuWork, Piece, Via};
 use crate::memory::{Span, pair_up};
 use crate::transport::config::Config;
-
-/// Work for a GPU's copy engine.
-enum GpuWork {
-    One(Via, Piece),
-    Many(Via, Box<dyn Pieces>),
-    Atomic(AtomicEntry),
-}
-
-impl GpuWork {
-    /// # Safety
-    /// Its memory stays valid until `token` comes back.
-    #[inline(always)]
-    unsafe fn queue<T>(self, engine: &mut Engine<T>, token: T) {
-        // SAFETY: the caller vouches for the memory.
-        unsafe {
-            match self {
-                Self::One(via, piece) => engine.copy(piece, via, token),
-                Self::Many(via, pieces) => engine.scatter(pieces, via, token),
-                Self::Atomic(entry) => engine.atomic(entry, token),
-            }
-        }
-    }
-}
 
 enum Work {
     /// The driver only queues it, unless it `blocks`, as it does for pageable memory.
@@ -102,11 +79,11 @@ impl Plan {
         let blocks = is_pageable || matches!(via, Via::Relay { .. });
         if src.layout.is_some() || dst.layout.is_some() {
             let pieces = Box::new(pair_up(src.cursor(skip), dst.cursor(at), len));
-            return Self::on_gpu(device, GpuWork::Many(via, pieces), blocks);
+            return Self::on_gpu(device, GpuWork::Many(pieces, via), blocks);
         }
         let piece = Piece { src: src.ptr + skip as u64, dst: dst.ptr + at as u64, len: len as u64 };
         if blocks {
-            Self::on_gpu(device, GpuWork::One(via, piece), true)
+            Self::on_gpu(device, GpuWork::One(piece, via), true)
         } else {
             Self(Kind::Piece(device, via, piece))
         }
@@ -149,7 +126,7 @@ impl Plan {
             match self.0 {
                 Kind::Piece(_, via, piece) => engine.copy(piece, via, token),
                 Kind::Boxed(work) => match *work {
-                    Work::Gpu { work, .. } => work.queue(engine, token),
+                    Work::Gpu { work, .. } => engine.add(work, token),
                     Work::Cpu { .. } => unreachable!("it has no engine"),
                 },
                 Kind::CpuAtomic(_) => unreachable!("it has no engine"),
@@ -165,7 +142,7 @@ impl Plan {
     /// Does it on this thread, and returns an atomic's result.
     pub fn run(self, config: &Config) -> Result<u64> {
         let (device, work) = match self.0 {
-            Kind::Piece(device, via, piece) => (device, GpuWork::One(via, piece)),
+            Kind::Piece(device, via, piece) => (device, GpuWork::One(piece, via)),
             // SAFETY: the plan's constructor vouches for the memory.
             Kind::CpuAtomic(entry) => return Ok(unsafe { apply(entry) }),
             Kind::Boxed(work) => match *work {
@@ -179,7 +156,7 @@ impl Plan {
         };
         let mut engine = Engine::new(device, !config.copy_engines_only);
         // SAFETY: the same.
-        unsafe { work.queue(&mut engine, ()) };
+        unsafe { engine.add(work, ()) };
         Ok(engine.finish()?)
     }
 }
