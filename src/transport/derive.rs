@@ -1,7 +1,6 @@
 //! Secrets that follow from a key, for the layers above.
 
 use super::Context;
-
 use super::secret::Key;
 
 impl Key {

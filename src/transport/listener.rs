@@ -15,7 +15,6 @@ use super::lanes::CONNECTION_DESCRIPTORS;
 use super::request::Request;
 use super::worker::Worker;
 use crate::process::unguessable;
-
 use crate::{Error, Result, descriptors, process};
 
 /// A TCP port at which peers ask for a worker, with [`Worker::connect_to`].

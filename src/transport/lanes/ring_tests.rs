@@ -1,4 +1,4 @@
-//! The ring and the guard on real memory. Their own files are also compiled against the model checker's.
+//! The ring and the revocation epoch on real memory. Their own files are also compiled against the model checker's.
 
 use super::ring::{Ring, Segment};
 use super::{AccessEpochs, RING_SIZES, RevocationEpoch};

@@ -8,7 +8,6 @@ use super::memory::{LONGEST, Lease, Memory, pattern};
 use super::node::Node;
 use super::world::{Flag, Handle, Region, Request, World};
 use crate::cuda::AtomicEntry;
-
 use crate::transport::path::Carrier;
 use crate::transport::protocol::frame::Channel;
 use crate::{MemoryKind, TagFilter};
