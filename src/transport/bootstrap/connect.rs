@@ -128,3 +128,27 @@ fn join_sibling(shared: &Arc<Shared>, peer: &Address, hello: Hello) -> Result<Bo
     }
     Ok(ours)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Context;
+    use crate::transport::core::State;
+
+    /// Another thread may make progress between the opening of a link and its adding, and take the news of its end.
+    #[test]
+    fn a_peer_that_leaves_before_its_link_is_added_ends_the_connection() {
+        let [ours, theirs] = [(); 2].map(|()| Context::host().unwrap().worker().unwrap());
+        let (shared, peer) = (ours.shared(), theirs.address().unwrap());
+        let hello = Hello { address: ours.address().unwrap(), pair_index: 0, token: 0 };
+        let link = lanes::connect_unix(&peer, &hello, &shared.info.config, &shared.signal).unwrap();
+        drop(theirs);
+        shared.wait(Some(deadline_after(Duration::from_millis(200))), |_| None::<()>, State::watch);
+
+        let path = Arc::new(Path::new(&shared.info, peer, Carrier::Socket));
+        let conn = shared.lock().add_conn(link, path, 0, Origin::Dialled);
+        let deadline = Some(deadline_after(Duration::from_secs(10)));
+        let error = shared.wait(deadline, |state| state.conn_error(conn), State::watch);
+        assert!(matches!(error, Some(Error::PeerLost { .. } | Error::Closed)), "{error:?}");
+    }
+}

@@ -20,7 +20,8 @@ pub fn add(
 ) -> ConnId {
     tracing::debug!(peer = %path.peer(), lane = %path.lane(), ?origin, "connected");
     let id = state.conns.insert(Conn::new(link, path, pair_index, origin, state.env.config()));
-
+    // Progress may have consumed news of the link before the link was among the connections.
+    state.env.signal().raise(None);
     leaving::join_pair(state, id);
     service::service(state, id);
     id
@@ -82,8 +83,6 @@ pub fn admit_answered(state: &mut State, caller: Option<Box<(Hello, Box<dyn Link
     state.ucx.activate();
     if let Some(caller) = caller {
         admit(state, caller.0, caller.1, Carrier::Network);
-        // Progress may have consumed news of the link before the link was among the connections.
-        state.env.signal().raise(None);
     }
 }
 

@@ -22,6 +22,8 @@ pub(super) struct ShmLink {
     descriptors: VecDeque<(u64, Vec<OwnedFd>)>,
     /// What was found on the socket while looking for descriptors.
     broken: Option<Broken>,
+    /// Whether it has yet to be serviced. Progress may have taken its descriptors' events before the worker had it.
+    is_new: bool,
 }
 
 impl ShmLink {
@@ -29,8 +31,7 @@ impl ShmLink {
         // A child made by a bare `clone` keeps the socket open, so its end alone would not tell of the peer's.
         let process =
             socket::peer_process(&socket).filter(|process| signal.watch(process).is_ok()).map(Arc::new);
-        signal.raise(Some(socket.as_raw_fd()));
-        Ok(Box::new(Self { ring, socket, process, descriptors: VecDeque::new(), broken: None }))
+        Ok(Box::new(Self { ring, socket, process, descriptors: VecDeque::new(), broken: None, is_new: true }))
     }
 
     fn read_socket(&mut self) -> Result<(), Broken> {
@@ -84,11 +85,13 @@ impl Link for ShmLink {
     }
 
     fn service(&mut self, ready: &[RawFd]) -> Result<(), Broken> {
-        if ready.contains(&self.socket.as_raw_fd()) {
+        let is_new = std::mem::take(&mut self.is_new);
+        let is_ready = |descriptor: RawFd| is_new || ready.contains(&descriptor);
+        if is_ready(self.socket.as_raw_fd()) {
             self.read_socket()?;
         }
         match &self.process {
-            Some(process) if ready.contains(&process.as_raw_fd()) && socket::has_exited(process) => {
+            Some(process) if is_ready(process.as_raw_fd()) && socket::has_exited(process) => {
                 Err(Broken::Lost("its process ended".into()))
             }
             _ => Ok(()),
