@@ -184,6 +184,8 @@ fn storm() {
     let (kills, start, worker) =
         (count("GPULANE_TEST_KILLS", kills), Instant::now(), context().worker().unwrap());
     let (context, bystander) = (worker.context(), Bystander::of(&worker));
+    // A pool that can be exported never shrinks, so it gets room for the largest choice of buffers before the baseline.
+    drop([(); 2 * (MESSAGES + 3)].map(|()| Kind::POOL.zeros(context, SIZES[SIZES.len() - 1])));
     let (mut tally, mut times, mut baseline) = (Tally::default(), Vec::new(), None);
     for first in (0..kills).step_by(batch) {
         // They start CUDA at the same time, and none does while another is killed.

@@ -35,7 +35,8 @@ pub struct Usage {
     charges: Vec<Block>,
     charged: u64,
     /// Freed memory of an exportable pool, which serves its later allocations and is never given back.
-    retained: Option<Block>,
+    /// The count is exact. The block's size is whole pages, so sums of that would grow with each allocation.
+    retained: Option<(u64, Block)>,
 }
 
 impl Usage {
@@ -44,12 +45,13 @@ impl Usage {
     }
 
     fn retained_bytes(&self) -> u64 {
-        self.retained.as_ref().map_or(0, Block::size)
+        self.retained.as_ref().map_or(0, |&(bytes, _)| bytes)
     }
 
     fn retain(&mut self, ledger: &'static Ledger, gpu: usize, bytes: u64) {
         self.retained = None;
-        self.retained = (bytes > 0).then(|| ledger.allocate(Purpose::Charge, gpu, bytes).ok()).flatten();
+        let block = (bytes > 0).then(|| ledger.allocate(Purpose::Charge, gpu, bytes).ok()).flatten();
+        self.retained = block.map(|block| (bytes, block));
     }
 
     /// Gives unused memory back to the GPU, keeping at least `keep` bytes.
