@@ -90,6 +90,10 @@ pub enum Error {
     /// A put, get or atomic was not allowed.
     #[error("remote access refused: {0}")]
     Refused(Refusal),
+    /// A [`Batch`](crate::Batch) or its [`BlockTable`](crate::BlockTable) is wrong at one entry, so no byte has moved.
+    #[error("{end} entry {entry} of the batch: {fault}")]
+    #[non_exhaustive]
+    Batch { end: BatchEnd, entry: usize, fault: BatchFault },
     /// Strict mode is on, and the transfer needed a slow fallback.
     #[error("strict mode forbids a staged transfer: {reason}")]
     #[non_exhaustive]
@@ -123,6 +127,45 @@ pub enum Refusal {
     /// An atomic's word is not aligned to its size.
     #[error("the word is not aligned to its size")]
     Misaligned,
+    /// The regions of a batch's table are not all on one GPU, or all on the host.
+    #[error("the region is not where the table's others are: on one GPU, or on the host")]
+    Mixed,
+}
+
+/// An end of a batch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum BatchEnd {
+    /// This worker's regions.
+    #[error("local")]
+    Local,
+    /// The peer's.
+    #[error("remote")]
+    Remote,
+}
+
+/// What is wrong with an entry of a batch. Entries count from 0.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message says what its fields are")]
+pub enum BatchFault {
+    /// The entry of a list of indices is out of range.
+    #[error("there is no block {index} in a table of {blocks}")]
+    #[non_exhaustive]
+    NoSuchBlock { index: u32, blocks: usize },
+    /// The entry of a list of indices is the first that the other list has no partner for.
+    #[error("it has no partner, as there are {local} local and {remote} remote indices")]
+    #[non_exhaustive]
+    Unpaired { local: usize, remote: usize },
+    /// The entries of the two lists choose blocks of different sizes.
+    #[error("the local block has {} x {} bytes, but the remote one {} x {}", local.0, local.1, remote.0, remote.1)]
+    #[non_exhaustive]
+    Size { local: (usize, usize), remote: (usize, usize) },
+    /// The entry of a table names a region that cannot be used so.
+    #[error(transparent)]
+    Refused(Refusal),
+    /// The entry of the local table names a region that is gone.
+    #[error("its region has been deregistered")]
+    Deregistered,
 }
 
 impl From<cudarc::driver::DriverError> for Error {
@@ -138,6 +181,10 @@ impl Error {
 
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
         Self::InvalidArgument { reason: reason.into() }
+    }
+
+    pub(crate) fn batch(end: BatchEnd, entry: usize, fault: BatchFault) -> Self {
+        Self::Batch { end, entry, fault }
     }
 
     pub(crate) fn check_limit(what: &'static str, got: usize, limit: usize) -> Result<()> {

@@ -53,7 +53,7 @@ mod transport;
 
 pub use cuda::CudaError;
 pub use cudarc;
-pub use error::{Error, Refusal, Result};
+pub use error::{BatchEnd, BatchFault, Error, Refusal, Result};
 pub use memory::{
     After, DeviceBuffer, GpuBuffer, Layout, Loan, LoanMut, MemoryKind, PinnedBuffer, RawBuffer, RecvBuffer,
     Scattered, Scope, SendBuffer, scope,

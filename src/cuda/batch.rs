@@ -4,6 +4,7 @@ use super::device::Device;
 use super::driver::CudaError;
 use super::kernels::{INLINE_PIECES, Kernels, Piece};
 use super::queue::{Queue, TABLE_PIECES};
+use super::strided::StridedCopy;
 use super::via::Via;
 
 /// Copies of this size or more go to the driver. Its copy is then as quick as the kernel, and the 4 µs that an uneven
@@ -23,29 +24,17 @@ const DRIVER_CALLS: usize = 64;
 pub(crate) trait Pieces: Send {
     /// Moves pieces to `table` while they are shorter than `below`, and raises `longest` to the longest of them.
     ///
-    /// Returns the piece at which it stopped, which is too long or would fill the table. `None` means that the list has
-    /// ended.
-    fn skim(&mut self, table: &mut Vec<Piece>, below: u64, longest: &mut u64) -> Option<Piece>;
+    /// Returns the piece at which it stopped, which is too long or would use up the table's `room`. `None` means that the
+    /// list has ended.
+    fn skim(&mut self, table: &mut Vec<Piece>, room: usize, below: u64, longest: &mut u64) -> Option<Piece>;
 
-    /// True only if no piece is left.
+    /// What is left of it, if both its sides are strided.
+    fn as_strided(&self) -> Option<StridedCopy<'_>>;
+
+    /// Leaves out the next `len` bytes.
+    fn pass(&mut self, len: u64);
+
     fn has_ended(&self) -> bool;
-}
-
-impl<I: Iterator<Item = Piece> + Send> Pieces for I {
-    fn skim(&mut self, table: &mut Vec<Piece>, below: u64, longest: &mut u64) -> Option<Piece> {
-        for piece in self {
-            if piece.len >= below || table.len() + 1 >= TABLE_PIECES {
-                return Some(piece);
-            }
-            *longest = piece.len.max(*longest);
-            table.push(piece);
-        }
-        None
-    }
-
-    fn has_ended(&self) -> bool {
-        self.size_hint().1 == Some(0)
-    }
 }
 
 #[derive(Default)]
@@ -61,13 +50,17 @@ impl Batch {
         (self.longest, self.calls) = (0, 0);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.pieces.is_empty() && self.calls == 0
+    }
+
     pub fn is_full(&self) -> bool {
         self.pieces.len() >= TABLE_PIECES || self.calls >= DRIVER_CALLS
     }
 
     /// The length from which the next piece is better left to the driver.
     #[inline]
-    fn kernel_below(&self, via: Via, use_kernel: bool) -> u64 {
+    pub fn kernel_below(&self, via: Via, use_kernel: bool) -> u64 {
         match via {
             Via::KernelOnly => u64::MAX,
             _ if !use_kernel => 0,
@@ -92,7 +85,9 @@ impl Batch {
     ) -> Result<bool, CudaError> {
         let below = self.kernel_below(via, use_kernel).min(CROWDED_PIECE_BYTES);
         while !self.is_full() {
-            let Some(piece) = list.skim(&mut self.pieces, below, &mut self.longest) else { return Ok(true) };
+            let Some(piece) = list.skim(&mut self.pieces, TABLE_PIECES, below, &mut self.longest) else {
+                return Ok(true);
+            };
             // SAFETY: the caller vouches for every piece.
             unsafe { self.add(device, queue, piece, via, use_kernel) }?;
         }

@@ -232,10 +232,25 @@ impl<T> Engine<T> {
                     // SAFETY: the caller of `copy` vouches for the ranges.
                     unsafe { batch.add(device, queue, piece, via, use_kernel) }.map(|()| true)?
                 }
-                // SAFETY: the caller of `add` vouches for the ranges.
-                GpuWork::Many(pieces, via) => unsafe {
-                    batch.add_list(device, queue, &mut **pieces, *via, use_kernel)?
-                },
+                GpuWork::Many(pieces, via) => {
+                    let below = batch.kernel_below(*via, use_kernel);
+                    match pieces.as_strided().filter(|copy| copy.suits_kernel(below)) {
+                        // It takes a launch of its own.
+                        Some(_) if !batch.is_empty() => break,
+                        Some(copy) => {
+                            self.batch = batch;
+                            // SAFETY: the caller of `add` vouches for the ranges, and `launch` has found the table free.
+                            let launched = unsafe { copy.launch(device, queue) }?;
+                            pieces.pass(launched);
+                            if pieces.has_ended() {
+                                self.land_front(signal.sequence, 0);
+                            }
+                            return Ok(());
+                        }
+                        // SAFETY: the caller of `add` vouches for the ranges.
+                        None => unsafe { batch.add_list(device, queue, &mut **pieces, *via, use_kernel)? },
+                    }
+                }
             };
             if whole {
                 self.land_front(signal.sequence, 0);

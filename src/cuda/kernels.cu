@@ -1,5 +1,5 @@
 // gpulane's kernels. After a change, run `scripts/build-ptx src/cuda/kernels.cu`, and keep the
-// structures in kernels.rs and the simulated driver's twins the same as these.
+// structures in kernels.rs, strided.rs and the simulated driver's twins the same as these.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -43,6 +43,26 @@ template <class Word> __device__ void copy_as(const Piece &piece, u64 rank, u64 
   for (i = tail + rank + size; i < piece.len; i += size) dst[i] = src[i];
 }
 
+__device__ void copy_piece(const Piece &piece, u64 rank, u64 size) {
+  u64 skew = piece.src ^ piece.dst;
+  if (skew % 16 == 0) copy_as<uint4>(piece, rank, size);
+  else if (skew % 4 == 0) copy_as<u32>(piece, rank, size);
+  else copy_as<char>(piece, rank, size);
+}
+
+// Counts a block that has done its copies. It is true for one thread of the last block, once the host can see them all.
+__device__ bool is_last(u32 *finished) {
+  __syncthreads();
+  if (threadIdx.x != 0) return false;
+  u32 last = gridDim.x * gridDim.y - 1;
+  if (last != 0) {
+    __threadfence();
+    if (atomicInc(finished, last) != last) return false;
+  }
+  __threadfence_system();
+  return true;
+}
+
 // The grid's x runs over the pieces, and its y over the parts of one piece.
 extern "C" __global__ void __launch_bounds__(256) gpulane_copy(const Copy copy) {
   u32 team = 1u << copy.team_log2;
@@ -63,26 +83,94 @@ extern "C" __global__ void __launch_bounds__(256) gpulane_copy(const Copy copy) 
     else if (index == 1) piece = copy.first[1];
     else if (index == 2) piece = copy.first[2];
     else piece = copy.first[3];
-    u64 rank = blockIdx.y * team + (threadIdx.x & (team - 1)), size = gridDim.y * team;
-    u64 skew = piece.src ^ piece.dst;
-    if (skew % 16 == 0) copy_as<uint4>(piece, rank, size);
-    else if (skew % 4 == 0) copy_as<u32>(piece, rank, size);
-    else copy_as<char>(piece, rank, size);
+    copy_piece(piece, blockIdx.y * team + (threadIdx.x & (team - 1)), gridDim.y * team);
   }
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  u32 last = gridDim.x * gridDim.y - 1;
-  if (last != 0) {
-    __threadfence();
-    if (atomicInc(copy.finished, last) != last) return;
-  }
-  __threadfence_system();
+  if (!is_last(copy.finished)) return;
   if (copy.release) {
     *copy.release = copy.release_value;
     // The host may use that word again once it sees the flag.
     __threadfence_system();
   }
   *copy.flag = copy.sequence;
+}
+
+struct Axis {
+  u64 count, stride;
+};
+
+// Pieces of one width: picked from a grid, and repeated along the axes. strided.rs has the terms.
+struct Side {
+  u64 start, width, skip;
+  const u64 *bases;    // null, or host memory: an offset then has the number of its base from bit 44 on
+  const u32 *indices;  // host memory, if there are several picks
+  u64 picks;
+  u64 columns, stride, pitch;
+  Axis axes[4];
+};
+
+struct StridedCopy {
+  Side narrow, wide;
+  u64 len, first_piece, cell_bytes;
+  u32 *finished;
+  volatile u32 *flag;
+  u32 sequence, narrow_is_src, cells, cells_per_piece, cells_per_block, team_log2;
+};
+
+__device__ __forceinline__ u64 address_of(const Side &side, u64 piece) {
+  u64 offset = side.start;
+  if (side.indices) {
+    u64 turn = piece / side.picks, index = side.indices[piece - turn * side.picks];
+    u64 row = side.columns ? index / side.columns : 0;
+    offset += (index - row * side.columns) * side.stride + row * side.pitch;
+    piece = turn;
+  }
+#pragma unroll
+  for (int i = 0; i < 4 && piece != 0; i++) {
+    u64 turn = piece / side.axes[i].count;
+    offset += (piece - turn * side.axes[i].count) * side.axes[i].stride;
+    piece = turn;
+  }
+  return side.bases ? side.bases[offset >> 44] + (offset & ((1ull << 44) - 1)) : offset;
+}
+
+// First each thread finds the one or two copies of a cell, so that a block reads its indices over PCIe in one sweep.
+// Then teams of threads do those copies.
+extern "C" __global__ void __launch_bounds__(256) gpulane_copy_strided(const StridedCopy copy) {
+  __shared__ Piece found[256][2];
+  u32 first = blockIdx.x * copy.cells_per_block, count = min(copy.cells_per_block, copy.cells - first);
+  if (threadIdx.x < count) {
+    u32 cell = first + threadIdx.x;
+    u64 piece = copy.first_piece + cell / copy.cells_per_piece, start = piece * copy.narrow.width;
+    u64 from = start + cell % copy.cells_per_piece * copy.cell_bytes;
+    u64 end = min(min(from + copy.cell_bytes, start + copy.narrow.width), copy.narrow.skip + copy.len);
+    from = max(from, copy.narrow.skip);
+    Piece head = {}, tail = {};
+    if (from < end) {
+      u64 position = from - copy.narrow.skip + copy.wide.skip;
+      u64 other = position / copy.wide.width, within = position - other * copy.wide.width;
+      u64 narrow = address_of(copy.narrow, piece) + (from - start), len = min(end - from, copy.wide.width - within);
+      head = {narrow, address_of(copy.wide, other) + within, len};
+      if (from + len < end) tail = {narrow + len, address_of(copy.wide, other + 1), end - from - len};
+    }
+    found[threadIdx.x][0] = head, found[threadIdx.x][1] = tail;
+  }
+  __syncthreads();
+  u32 team = 1u << copy.team_log2, rank = threadIdx.x & (team - 1);
+  for (u32 cell = threadIdx.x >> copy.team_log2; cell < count; cell += blockDim.x >> copy.team_log2) {
+#pragma unroll 1
+    for (int half = 0; half < 2; half++) {
+      Piece piece = found[cell][half];
+      if (piece.len == 0) break;
+      if (!copy.narrow_is_src) piece = {piece.dst, piece.src, piece.len};
+      // A few words, as on the face of a grid, would otherwise go byte by byte.
+      if (piece.len < 32 && (piece.src | piece.dst | piece.len) % 4 == 0) {
+        for (u32 i = rank; i < piece.len / 4; i += team) ((u32 *)piece.dst)[i] = ((const u32 *)piece.src)[i];
+      } else {
+        copy_piece(piece, rank, team);
+      }
+    }
+  }
+  if (is_last(copy.finished)) *copy.flag = copy.sequence;
 }
 
 struct Atomic {

@@ -9,9 +9,9 @@ use super::per_device::PerDevice;
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 /// Threads in a block. It equals the copy kernel's `__launch_bounds__`.
-const BLOCK: u64 = 256;
+pub(super) const BLOCK: u64 = 256;
 /// Each thread keeps four 16-byte loads in flight.
-const BYTES_PER_THREAD: u64 = 64;
+pub(super) const BYTES_PER_THREAD: u64 = 64;
 /// More blocks than this did not raise the bandwidth of an H200.
 const MAX_BLOCKS: u64 = 4096;
 /// Pieces that fit in the kernel's parameters.
@@ -76,6 +76,7 @@ pub(super) struct LaunchSignal {
 #[derive(Clone, Copy)]
 pub(super) struct Kernels {
     copy: Opaque,
+    copy_strided: Opaque,
     atomics: Opaque,
 }
 
@@ -97,7 +98,11 @@ impl Kernels {
         // SAFETY: the module is never unloaded.
         let find =
             |name: &CStr| out(|f| unsafe { device.driver.cuModuleGetFunction(f, module, name.as_ptr()) });
-        let kernels = Self { copy: find(c"gpulane_copy")?, atomics: find(c"gpulane_atomics")? };
+        let kernels = Self {
+            copy: find(c"gpulane_copy")?,
+            copy_strided: find(c"gpulane_copy_strided")?,
+            atomics: find(c"gpulane_atomics")?,
+        };
         Ok(*KERNELS.of(device).get_or_init(|| kernels))
     }
 
@@ -132,6 +137,22 @@ impl Kernels {
         let list = &mut [(&raw mut parameters).cast()];
         // SAFETY: the parameters are those of the kernel; the caller vouches for the memory.
         unsafe { launch(device, self.copy, grid, BLOCK as u32, signal.stream, list) }
+    }
+
+    /// Launches the strided copy.
+    ///
+    /// # Safety
+    /// `device` is current. `parameters` is that kernel's structure, and its memory stays valid until the flag is written.
+    pub unsafe fn copy_strided<P>(
+        self,
+        device: &Device,
+        mut parameters: P,
+        blocks: u32,
+        stream: RawStream,
+    ) -> Result<(), CudaError> {
+        let list = &mut [(&raw mut parameters).cast()];
+        // SAFETY: the caller vouches for the parameters.
+        unsafe { launch(device, self.copy_strided, (blocks, 1), BLOCK as u32, stream, list) }
     }
 
     /// Launches the `count` atomics at `list`.

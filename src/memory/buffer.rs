@@ -253,11 +253,14 @@ pub struct Scattered<B> {
     layout: Layout,
 }
 
-impl<B> Scattered<B> {
-    pub(super) fn new(buffer: B, layout: Layout) -> Self {
-        Self { buffer, layout }
+impl Layout {
+    /// These ranges of `buffer`, to send from or receive into.
+    pub fn over<B>(&self, buffer: B) -> Scattered<B> {
+        Scattered { buffer, layout: self.clone() }
     }
+}
 
+impl<B> Scattered<B> {
     /// The whole buffer.
     pub fn into_inner(self) -> B {
         self.buffer

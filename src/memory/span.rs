@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::allocation::Allocation;
-use super::layout::{Cursor, Layout, pair_up};
+use super::layout::{Cursor, Layout, MAX_PARTS, pair_up};
 use crate::cuda::pointer::{self, Class};
 use crate::cuda::{Device, PooledEvent, Via};
 use crate::{Error, Result};
@@ -20,10 +20,61 @@ pub(crate) struct Span {
     /// `None` for host memory.
     pub device: Option<&'static Device>,
     /// `None` when the bytes are contiguous.
-    pub layout: Option<Layout>,
+    pub layout: Option<Arc<Scatter>>,
     pub allocation: Option<Arc<Allocation>>,
     /// Work on a stream that must end before the memory is touched.
     pub event: Option<Arc<PooledEvent>>,
+}
+
+/// How a span's bytes are laid out: from its `ptr`, or over several parts.
+pub(crate) struct Scatter {
+    pub layout: Layout,
+    parts: Option<Arc<Parts>>,
+}
+
+/// Contiguous spans, at least one, that one copy can take together.
+pub(crate) struct Parts {
+    spans: Vec<Span>,
+    bases: Arc<[u64]>,
+    /// The class that is hardest to reach.
+    class: Class,
+}
+
+impl Parts {
+    /// Fails with the first span that is not where the others are: on the host, or on one GPU and in one context.
+    pub fn new(spans: Vec<Span>) -> Result<Arc<Self>, usize> {
+        let place =
+            |span: &Span| (span.device, matches!(span.class, Class::OtherContext(_)).then_some(span.class));
+        if spans.len() > MAX_PARTS {
+            return Err(MAX_PARTS);
+        }
+        // An empty span is nowhere.
+        let mut filled = spans.iter().enumerate().filter(|(_, span)| span.len > 0).peekable();
+        let first = filled.peek().map(|&(_, first)| first).or(spans.first()).ok_or(0usize)?;
+        let mut class = first.class;
+        for (index, span) in filled {
+            if place(span) != place(first) {
+                return Err(index);
+            } else if matches!(span.class, Class::Pageable | Class::Legacy) {
+                class = span.class;
+            }
+        }
+        Ok(Arc::new(Self { bases: spans.iter().map(|span| span.ptr).collect(), spans, class }))
+    }
+
+    /// The bytes that `layout` picks from them, or else a part that it reaches outside of.
+    pub fn select(self: &Arc<Self>, layout: &Layout) -> Result<Span, usize> {
+        if let [only] = &self.spans[..] {
+            return only.clone().select(layout).ok_or(0);
+        }
+        layout.check_parts(&Vec::from_iter(self.spans.iter().map(|span| span.len)))?;
+        if layout.is_empty() {
+            return Ok(Span::EMPTY);
+        }
+        let (device, parts) = (self.spans.iter().find_map(|span| span.device), Some(self.clone()));
+        let scatter = Some(Arc::new(Scatter { layout: layout.clone(), parts }));
+        Ok(Span { class: self.class, device, layout: scatter, ..Span::host(0, layout.len()) })
+    }
 }
 
 impl Span {
@@ -86,7 +137,7 @@ impl Span {
         self.len = layout.len();
         match layout.as_contiguous() {
             Some(offset) => self.ptr += offset,
-            None => self.layout = Some(layout.clone()),
+            None => self.layout = Some(Arc::new(Scatter { layout: layout.clone(), parts: None })),
         }
         Some(self)
     }
@@ -99,6 +150,12 @@ impl Span {
         }
         (self.ptr, self.len) = (self.ptr + offset, len);
         Some(self)
+    }
+
+    /// Its parts, if it has several. It then has no address of its own, and cannot be exported.
+    #[inline]
+    pub fn parts(&self) -> Option<impl Iterator<Item = &Self>> {
+        Some(self.layout.as_ref()?.parts.as_ref()?.spans.iter().filter(|part| part.len > 0))
     }
 
     #[inline]
@@ -145,6 +202,9 @@ impl Span {
         match self.class {
             Class::OtherContext(_) => false,
             _ if self.device == Some(device) => true,
+            _ if self.parts().is_some() => {
+                self.parts().into_iter().flatten().all(|part| part.is_mapped_on(device))
+            }
             // The program may enable or disable peer access at any time, so this is not remembered.
             Class::Legacy => pointer::is_addressable(device, self.ptr),
             // Peer access does not extend to pools and VMM, and granting it would change the program's.
@@ -179,19 +239,28 @@ impl Span {
 
     /// The bytes from `ptr` to the end of the last piece.
     pub fn extent(&self) -> usize {
-        self.layout.as_ref().map_or(self.len, Layout::extent)
+        self.layout.as_ref().map_or(self.len, |scatter| scatter.layout.extent())
     }
 
+    /// Whether it may share bytes with a contiguous span.
     pub fn overlaps(&self, other: &Self) -> bool {
+        if let Some(mut parts) = self.parts() {
+            return parts.any(|part| part.overlaps(other));
+        }
         self.ptr < other.ptr + other.extent() as u64 && other.ptr < self.ptr + self.extent() as u64
     }
 
     pub fn cursor(&self, skip: usize) -> Cursor {
-        Cursor::new(self.ptr, self.layout.clone(), skip)
+        let (layout, parts) =
+            self.layout.as_deref().map(|scatter| (scatter.layout.clone(), &scatter.parts)).unzip();
+        Cursor::new(self.ptr, layout, parts.and_then(|parts| Some(parts.as_ref()?.bases.clone())), skip)
     }
 
     /// Whether the kernels of `device` can address this host memory, pinning it if it is ours.
     pub fn is_pinned_for(&self, device: &'static Device) -> bool {
+        if let Some(mut parts) = self.parts() {
+            return parts.all(|part| part.is_pinned_for(device));
+        }
         match &self.allocation {
             Some(own) => self.class == Class::Pinned || own.pin(device),
             None => self.class == Class::Pinned && pointer::is_addressable(device, self.ptr),

@@ -131,7 +131,7 @@ impl Endpoint {
 
     /// The op of a put or get, for a caller that has more to add to it.
     pub(super) fn access(&self, local: OpBuffer, key: &RemoteKey, at: At, needed: Rights) -> Result<Op> {
-        Ok(Op::new(self.role(&local, key, &at, needed)?, local).with_layout(at.layout))
+        Ok(Op::new(self.role(&local, key, &at, needed)?, local).with_pieces(at.layout.map(Into::into)))
     }
 
     /// Writes `buffer` into the peer's region. When the request completes, the bytes are there.

@@ -5,6 +5,7 @@ use super::transfer::byte_stream::StreamReader;
 use super::transfer::rma_owner::RegionOwner;
 use super::transfer::{matching, receive};
 use super::window;
+use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::protocol::frame::{self, Channel, MAX_HEADER, Status, flag};
 use crate::transport::protocol::{Violation, message_cost};
@@ -38,26 +39,35 @@ pub fn on_eager(state: &mut State, id: ConnId, head: frame::Eager, payload: &[u8
 pub fn on_offer(state: &mut State, id: ConnId, head: &frame::Offer, payload: &[u8]) -> Result<(), Violation> {
     let (channel, conn) = (Channel::decode(head.channel)?, &mut state.conns[id]);
     let ((header, data), len, op) = (split_header(payload, head.header)?, head.len as usize, head.op);
+    let mut layout_bytes = 0;
     let body = match head.flags & flag::INLINE != 0 {
         true if data.len() == len => Body::Bytes(data.to_vec()),
         false if data.is_empty() && len <= isize::MAX as usize => Body::Offered(Offered {
             device: frame::peer_device(head.device),
-            memory: conn.peer_memory(head.export, head.offset),
+            memory: if head.flags & flag::SCATTERED == 0 {
+                conn.peer_memory(head.export, head.offset)
+            } else {
+                let place = Place { export: head.export, offset: head.offset };
+                conn.scattered_memory(place, len).map(|(memory, size)| {
+                    layout_bytes = size;
+                    memory
+                })?
+            },
             late: head.flags & flag::LATE != 0,
             follows: head.flags & flag::FOLLOWS != 0,
-            scattered: head.flags & flag::SCATTERED != 0,
+            has_parts: head.flags & flag::PARTS != 0,
         }),
         _ => return Err("an offer of the wrong length"),
     };
     if head.device != frame::HOST && !conn.local {
         conn.copy_leader.on_receive(head.flags & flag::LEADS != 0);
     }
-    let runs = conn.take_runs(head.flags);
+    let (pieces, pieces_bytes) = conn.layouts.take_regions(head.flags & flag::REGIONS != 0)?;
     let is_wanted = head.flags & flag::WANTED != 0;
     let cost = if channel == Channel::Reply || is_wanted {
         0
     } else {
-        message_cost(payload.len() + size_of_val(&*runs))
+        message_cost(payload.len() + layout_bytes + pieces_bytes)
     };
     if cost > 0 {
         conn.credits_for(head.channel).charge(cost)?;
@@ -80,7 +90,7 @@ pub fn on_offer(state: &mut State, id: ConnId, head: &frame::Offer, payload: &[u
         return Err("an offer without a name of its own");
     }
     match channel {
-        Channel::Put => RegionOwner::of(state).serve_put(message, head.at, runs),
+        Channel::Put => RegionOwner::of(state).serve_put(message, head.at, pieces),
         _ => deliver(state, message),
     }
 }

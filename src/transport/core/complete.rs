@@ -124,7 +124,7 @@ impl Completion<'_> {
             }
             Role::Read { peer, pair_index, .. } => self.deferred.retry(Retry::Stream((peer, pair_index))),
             Role::Region => {
-                for access in self.requests.select(|op| op.region() == Some(id)) {
+                for access in self.requests.select(|op| op.accesses(id)) {
                     self.deferred.fail(access, Error::Refused(Refusal::UnknownKey));
                 }
             }
@@ -137,7 +137,7 @@ impl Completion<'_> {
             let is_lost =
                 self.requests[id].orphan && status == Status::Closed && matches!(role, Role::Send { .. });
             if is_lost
-                && self.requests[id].region().is_none()
+                && !self.requests[id].serves_peer()
                 && !std::mem::replace(&mut conn.departure.has_lost_send, true)
                 && !conn.aborted
             {
@@ -224,8 +224,8 @@ impl Completion<'_> {
         if let Some(conn) = self.conns.get_mut(op.conn) {
             conn.access_credits.free(rare.cost);
         }
-        let (region, followers, error) =
-            (rare.region.take(), std::mem::take(&mut rare.followers), op.error.clone());
+        let (regions, followers, error) =
+            (std::mem::take(&mut rare.regions), std::mem::take(&mut rare.followers), op.error.clone());
         match &error {
             _ if rare.announces.is_null() => {}
             None => self.deferred.follow_up(Followup::Succeed(rare.announces)),
@@ -237,13 +237,13 @@ impl Completion<'_> {
                 None => self.requests.get_mut(follower).into_iter().for_each(|op| op.rare().waits_for -= 1),
             }
         }
-        match region {
+        for region in regions {
             // A region that is still registered cannot complete.
-            Some(region) if self.requests[region.op()].phase() == Phase::Queued => {
-                _ = self.requests.release(region)
+            if self.requests[region.op()].phase() == Phase::Queued {
+                self.requests.release(region);
+            } else {
+                self.deferred.follow_up(Followup::Release(region));
             }
-            Some(region) => self.deferred.follow_up(Followup::Release(region)),
-            None => {}
         }
     }
 

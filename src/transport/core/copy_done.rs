@@ -47,7 +47,7 @@ pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
             }
             return;
         }
-        Step::Direct if running => {
+        Step::Direct(_) if running => {
             (op.outcome.len, op.outcome.protocol) = (len, Protocol::ZeroCopy);
             let counters = &mut state.conns[conn].counters;
             match role {

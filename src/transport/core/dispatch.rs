@@ -74,7 +74,7 @@ fn handle(state: &mut State, conn: ConnId, bytes: &[u8]) -> Result<(), Violation
         Frame::ChunkDone(&head) => staged_send::on_chunk_done(&mut state.transfer(), conn, head)?,
         Frame::Finish(&head) => send::on_finish(&mut state.transfer(), conn, head)?,
         Frame::Revoke(&head) => on_revoke(state, conn, head)?,
-        Frame::Runs(&head) => state.conns[conn].on_runs(head, payload)?,
+        Frame::Pieces(&head) => state.conns[conn].layouts.on_pieces(head, payload)?,
         Frame::Get(&head) => RegionOwner::of(state).on_get(conn, head)?,
         Frame::Atomic(&head) => RegionOwner::of(state).on_atomic(conn, head)?,
         Frame::Attach(&head) => RegionOwner::of(state).on_attach(conn, head.region),

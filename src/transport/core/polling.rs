@@ -51,7 +51,7 @@ pub fn poll(state: &mut State) -> bool {
                 op
             }
             Some(Retry::Push(op, fetch)) => {
-                rendezvous_send::push(&mut state.transfer(), op, *fetch);
+                rendezvous_send::push(&mut state.transfer(), op, fetch.0, fetch.1);
                 op
             }
             Some(Retry::Reply(op)) => {

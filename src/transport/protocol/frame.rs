@@ -32,17 +32,20 @@ pub(crate) fn peer_device(device: u16) -> Option<PeerSysDevice> {
 pub(crate) mod flag {
     /// The data is not ready until a `Ready` follows.
     pub const LATE: u8 = 1;
+    /// The `Pieces` before this frame lay out the bytes in the exported buffer.
     pub const SCATTERED: u8 = 2;
     /// The data follows the head.
     pub const INLINE: u8 = 4;
-    /// The `Runs` before this frame lay out the bytes in the region.
-    pub const RUNS: u8 = 8;
+    /// The `Pieces` before this frame lay out the bytes in one region or several.
+    pub const REGIONS: u8 = 8;
     /// The sender does the copies on a GPU that both use.
     pub const LEADS: u8 = 16;
     /// It is `LATE` for more than the work on the sender's stream.
     pub const FOLLOWS: u8 = 32;
     /// It takes no credit, and is the earliest send that fits the `Want` whose mask is in `at`.
     pub const WANTED: u8 = 64;
+    /// The buffer is several regions, and so is not exported.
+    pub const PARTS: u8 = 128;
 }
 
 /// An enum that is one byte on the wire. Its order is part of the protocol.
@@ -89,6 +92,11 @@ codes! {
 }
 
 codes! {
+    /// Which layout a `Pieces` frame is part of.
+    PiecesOf { Buffer, Regions }
+}
+
+codes! {
     /// What a `Revoke` takes back.
     Revoked {
         /// A send buffer, by its `op`.
@@ -127,7 +135,7 @@ codes! {
 
 codes! {
     /// How a request ended at the other side. The first four are successes.
-    Status { Eager, ZeroCopy, Bounced, Staged, Aborted, Declined, Strict, OutOfBounds, NoRight, UnknownKey, Misaligned, Closed }
+    Status { Eager, ZeroCopy, Bounced, Staged, Aborted, Declined, Strict, OutOfBounds, NoRight, UnknownKey, Misaligned, Closed, Mixed }
 }
 
 impl Status {
@@ -144,6 +152,7 @@ impl Status {
             Err(Error::Refused(Refusal::NoRight)) => Self::NoRight,
             Err(Error::Refused(Refusal::UnknownKey)) => Self::UnknownKey,
             Err(Error::Refused(Refusal::Misaligned)) => Self::Misaligned,
+            Err(Error::Refused(Refusal::Mixed)) => Self::Mixed,
             Err(_) => Self::Aborted,
         }
     }
@@ -165,6 +174,7 @@ impl Status {
             Self::NoRight => Err(Error::Refused(Refusal::NoRight)),
             Self::UnknownKey => Err(Error::Refused(Refusal::UnknownKey)),
             Self::Misaligned => Err(Error::Refused(Refusal::Misaligned)),
+            Self::Mixed => Err(Error::Refused(Refusal::Mixed)),
         }
     }
 }
@@ -226,7 +236,7 @@ frames! {
     /// The buffer of a `LATE` offer may now be read.
     3 Ready { op: u64 }
     /// Ready to receive: asks the sender to move `len` bytes of an offer, starting at `from`.
-    4 Fetch { mode: u8, why: u8, device: u16, op: u64, reader: u64, from: u64, len: u64, export: u64, offset: u64 }
+    4 Fetch { mode: u8, flags: u8, why: u8, device: u16, op: u64, reader: u64, from: u64, len: u64, export: u64, offset: u64 }
     /// What was fetched is in the receive buffer.
     5 Pushed { reader: u64 }
     /// Part of what was fetched waits in a staging buffer.
@@ -235,12 +245,13 @@ frames! {
     7 Data { why: u8, reader: u64, at: u64 }
     /// Frees a staging buffer. With a reason, it could not be read and must be sent another way.
     8 ChunkDone { why: u8, chunk: u64 }
-    /// Acknowledges an offer or a request. `value` is the bytes that were taken, or an atomic's result.
+    /// Acknowledges an offer or a request. `value` is the bytes that were taken, or an atomic's result. In a
+    /// refusal it counts from 1 to the region that refused, or is 0.
     9 Finish { status: u8, op: u64, value: u64 }
     /// Names the buffer for which the sender has incremented its revocation epoch.
     10 Revoke { what: u8, id: u64 }
-    /// `count` runs of a layout follow.
-    11 Runs { count: u32 }
+    /// The next bytes of a layout follow.
+    11 Pieces { of: u8 }
     /// Asks a region's owner for its bytes, which come as a message on the `Reply` channel.
     12 Get { flags: u8, op: u64, region: u64, at: u64, len: u64 }
     13 Atomic { operation: u8, bytes: u8, op: u64, region: u64, at: u64, value: u64, compare: u64 }

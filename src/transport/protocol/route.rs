@@ -10,7 +10,7 @@ const SHARED_STAGING_BYTES: usize = 256 << 10;
 
 codes! {
     /// Why data is staged.
-    Why { Natural, Quicker, NotExportable, Scattered, NoPeerAccess, UnknownGpu, LaneOff, LostWrites, MapFailed, NoRoom, NoSocket }
+    Why { Natural, Quicker, NotExportable, Batch, NoPeerAccess, UnknownGpu, LaneOff, LostWrites, MapFailed, NoRoom, NoSocket }
 }
 
 impl Why {
@@ -28,9 +28,7 @@ impl Why {
                 "the send buffer cannot be exported, and the receive buffer cannot be exported or is borrowed; \
                  Context::alloc gives memory that can, unless it is a pool allocation of over 5 GiB"
             }
-            Self::Scattered => {
-                "the send buffer is scattered, and the receive buffer is scattered or cannot be mapped"
-            }
+            Self::Batch => "a batch is one copy only where the peer's regions can be mapped",
             Self::NoPeerAccess => "the two GPUs have no peer access",
             Self::UnknownGpu => "the peer's GPU is not visible here, to CUDA or to NVML",
             Self::LaneOff => "the cuda_ipc lane is not in use between these two",

@@ -17,7 +17,7 @@ pub enum Retry {
     /// frames to read first.
     Receive(OpId),
     /// Pushing a send, for the same reasons.
-    Push(OpId, Box<Fetch>),
+    Push(OpId, Box<(Fetch, PeerMemory)>),
     /// Copying a chunk that waits for a test copy.
     Chunk(ConnId, Box<(frame::Chunk, PeerMemory)>),
     /// Ending a receive whose data has landed, once the peer's `Revoke` frames have been read.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::connection::Chunk;
 use super::keys::{ConnId, MessageId, OpId};
 use super::tokens::{CopyToken, Hold};
-use crate::memory::{Allocation, Slot};
+use crate::memory::{Allocation, Scatter, Slot};
 
 pub enum Step {
     /// Bytes of a message are in the receive buffer. They came from the sender's chunk, unless that is 0.
@@ -28,8 +28,8 @@ pub enum Step {
     },
     /// A chunk of a send is in its staging buffer.
     Filled(Box<Chunk>),
-    /// A put or get on a mapped region.
-    Direct,
+    /// A put or get on mapped regions. If there are several, their layout keeps them mapped.
+    Direct(#[expect(dead_code, reason = "the GPU uses the mappings")] Option<Arc<Scatter>>),
     Atomic,
 }
 

@@ -15,10 +15,10 @@ use crate::transport::protocol::{QueuedAt, Source, WorkerId};
 pub struct Offered {
     pub device: Option<PeerSysDevice>,
     pub memory: PeerMemory,
-    /// The offer's flags `LATE`, `FOLLOWS` and `SCATTERED`.
+    /// The offer's flags `LATE`, `FOLLOWS` and `PARTS`.
     pub late: bool,
     pub follows: bool,
-    pub scattered: bool,
+    pub has_parts: bool,
 }
 
 pub enum Body {

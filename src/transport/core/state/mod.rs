@@ -23,6 +23,7 @@ mod phase;
 mod plan;
 mod progress;
 mod regions;
+mod remote_pieces;
 mod requests;
 mod rights;
 mod role;
@@ -38,8 +39,8 @@ pub use acceptors::{Acceptors, MAX_UNACCEPTED};
 pub use blocking::{Blocking, Finished, Task, TaskResult};
 pub use byte_streams::{ByteStreams, Remains, StreamKey};
 pub use connection::{
-    Attachment, Chunk, Conn, DEPTH, LARGEST_BULK, MAX_WANTS, MappedRegion, Origin, Pair, Part, TestCopy, Way,
-    device_of,
+    Attachment, Chunk, Conn, DEPTH, LARGEST_BULK, Layouts, MAX_WANTS, MappedRegion, Origin, Pair, Part,
+    TestCopy, Way, device_of,
 };
 pub use connections::Connections;
 pub use copies::Copies;
@@ -59,6 +60,7 @@ pub use phase::{Phase, Transition};
 pub use plan::Plan;
 pub use progress::{Progress, TICK};
 pub use regions::Regions;
+pub(crate) use remote_pieces::{BatchRegion, RemotePieces};
 pub use requests::{GRACE, Requests};
 pub use rights::Rights;
 pub(crate) use role::{Role, Target};

@@ -6,16 +6,18 @@ use std::task::Waker;
 
 use cudarc::driver::CudaStream;
 use slotmap::Key;
+use smallvec::SmallVec;
 
 use super::keys::{ConnId, MessageId, OpId};
 use super::op_buffer::OpBuffer;
 use super::outcome::Outcome;
 use super::phase::{Phase, Transition};
+use super::remote_pieces::RemotePieces;
 use super::role::Role;
 use super::tokens::Hold;
 use crate::Error;
 use crate::cuda::AtomicEntry;
-use crate::memory::{Description, Layout, Lender, Span};
+use crate::memory::{Description, Lender, Span};
 use crate::transport::group_latch::LatchHold;
 use crate::transport::protocol::Source;
 
@@ -23,17 +25,16 @@ use crate::transport::protocol::Source;
 #[derive(Default)]
 pub(crate) struct Rare {
     pub header: Vec<u8>,
-    /// The bytes of the remote region.
-    pub layout: Option<Layout>,
-    /// The tag and bytes to send once a put is complete.
+    pub remote_pieces: Option<RemotePieces>,
+    /// The tag and bytes to send once its data has moved.
     pub notification: Option<(u64, Vec<u8>)>,
     pub atomic: Option<AtomicEntry>,
     pub latch_hold: Option<Arc<LatchHold>>,
     pub lender: Option<Arc<Lender>>,
     /// The buffer, once no request owns it.
     pub keep: Option<Box<dyn Send>>,
-    /// For a peer's put, get or atomic: a hold on the op of its region.
-    pub region: Option<Hold>,
+    /// For a peer's put, get or atomic: a hold on the op of each of its regions.
+    pub regions: SmallVec<[Hold; 1]>,
     /// For a flush or close: how many messages had been sent when it asked.
     pub messages_before: usize,
     /// What must end before it touches its memory: puts and gets of its stream group, or a copy by its region's owner.
@@ -141,15 +142,15 @@ impl Op {
         op
     }
 
-    /// For a put or get: the bytes of the remote region, if they are not contiguous.
-    pub fn with_layout(mut self, layout: Option<Layout>) -> Self {
-        if layout.is_some() {
-            self.rare().layout = layout;
+    /// For a put or get: the remote bytes, if they are not contiguous.
+    pub fn with_pieces(mut self, pieces: Option<RemotePieces>) -> Self {
+        if pieces.is_some() {
+            self.rare().remote_pieces = pieces;
         }
         self
     }
 
-    /// For a put: the message to send once its bytes have landed.
+    /// For a put or get: the message to send once its bytes have landed.
     pub fn with_notification(mut self, tag: u64, bytes: Vec<u8>) -> Self {
         self.rare().notification = Some((tag, bytes));
         self
@@ -191,13 +192,18 @@ impl Op {
     /// Whether it is a peer's put, get or atomic on host memory.
     #[inline]
     pub fn is_in_host_region(&self) -> bool {
-        self.region().is_some() && self.span.is_host()
+        self.serves_peer() && self.span.is_host()
     }
 
-    /// For a peer's put, get or atomic: the op of the region that it accesses.
+    /// Whether it is a peer's put, get or atomic.
     #[inline]
-    pub fn region(&self) -> Option<OpId> {
-        self.rare.as_ref()?.region.as_ref().map(Hold::op)
+    pub fn serves_peer(&self) -> bool {
+        self.rare.as_ref().is_some_and(|rare| !rare.regions.is_empty())
+    }
+
+    /// Whether it is a peer's put, get or atomic on the region with this op.
+    pub fn accesses(&self, region: OpId) -> bool {
+        self.rare.as_ref().is_some_and(|rare| rare.regions.iter().any(|hold| hold.op() == region))
     }
 
     #[inline(never)]
@@ -262,8 +268,8 @@ impl Op {
     }
 
     #[inline]
-    pub fn remote_layout(&self) -> Option<&Layout> {
-        self.rare.as_ref()?.layout.as_ref()
+    pub fn remote_pieces(&self) -> Option<&RemotePieces> {
+        self.rare.as_ref()?.remote_pieces.as_ref()
     }
 
     /// Whether it belongs to this scope or stream group.

@@ -1,6 +1,7 @@
 //! Where a peer's buffer is.
 
 use crate::cuda_ipc::Place;
+use crate::memory::Layout;
 use crate::transport::lanes::Lent;
 
 /// A peer's memory, as a frame named it.
@@ -8,6 +9,8 @@ use crate::transport::lanes::Lent;
 pub enum PeerMemory {
     None,
     Placed(Place),
+    /// With the layout of its bytes from that place on.
+    Scattered(Box<(Place, Layout)>),
     Local(Box<Lent>),
 }
 

@@ -17,6 +17,7 @@ pub mod receive;
 pub mod rendezvous_recv;
 pub mod rendezvous_send;
 pub mod rma;
+mod rma_direct;
 pub mod rma_owner;
 pub mod send;
 pub mod staged_recv;

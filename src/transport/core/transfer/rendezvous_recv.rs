@@ -5,9 +5,9 @@ use super::{landing, launch};
 use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    Body, ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, device_of, wire,
+    Body, ConnId, Job, Layouts, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, device_of, wire,
 };
-use crate::transport::protocol::frame::{Channel, Fetch, Mode};
+use crate::transport::protocol::frame::{Channel, Fetch, Mode, flag};
 use crate::transport::protocol::{Case, Route, Violation, Why};
 
 /// Starts to move an offered message by the best route. If a mapping fails, it chooses again without that route.
@@ -34,9 +34,16 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
         reach: Err(Why::Natural),
         can_pull: !matches!(offered.memory, PeerMemory::None),
         // Only memory that we can keep from the user for as long as it takes is exposed to a peer's writes.
-        can_push: op.owned && op.span.layout.is_none() && conn.epoch().is_some_and(|epoch| epoch.sees_exit()),
+        // A push starts at a layout's first byte.
+        can_push: op.owned
+            && (op.span.layout.is_none() || op.outcome.len == 0)
+            && conn.epoch().is_some_and(|epoch| epoch.sees_exit()),
         leads: conn.copy_leader.is_ours(),
-        obstacle: if offered.scattered { Why::Scattered } else { Why::NotExportable },
+        obstacle: if offered.has_parts || op.span.parts().is_some() {
+            Why::Batch
+        } else {
+            Why::NotExportable
+        },
     };
     let conn = op.conn;
     loop {
@@ -120,9 +127,14 @@ fn fetch(t: &mut Transfer<'_>, id: OpId, mode: Mode, why: Why, Place { export, o
         Mode::Stage => Protocol::HostStaging,
         Mode::Bounce | Mode::SharedBounce => Protocol::DeviceBounce,
     };
+    let mut flags = 0;
+    if mode == Mode::Push && op.span.layout.is_some() {
+        flags = flag::SCATTERED;
+        Layouts::send_buffer(&mut t.conns[conn].link, &op.span);
+    }
     let (mode, why, device, reader) = (mode as u8, why as u8, device_of(&op.span), wire(id));
     let (from, len, op) = (message.taken as u64, op.segment as u64, message.op);
-    t.conns.send(conn, Fetch { mode, why, device, op, reader, from, len, export, offset });
+    t.conns.send(conn, Fetch { mode, flags, why, device, op, reader, from, len, export, offset });
 }
 
 #[inline]

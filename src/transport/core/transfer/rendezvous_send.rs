@@ -6,16 +6,17 @@ use zerocopy::IntoBytes;
 
 use super::context::Transfer;
 use super::{launch, staged_send};
+use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, Job, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, Way, device_of, wire,
+    ConnId, Job, Layouts, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, Way, device_of, wire,
 };
 use crate::transport::protocol::frame::{self, Channel, Fetch, Head, Mode, Offer, Ready, flag};
 use crate::transport::protocol::{Violation, Why, message_cost};
 
-/// Completes `head` from the op, and sends it. `extra` bytes of runs went ahead of it.
+/// Completes `head` from the op, and sends it. `extra` bytes of a layout went ahead of it.
 #[inline]
-pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, extra: usize) {
+pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, mut extra: usize) {
     let (op, connection) = (&mut t.requests[id], &mut t.conns[conn]);
     op.advance(Transition::Offer);
     op.left = op.span.len;
@@ -29,16 +30,21 @@ pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, extr
             head.flags |= flag::LATE | if op.follows_others() { flag::FOLLOWS } else { 0 };
             t.order.await_ready(id);
         }
-        if op.span.layout.is_some() {
-            head.flags |= flag::SCATTERED;
-        }
         if !op.span.is_host() && !connection.local && connection.copy_leader.on_send() {
             head.flags |= flag::LEADS;
         }
-        if connection.local || (op.span.layout.is_none() && !op.span.is_host()) {
+        if connection.local || !op.span.is_host() {
             // SAFETY: an offered op ends by the peer's answer, or else revokes its buffer.
             let place = unsafe { connection.export(&op.span, op.latch_hold()) }.unwrap_or_default();
             (head.export, head.offset) = (place.export, place.offset);
+        }
+        if op.span.layout.is_some() {
+            if op.span.parts().is_some() {
+                head.flags |= flag::PARTS;
+            } else if head.export != 0 && !connection.local {
+                head.flags |= flag::SCATTERED;
+                extra += Layouts::send_buffer(&mut connection.link, &op.span);
+            }
         }
     }
     let data = data.unwrap_or_default();
@@ -57,6 +63,13 @@ pub fn announce_ready(t: &mut Transfer<'_>, id: OpId) {
 #[inline]
 pub fn on_fetch(t: &mut Transfer<'_>, conn: ConnId, fetch: Fetch) -> Result<(), Violation> {
     let (mode, why) = (Mode::decode(fetch.mode)?, Why::decode(fetch.why)?);
+    let sink = if fetch.flags & flag::SCATTERED == 0 {
+        PeerMemory::placed(fetch.export, fetch.offset)
+    } else {
+        t.conns[conn]
+            .scattered_memory(Place { export: fetch.export, offset: fetch.offset }, fetch.len as usize)?
+            .0
+    };
     let Some(id) = t.requests.named(conn, fetch.op) else { return Ok(()) };
     let op = &mut t.requests[id];
     if op.phase() != Phase::Offered || !op.is_ready() {
@@ -69,7 +82,7 @@ pub fn on_fetch(t: &mut Transfer<'_>, conn: ConnId, fetch: Fetch) -> Result<(), 
     }
     op.fetched_to = end;
     match mode {
-        Mode::Push => push(t, id, fetch),
+        Mode::Push => push(t, id, fetch, sink),
         Mode::SharedBounce => staged_send::stage(t, id, fetch, Way::SharedBounce, why),
         Mode::Bounce => staged_send::stage(t, id, fetch, Way::Bounce, why),
         Mode::Stage => staged_send::stage(t, id, fetch, Way::Host, why),
@@ -79,13 +92,12 @@ pub fn on_fetch(t: &mut Transfer<'_>, conn: ConnId, fetch: Fetch) -> Result<(), 
 
 /// Copies straight into the receive buffer, or stages the data if that cannot be mapped.
 #[inline]
-pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch) {
+pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
     let Some(op) = t.requests.running(id) else { return };
     if op.would_block() {
-        return t.deferred.retry(Retry::Push(id, Box::new(fetch)));
+        return t.deferred.retry(Retry::Push(id, Box::new((fetch, memory))));
     }
     let (conn, len) = (&mut t.conns[op.conn], fetch.len as usize);
-    let memory = PeerMemory::placed(fetch.export, fetch.offset);
     let sink = match conn.importer.import(
         &memory,
         frame::peer_device(fetch.device),
@@ -94,11 +106,11 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch) {
         t.blocking.tester(op.conn),
     ) {
         Ok(Some(sink)) => sink,
-        Ok(None) => return t.deferred.retry(Retry::Push(id, Box::new(fetch))),
+        Ok(None) => return t.deferred.retry(Retry::Push(id, Box::new((fetch, memory)))),
         Err(why) => return staged_send::stage(t, id, fetch, Way::Host, why),
     };
     let Some(access) = conn.begin_access() else {
-        return t.deferred.retry(Retry::Push(id, Box::new(fetch)));
+        return t.deferred.retry(Retry::Push(id, Box::new((fetch, memory))));
     };
     // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
     let plan = unsafe { Plan::copy(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };

@@ -1,37 +1,19 @@
 //! Puts, gets and atomics, at the side that begins them.
 //!
-//! A GPU region that can be mapped is copied to and from directly, with no help from its owner. For any other, and for
-//! all atomics, the owner does the work.
-
-use zerocopy::IntoBytes;
+//! A GPU region that can be mapped is copied to and from directly, in `rma_direct`. For any other, and for all atomics,
+//! the owner does the work.
 
 use super::context::Transfer;
-use super::{launch, rendezvous_send};
-use crate::cuda::Device;
-use crate::memory::{Run, Span};
+use super::{rendezvous_send, rma_direct};
 use crate::transport::core::state::{
-    Attachment, ConnId, Job, MappedRegion, OpId, PeerMemory, Plan, Rights, Role, Step, Target, Transition,
-    wire,
+    ConnId, Layouts, MappedRegion, OpId, PeerMemory, Rights, Role, Target, Transition, wire,
 };
-use crate::transport::protocol::frame::{
-    self, Atomic, Attach, Attached, Channel, Get, MAX_DATA, Offer, Runs, flag,
-};
-use crate::transport::protocol::{Why, message_cost};
-use crate::{Error, Refusal};
+use crate::transport::protocol::frame::{self, Atomic, Attached, Channel, Get, MAX_DATA, Offer, flag};
+use crate::transport::protocol::message_cost;
 
-/// What a get takes of its owner's window: its runs, and a reply that may have to wait there.
-pub fn get_cost(runs: usize, len: usize) -> u32 {
-    message_cost(runs + len.min(MAX_DATA))
-}
-
-/// The bytes of a region that an access names.
-#[inline]
-pub fn select(region: Span, at: u64, len: usize, layout: Option<&crate::Layout>) -> Result<Span, Refusal> {
-    match layout {
-        Some(layout) => region.select(layout).filter(|span| span.len == len),
-        None => region.slice(at, len),
-    }
-    .ok_or(Refusal::OutOfBounds)
+/// What a get takes of its owner's window: its layout, and a reply that may have to wait there.
+pub fn get_cost(layout_bytes: usize, len: usize) -> u32 {
+    message_cost(layout_bytes + len.min(MAX_DATA))
 }
 
 /// Starts a put, get or atomic whose turn it is. It returns false if the op has to wait.
@@ -44,7 +26,7 @@ pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> bo
         count_for_fences(t, conn, id);
         return true;
     }
-    let issued = issue_direct(t, conn, id, target).unwrap_or_else(|| {
+    let issued = rma_direct::issue(t, conn, id, target).unwrap_or_else(|| {
         let may_send = t.conns[conn].access_credits.may_send() && !t.conns[conn].link.is_full();
         if may_send {
             ask_owner(t, conn, id, target);
@@ -65,80 +47,11 @@ fn count_for_fences(t: &mut Transfer<'_>, conn: ConnId, id: OpId) {
     }
 }
 
-/// The GPU that would copy between this memory and a mapped region.
-#[inline]
-fn copier(t: &Transfer<'_>, span: &Span) -> Option<&'static Device> {
-    span.device.or_else(|| {
-        let pinned = span.class == crate::cuda::pointer::Class::Pinned;
-        Device::get(t.env.info().gpu.filter(|_| pinned)?.cuda_ordinal()?).ok()
-    })
-}
-
-/// Starts a copy to or from the mapped region. It gives false if the op has to wait, and `None` if the owner has to do it.
-#[inline]
-fn issue_direct(t: &mut Transfer<'_>, id: ConnId, op_id: OpId, target: Target) -> Option<bool> {
-    let op = &t.requests[op_id];
-    if !target.on_gpu || op.span.len == 0 || !t.conns[id].path.maps {
-        return None;
-    }
-    let (ours, is_put, conn) = (copier(t, &op.span)?, matches!(op.role, Role::Put(_)), &mut t.conns[id]);
-    let MappedRegion { memory, device: theirs, len, rights } = match conn.attachments.look_up(target.region) {
-        Attachment::Mapped(region) => region,
-        Attachment::Unmappable => {
-            conn.attachments.failed(target.region);
-            return None;
-        }
-        Attachment::Awaited => return Some(false),
-        Attachment::NotAsked => {
-            t.conns.send(id, Attach { region: target.region });
-            return Some(false);
-        }
-    };
-    if ours.is_draining() {
-        conn.link.set_needs_polling(true);
-        return Some(false);
-    }
-    conn.importer.reach(ours, theirs).ok().filter(|reach| !reach.prefers_host(op.span.len, true))?;
-    let whole = match conn.importer.import(&memory, Some(theirs), len, Some(ours), t.blocking.tester(id)) {
-        Err(Why::MapFailed) => {
-            conn.attachments.failed(target.region);
-            return None;
-        }
-        Ok(None) => {
-            conn.link.set_needs_polling(true);
-            return Some(false);
-        }
-        whole => whole.ok().flatten().filter(|whole| op.span.copies_with(whole))?,
-    };
-    let remote = match rights.check(if is_put { Rights::WRITE } else { Rights::READ }) {
-        Ok(()) => select(whole, target.at, op.span.len, op.remote_layout()),
-        Err(refusal) => Err(refusal),
-    };
-    let remote = match remote {
-        Ok(remote) => remote,
-        Err(refusal) => {
-            t.completion().fail(op_id, Error::Refused(refusal));
-            return Some(true);
-        }
-    };
-    let Some(access) = conn.begin_access() else { return Some(false) };
-    let (dst, src) = if is_put { (&remote, &op.span) } else { (&op.span, &remote) };
-    // SAFETY: the request keeps its memory valid. The job keeps the mapping, and its `access` the region.
-    let plan = unsafe { Plan::copy(dst, 0, src, 0, op.span.len, Some(ours)) };
-    t.requests[op_id].advance(Transition::Wait);
-    let job = t.requests.begin_copy(op_id, Step::Direct);
-    launch::start(t, plan, Job { access: Some(access), mapping: remote.allocation, ..job });
-    Some(true)
-}
-
 /// Sends the access to the region's owner, which does the work: see `rma_owner`.
 fn ask_owner(t: &mut Transfer<'_>, conn: ConnId, id: OpId, Target { region, at, .. }: Target) {
-    let layout = t.requests[id].remote_layout().cloned();
-    let runs = layout.as_ref().map_or(&[][..], |layout| layout.runs());
-    for part in runs.chunks(MAX_DATA / size_of::<Run>()) {
-        t.conns.send_with(conn, Runs { count: part.len() as u32 }, part.as_bytes(), &[]);
-    }
-    let (op, flags) = (&mut t.requests[id], if runs.is_empty() { 0 } else { flag::RUNS });
+    let op = &mut t.requests[id];
+    let sent = op.remote_pieces().map(|pieces| Layouts::send_regions(&mut t.conns[conn].link, pieces));
+    let (flags, layout_bytes) = sent.map_or((0, 0), |size| (flag::REGIONS, size));
     let (credits, len) = (&mut t.conns[conn].access_credits, op.span.len);
     match (op.role, op.rare.as_ref().and_then(|rare| rare.atomic)) {
         (_, Some(entry)) => {
@@ -150,12 +63,12 @@ fn ask_owner(t: &mut Transfer<'_>, conn: ConnId, id: OpId, Target { region, at, 
         }
         (Role::Get(_), _) => {
             op.advance(Transition::Wait);
-            credits.spend(get_cost(size_of_val(runs), len));
+            credits.spend(get_cost(layout_bytes, len));
             t.conns.send(conn, Get { flags, op: wire(id), region, at, len: len as u64 });
         }
         _ => {
             let head = Offer { channel: Channel::Put as u8, flags, tag: region, at, ..Offer::default() };
-            rendezvous_send::offer(t, conn, id, head, size_of_val(runs));
+            rendezvous_send::offer(t, conn, id, head, layout_bytes);
         }
     }
 }

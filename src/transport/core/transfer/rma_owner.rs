@@ -1,27 +1,32 @@
 //! Registered memory, and serving peers' puts, gets and atomics on it.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::context::{Others, Transfer};
-use super::rma::{get_cost, select};
+use super::rma::get_cost;
 use super::{launch, receive, rendezvous_send};
 use crate::cuda::AtomicEntry;
-use crate::memory::{Description, Layout, Run, Span};
+use crate::memory::{Description, Parts, Span};
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, MessageId, Op, OpBuffer, OpId, Plan, Regions, Retry, Rights, Role, State, Step, Transition,
-    device_of,
+    ConnId, Message, MessageId, Op, OpBuffer, OpId, Plan, Regions, RemotePieces, Retry, Rights, Role, State,
+    Step, Transition, device_of,
 };
 use crate::transport::protocol::frame::{
-    Atomic, Attached, Channel, Eager, Finish, Get, Offer, Revoked, Status,
+    Atomic, Attached, Channel, Eager, Finish, Get, Offer, Revoked, Status, flag,
 };
 use crate::transport::protocol::{Violation, message_cost};
 use crate::{Error, Refusal};
 
-/// Bytes of a region that a peer may access.
+/// Bytes that a peer may access.
 struct Access {
-    region: u64,
-    owner: OpId,
+    /// Each region that they lie in, with its op.
+    regions: SmallVec<[(u64, OpId); 1]>,
     span: Span,
 }
+
+/// Which of an access's regions refuses it, and why.
+type Refused = (usize, Refusal);
 
 pub struct RegionOwner<'a> {
     t: Transfer<'a>,
@@ -79,39 +84,52 @@ impl<'a> RegionOwner<'a> {
         self.t.conns.send(id, head);
     }
 
-    /// The region's op and these bytes of it, if a peer may have them.
+    /// A region's op, if a peer may access it so.
+    fn grant(&self, region: u64, needed: Rights) -> Result<OpId, Refusal> {
+        let (owner, rights) = self.regions.get(region).ok_or(Refusal::UnknownKey)?;
+        rights.check(needed).map(|()| owner)
+    }
+
+    /// The `len` bytes at `at` in a region, or else these `pieces`, if a peer may have them all.
     fn check(
         &self,
         region: u64,
         needed: Rights,
         at: u64,
         len: usize,
-        runs: Vec<Run>,
-    ) -> Result<Access, Refusal> {
-        let (owner, rights) = self.regions.get(region).ok_or(Refusal::UnknownKey)?;
-        rights.check(needed)?;
-        let layout = (!runs.is_empty())
-            .then(|| Layout::from_runs(runs))
-            .transpose()
-            .map_err(|_| Refusal::OutOfBounds)?;
-        Ok(Access {
-            region,
-            owner,
-            span: select(self.t.requests[owner].span.clone(), at, len, layout.as_ref())?,
-        })
+        pieces: Option<RemotePieces>,
+    ) -> Result<Access, Refused> {
+        let mut regions: SmallVec<[_; 1]> = match pieces.as_ref().and_then(|pieces| pieces.regions.as_ref()) {
+            Some(batch) => batch.iter().map(|region| (region.id, OpId::default())).collect(),
+            None => smallvec![(region, OpId::default())],
+        };
+        for (part, (region, owner)) in regions.iter_mut().enumerate() {
+            *owner = self.grant(*region, needed).map_err(|refusal| (part, refusal))?;
+        }
+        let whole = |&(_, owner): &(u64, OpId)| self.t.requests[owner].span.clone();
+        let span = match pieces {
+            None => whole(&regions[0]).slice(at, len).ok_or(0),
+            Some(RemotePieces { layout, .. }) if layout.len() != len => Err(0),
+            Some(RemotePieces { layout, .. }) => Parts::new(regions.iter().map(whole).collect())
+                .map_err(|part| (part, Refusal::Mixed))?
+                .select(&layout),
+        };
+        Ok(Access { regions, span: span.map_err(|part| (part, Refusal::OutOfBounds))? })
     }
 
-    /// Adds the op that serves an access. It holds its region, and `cost` of the peer's credit.
-    fn add_op(&mut self, role: Role, Access { region, owner, span }: Access, cost: u32) -> OpId {
-        let (owned, hold) = (self.t.requests[owner].owned, self.t.requests.hold(owner));
-        // SAFETY: the span lies within the region, whose op keeps it valid and is held until this one is done.
+    /// Adds the op that serves an access. It holds its regions, and `cost` of the peer's credit.
+    fn add_op(&mut self, role: Role, Access { regions, span }: Access, cost: u32) -> OpId {
+        let owned = regions.iter().all(|&(_, owner)| self.t.requests[owner].owned);
+        let holds = regions.iter().map(|&(_, owner)| self.t.requests.hold(owner)).collect();
+        // SAFETY: the span lies within the regions, whose ops keep it valid and are held until this one is done.
         let id = self
             .t
             .requests
             .create(role, unsafe { OpBuffer::new(Description { owned, ..Description::owned(span) }) });
         let op = &mut self.t.requests[id];
-        (op.orphan, op.rare().region, op.rare().cost) = (true, Some(hold), cost);
-        op.rare().waits_for = self.regions.hold_back(region, id).into();
+        (op.orphan, op.rare().regions, op.rare().cost) = (true, holds, cost);
+        op.rare().waits_for =
+            regions.iter().map(|&(region, _)| u32::from(self.regions.hold_back(region, id))).sum();
         id
     }
 
@@ -125,7 +143,7 @@ impl<'a> RegionOwner<'a> {
         let conflicts = |op: &Op| {
             // An atomic is a copy of its own, and is never held back.
             let is_active = !op.follows_others() || matches!(op.role, Role::Serve(_));
-            op.region() == Some(owner)
+            op.accesses(owner)
                 && is_active
                 && (writes || !matches!(op.role, Role::Send { .. }))
                 && op.span.overlaps(part)
@@ -151,26 +169,34 @@ impl<'a> RegionOwner<'a> {
         let Some((owner, _)) = self.regions.get(region) else { return };
         self.t.blocking.leave_region(owner);
         for id in self.regions.resume(region) {
-            self.t.requests.get_mut(id).into_iter().for_each(|op| op.rare().waits_for = 0);
+            self.t.requests.get_mut(id).into_iter().for_each(|op| op.rare().waits_for -= 1);
         }
     }
 
-    fn refuse(&mut self, conn: ConnId, op: u64, refusal: Refusal, cost: u32) {
+    /// Answers the peer's op with this number, and frees the `cost` of its frame.
+    fn refuse(&mut self, conn: ConnId, op: u64, (part, refusal): Refused, cost: u32) {
         self.t.conns[conn].access_credits.free(cost);
-        self.t
-            .conns
-            .send(conn, Finish { status: Status::of(Err(&Error::Refused(refusal))) as u8, op, value: 0 });
+        let status = Status::of(Err(&Error::Refused(refusal))) as u8;
+        self.t.conns.send(conn, Finish { status, op, value: part as u64 + 1 });
     }
 
-    /// Receives a put's message into the region that its tag names.
-    pub fn serve_put(&mut self, id: MessageId, at: u64, runs: Vec<Run>) -> Result<(), Violation> {
-        let message = &self.t.inbox[id];
-        match self.check(message.tag, Rights::WRITE, at, message.len, runs) {
+    /// Receives a put's message into the region that its tag names, or into these pieces.
+    pub fn serve_put(
+        &mut self,
+        id: MessageId,
+        at: u64,
+        pieces: Option<RemotePieces>,
+    ) -> Result<(), Violation> {
+        let &Message { conn, op, tag, len, .. } = &self.t.inbox[id];
+        match self.check(tag, Rights::WRITE, at, len, pieces) {
             Ok(access) => {
                 let reader = self.add_op(Role::Recv, access, 0);
                 receive::bind(&mut self.t, reader, id);
             }
-            Err(refusal) => self.t.completion().discard(id, Status::of(Err(&Error::Refused(refusal)))),
+            Err(refused) => {
+                self.t.completion().forget(id);
+                self.refuse(conn, op, refused, 0);
+            }
         }
         Ok(())
     }
@@ -180,16 +206,16 @@ impl<'a> RegionOwner<'a> {
         conn: ConnId,
         Get { flags, op: tag, region, at, len }: Get,
     ) -> Result<(), Violation> {
-        let (runs, len) = (self.t.conns[conn].take_runs(flags), len as usize);
-        let cost = get_cost(size_of_val(&*runs), len);
+        let (pieces, layout_bytes) = self.t.conns[conn].layouts.take_regions(flags & flag::REGIONS != 0)?;
+        let cost = get_cost(layout_bytes, len as usize);
         self.t.conns[conn].access_credits.charge(cost)?;
-        match self.check(region, Rights::READ, at, len, runs) {
+        match self.check(region, Rights::READ, at, len as usize, pieces) {
             Ok(access) => {
                 let id = self.add_op(Role::Send { channel: Channel::Reply, tag }, access, cost);
                 self.t.completion().attach(id, conn);
                 self.reply(id);
             }
-            Err(refusal) => self.refuse(conn, tag, refusal, cost),
+            Err(refused) => self.refuse(conn, tag, refused, cost),
         }
         Ok(())
     }
@@ -227,10 +253,10 @@ impl<'a> RegionOwner<'a> {
         }
         let cost = message_cost(0);
         self.t.conns[conn].access_credits.charge(cost)?;
-        let access = match self.check(region, Rights::READ_WRITE, at, bytes.into(), Vec::new()) {
+        let access = match self.check(region, Rights::READ_WRITE, at, bytes.into(), None) {
             Ok(access) if access.span.ptr.is_multiple_of(bytes.into()) => access,
             other => {
-                self.refuse(conn, asker, other.err().unwrap_or(Refusal::Misaligned), cost);
+                self.refuse(conn, asker, other.err().unwrap_or((0, Refusal::Misaligned)), cost);
                 return Ok(());
             }
         };

@@ -5,7 +5,9 @@
 use super::context::Transfer;
 use super::{rendezvous_send, rma};
 use crate::topology::Protocol;
-use crate::transport::core::state::{ConnId, Op, OpBuffer, OpId, Phase, Role, Transition, wire};
+use crate::transport::core::state::{
+    ConnId, Op, OpBuffer, OpId, Phase, RemotePieces, Role, Transition, wire,
+};
 use crate::transport::protocol::Violation;
 use crate::transport::protocol::frame::{self, Channel, Flush, Offer, Status, flag};
 use crate::{Error, Layout, Result};
@@ -82,7 +84,7 @@ pub fn post_access(
     t.conns[conn].check_open()?;
     let id = t.requests.create(role, local);
     if layout.is_some() {
-        t.requests[id].rare().layout = layout;
+        t.requests[id].rare().remote_pieces = layout.map(RemotePieces::from);
     }
     Ok(take_turn(t, conn, id))
 }
@@ -219,6 +221,11 @@ pub fn on_finish(t: &mut Transfer<'_>, conn: ConnId, finish: frame::Finish) -> R
     let Some(id) = t.requests.named(conn, finish.op) else { return Ok(()) };
     let (result, op) = (Status::decode(finish.status)?.result(), &mut t.requests[id]);
     match (op.phase(), op.role, result) {
+        (Phase::Offered | Phase::Waiting, _, Err(Error::Refused(refusal))) => {
+            let error =
+                RemotePieces::refused(op.remote_pieces(), (finish.value as usize).wrapping_sub(1), refusal);
+            t.completion().fail(id, error)
+        }
         (Phase::Offered | Phase::Waiting, _, Err(error)) => t.completion().fail(id, error),
         (Phase::Offered, _, Ok(protocol)) => {
             return rendezvous_send::taken(t, id, finish.value as usize, protocol);

@@ -4,11 +4,14 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
+use bytemuck::AnyBitPattern;
+
 use super::{Launch, Twin};
 use crate::error::{Error, Result, ensure};
 
 pub const TWINS: &[Twin] = &[
     Twin { name: "gpulane_copy", params: &[144], run: copy },
+    Twin { name: "gpulane_copy_strided", params: &[size_of::<StridedCopy>()], run: copy_strided },
     Twin { name: "gpulane_atomics", params: &[8, 4, 8, 4], run: atomics },
 ];
 
@@ -37,10 +40,7 @@ fn copy(launch: &Launch) -> Result {
             if table == 0 { first[index as usize] } else { launch.load(element::<Piece>(table, index)?)? };
         launch.copy(destination, source, len)?;
     }
-    if launch.grid != [1, 1, 1] {
-        // Blocks count themselves here. From any other start, the flag would come early.
-        ensure(launch.atomic_u32(finished)?.load(Acquire) == 0, Error::LAUNCH_FAILED)?;
-    }
+    check_counter(launch, finished)?;
     if release != 0 {
         signal(launch, release, release_value)?;
     }
@@ -58,6 +58,99 @@ fn covers(launch: &Launch, count: u32, team_log2: u32) -> bool {
         && block.is_multiple_of(team)
         && threads / team >= count
         && blocks_have_pieces
+}
+
+/// Blocks count themselves in this word. From any start but 0, the flag would come early.
+fn check_counter(launch: &Launch, finished: u64) -> Result {
+    ensure(launch.grid == [1, 1, 1] || launch.atomic_u32(finished)?.load(Acquire) == 0, Error::LAUNCH_FAILED)
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, AnyBitPattern)]
+struct Side {
+    start: u64,
+    width: u64,
+    skip: u64,
+    bases: u64,
+    indices: u64,
+    picks: u64,
+    columns: u64,
+    stride: u64,
+    pitch: u64,
+    axes: [[u64; 2]; 4],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, AnyBitPattern)]
+struct StridedCopy {
+    narrow: Side,
+    wide: Side,
+    len: u64,
+    first_piece: u64,
+    cell_bytes: u64,
+    finished: u64,
+    flag: u64,
+    sequence: u32,
+    narrow_is_src: u32,
+    cells: u32,
+    cells_per_piece: u32,
+    cells_per_block: u32,
+    team_log2: u32,
+}
+
+impl Side {
+    fn address_of(&self, launch: &Launch, mut piece: u64) -> Result<u64> {
+        let mut offset = self.start;
+        if self.indices != 0 {
+            let index = u64::from(launch.load::<u32>(self.indices.wrapping_add(piece % self.picks * 4))?);
+            let row = index.checked_div(self.columns).unwrap_or(0);
+            offset += (index - row * self.columns) * self.stride + row * self.pitch;
+            piece /= self.picks;
+        }
+        for [count, stride] in self.axes {
+            if piece != 0 {
+                (offset, piece) = (offset + piece % count * stride, piece / count);
+            }
+        }
+        ensure(piece == 0, Error::LAUNCH_FAILED)?;
+        if self.bases == 0 {
+            return Ok(offset);
+        }
+        Ok(launch.load::<u64>(self.bases + (offset >> 44) * 8)? + offset % (1 << 44))
+    }
+}
+
+fn copy_strided(launch: &Launch) -> Result {
+    let copy @ StridedCopy { narrow, wide, cells, cells_per_piece, cells_per_block, .. } = launch.param(0);
+    let is_covered =
+        launch.grid == [cells.div_ceil(cells_per_block), 1, 1] && launch.block == [LARGEST_BLOCK, 1, 1];
+    let fits = cells_per_block <= LARGEST_BLOCK && copy.team_log2 <= LARGEST_BLOCK.ilog2();
+    ensure(is_covered && fits && narrow.width <= wide.width, Error::LAUNCH_FAILED)?;
+    let mut copied = 0;
+    for cell in 0..cells {
+        let piece = copy.first_piece + u64::from(cell / cells_per_piece);
+        let start = piece * narrow.width;
+        let from = start + u64::from(cell % cells_per_piece) * copy.cell_bytes;
+        let end = (from + copy.cell_bytes).min(start + narrow.width).min(narrow.skip + copy.len);
+        let mut from = from.max(narrow.skip);
+        while from < end {
+            let position = from - narrow.skip + wide.skip;
+            let (within, here) = (position % wide.width, narrow.address_of(launch, piece)? + (from - start));
+            let (there, len) = (
+                wide.address_of(launch, position / wide.width)? + within,
+                (end - from).min(wide.width - within),
+            );
+            if copy.narrow_is_src != 0 {
+                launch.copy(there, here, len)
+            } else {
+                launch.copy(here, there, len)
+            }?;
+            (from, copied) = (from + len, copied + len);
+        }
+    }
+    ensure(copied == copy.len, Error::LAUNCH_FAILED)?;
+    check_counter(launch, copy.finished)?;
+    signal(launch, copy.flag, copy.sequence)
 }
 
 /// Applies an operation of the kernel's list to a word of either width, and gives the earlier value.

@@ -4,18 +4,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use zerocopy::FromBytes;
 
 use super::attachments::Attachments;
 use super::departure::{Departure, Pair};
 use super::exporter::Exporter;
 use super::importer::Importer;
+use super::layouts::Layouts;
 use super::link::FrameLink;
 use super::pipeline::Pipeline;
 use super::stalled_sends::StalledSends;
 use super::want_list::WantList;
 use crate::cuda_ipc::{Announcement, Place};
-use crate::memory::{Layout, Run, Span};
+use crate::memory::Span;
 use crate::transport::config::Config;
 use crate::transport::core::state::byte_streams::StreamKey;
 use crate::transport::core::state::counters::Counters;
@@ -24,7 +24,7 @@ use crate::transport::core::state::peer_memory::PeerMemory;
 use crate::transport::group_latch::LatchHold;
 use crate::transport::lanes::{AccessEpochs, Link, RevocationEpoch};
 use crate::transport::path::{Carrier, Path};
-use crate::transport::protocol::frame::{Channel, Export, Leave, Runs, flag};
+use crate::transport::protocol::frame::{Channel, Export, Leave};
 use crate::transport::protocol::{CopyLeader, Credits, Source, Violation, Why, WorkerId};
 use crate::{Error, Result};
 
@@ -72,8 +72,7 @@ pub struct Conn {
 
     /// The peer's unfinished messages, by the number of its op.
     pub offers: HashMap<u64, MessageId>,
-    /// The layout for the peer's next put or get.
-    runs: Vec<Run>,
+    pub layouts: Layouts,
     /// Messages that were sent, and how many of them a flush has confirmed.
     pub messages: usize,
     pub flushed: usize,
@@ -135,7 +134,7 @@ impl Conn {
             want_list: WantList::default(),
             pipeline: Pipeline::default(),
             offers: HashMap::new(),
-            runs: Vec::new(),
+            layouts: Layouts::default(),
             messages: 0,
             flushed: 0,
             ops: 0,
@@ -158,7 +157,7 @@ impl Conn {
         (self.ended, self.is_ending) = (Some(error), true);
         self.epoch.iter().for_each(|epoch| _ = epoch.close());
         self.link.close();
-        (self.backlog, self.stalled_sends, self.runs, self.attachments) = Default::default();
+        (self.backlog, self.stalled_sends, self.layouts, self.attachments) = Default::default();
         self.pipeline.clear();
         self.importer.imports().clear();
     }
@@ -230,20 +229,6 @@ impl Conn {
             && self.departure.pair.ours != Leave::Abandoned
     }
 
-    pub fn on_runs(&mut self, head: Runs, payload: &[u8]) -> Result<(), Violation> {
-        let count = head.count as usize;
-        if payload.len() != count * size_of::<Run>() || self.runs.len() + count > Layout::MAX_PIECES {
-            return Err("a layout that is too long or cut short");
-        }
-        self.runs.extend(payload.chunks(size_of::<Run>()).filter_map(|run| Run::read_from_bytes(run).ok()));
-        Ok(())
-    }
-
-    #[inline]
-    pub fn take_runs(&mut self, flags: u8) -> Vec<Run> {
-        if flags & flag::RUNS == 0 { Vec::new() } else { std::mem::take(&mut self.runs) }
-    }
-
     /// Where an op waits its turn, or waits for credit.
     pub fn waiting_entry(&mut self, op: OpId) -> Option<&mut OpId> {
         self.backlog.iter_mut().find(|entry| **entry == op).or_else(|| self.stalled_sends.entry(op))
@@ -284,6 +269,17 @@ impl Conn {
             }
             _ => PeerMemory::placed(export, offset),
         }
+    }
+
+    /// The same for a frame with the flag `SCATTERED`, whose buffer holds at least `len` bytes. It also gives the size of
+    /// the layout on the wire.
+    #[cold]
+    pub fn scattered_memory(&mut self, place: Place, len: usize) -> Result<(PeerMemory, usize), Violation> {
+        let (layout, size) = self.layouts.take_buffer()?;
+        if self.local || place.export == 0 || layout.len() < len {
+            return Err("a layout that does not fit its buffer");
+        }
+        Ok((PeerMemory::Scattered(Box::new((place, layout))), size))
     }
 
     pub fn on_export(&mut self, head: Export, handle: &[u8]) -> Result<(), Violation> {

@@ -63,7 +63,9 @@ impl Exporter {
         span: &Span,
         hold: Option<&Arc<LatchHold>>,
     ) -> Option<Place> {
-        if self.path.carrier == Carrier::Process {
+        if span.parts().is_some() {
+            return None;
+        } else if self.path.carrier == Carrier::Process {
             link.get()?.lend(Lent { span: span.clone(), latch_hold: hold.cloned() });
             return Some(LENT);
         }

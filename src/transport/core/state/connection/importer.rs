@@ -8,7 +8,7 @@ use crate::Error;
 use crate::cuda::Device;
 use crate::cuda_ipc::check::{self, SCRATCH_BYTES};
 use crate::cuda_ipc::{Imports, Place, method};
-use crate::memory::Span;
+use crate::memory::{Layout, Span};
 use crate::topology::{Gpu, PeerSysDevice};
 use crate::transport::config::Config;
 use crate::transport::core::state::peer_memory::PeerMemory;
@@ -85,7 +85,19 @@ impl Importer {
             PeerMemory::Placed(place) => {
                 self.imports.open(*place, len, ours).map(Some).map_err(|error| self.map_failed(error))
             }
+            PeerMemory::Scattered(scattered) => self.open_scattered(scattered, ours).map(Some),
         }
+    }
+
+    #[inline(never)]
+    fn open_scattered(
+        &mut self,
+        (place, layout): &(Place, Layout),
+        ours: Option<&'static Device>,
+    ) -> Result<Span, Why> {
+        let whole =
+            self.imports.open(*place, layout.extent(), ours).map_err(|error| self.map_failed(error))?;
+        whole.select(layout).ok_or(Why::MapFailed)
     }
 
     #[cold]
@@ -123,6 +135,7 @@ impl Importer {
             PeerMemory::None => None,
             PeerMemory::Local(lent) => Some(method::of(lent.span.class)),
             PeerMemory::Placed(place) => self.imports.method(*place),
+            PeerMemory::Scattered(scattered) => self.imports.method(scattered.0),
         };
         // Memory that is not on the peer's GPU has nothing to prove, or will fail to open.
         let Some(method) = method else { return Ok(true) };
