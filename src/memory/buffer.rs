@@ -9,7 +9,7 @@ use cudarc::driver::{
 
 use super::allocation::Allocation;
 use super::layout::Layout;
-use super::loan::Lender;
+use super::lender::Lender;
 use super::span::Span;
 use crate::cuda::{PooledEvent, Stream, tracked};
 use crate::{Error, Result};
@@ -278,7 +278,7 @@ impl Description {
         Ok(Self { span: self.span.select(layout).ok_or_else(outside)?, ..self })
     }
 
-    fn after(mut self, stream: &CudaStream) -> Result<Self> {
+    pub(crate) fn after(mut self, stream: &CudaStream) -> Result<Self> {
         // SAFETY: it is borrowed for this call, and a recorded event no longer needs it.
         let stream = unsafe { Stream::of(stream) }?;
         let _current = stream.enter_outside_capture()?;
@@ -309,7 +309,7 @@ impl<B: RecvBuffer> RecvBuffer for Scattered<B> {
 /// A buffer whose transfer follows the work that is queued on a stream when it is posted.
 ///
 /// cudarc's slices and [`DeviceBuffer`](crate::DeviceBuffer)s follow their own stream without this. It is for pinned
-/// and raw memory, and for a slice used on another stream with cudarc's event tracking off.
+/// and raw memory, for a [`RegionSlice`](crate::RegionSlice), and for a slice used on another stream with cudarc's event tracking off.
 #[derive(Debug)]
 pub struct After<B> {
     buffer: B,

@@ -5,34 +5,13 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{DevicePtr, DevicePtrMut};
-use parking_lot::Mutex;
 
 use super::buffer::{
     Description, RecvBuffer, SendBuffer, gpu_span, host_span, ready_to_read, ready_to_write,
 };
+use super::lender::Lender;
 use super::span::Span;
-use crate::{Error, Result};
-
-/// Something that may be using a scope's memory.
-pub(crate) trait Borrower: Send + Sync {
-    /// Cancels every use of `lender`'s memory, and waits until none can touch it.
-    fn give_back(&self, lender: &Arc<Lender>);
-}
-
-/// A scope, as its loans know it. Its list is `None` once it has ended.
-pub(crate) struct Lender(Mutex<Option<Vec<Arc<dyn Borrower>>>>);
-
-impl Lender {
-    /// Notes that `borrower` is about to use the memory. It must not be able to give it back meanwhile.
-    pub fn lend_to(&self, borrower: &Arc<impl Borrower + 'static>) -> Result<()> {
-        let mut borrowers = self.0.lock();
-        let borrowers = borrowers.as_mut().ok_or_else(|| Error::invalid("the loan's scope has ended"))?;
-        if !borrowers.iter().any(|known| std::ptr::addr_eq(Arc::as_ptr(known), Arc::as_ptr(borrower))) {
-            borrowers.push(borrower.clone());
-        }
-        Ok(())
-    }
-}
+use crate::Result;
 
 /// Runs `work` with a [`Scope`] that lends slices and views to requests.
 ///
@@ -65,7 +44,7 @@ impl Lender {
 /// });
 /// ```
 pub fn scope<'env, R>(work: impl FnOnce(&Scope<'env>) -> R) -> R {
-    work(&Scope { lender: Arc::new(Lender(Mutex::new(Some(Vec::new())))), _env: PhantomData })
+    work(&Scope { lender: Lender::scope(), _env: PhantomData })
 }
 
 /// Lends memory that outlives it. See [`scope`].
@@ -103,8 +82,7 @@ impl<'env> Scope<'env> {
 
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
-        let borrowers = self.lender.0.lock().take();
-        borrowers.into_iter().flatten().for_each(|borrower| borrower.give_back(&self.lender));
+        self.lender.close().into_iter().for_each(|borrower| borrower.give_back(&self.lender));
     }
 }
 

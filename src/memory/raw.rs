@@ -13,6 +13,9 @@ use crate::{Error, Result};
 ///
 /// gpulane knows nothing of the streams that use it: wrap it in [`After`](crate::After) if work on it is queued.
 ///
+/// If it is GPU memory and is [registered](crate::Worker::register), the bytes need only stay valid: kernels may use
+/// them meanwhile, as they may any region's.
+///
 /// A peer on this host keeps GPU memory mapped after a transfer, and CUDA leaves freeing it before the peer has
 /// closed that mapping undefined. [`Worker::unmap`](crate::Worker::unmap) has it closed. If the memory is freed first
 /// anyway, gpulane notices within 200 ms, and never takes a new allocation at the same address for the old one.

@@ -1,6 +1,8 @@
 //! Contexts, workers, endpoints and requests.
 
 mod address;
+mod batch;
+mod block_table;
 mod bootstrap;
 mod close_on_fork;
 mod config;
@@ -21,6 +23,7 @@ mod path;
 mod protocol;
 mod refusals;
 mod region;
+mod region_slice;
 mod request;
 mod rma;
 mod runtime;
@@ -30,6 +33,8 @@ mod wakeup;
 mod worker;
 
 pub use address::{Address, PeerGpu};
+pub use batch::Batch;
+pub use block_table::{BlockTable, Blocks, TableRegion};
 pub use config::ContextBuilder;
 pub use context::Context;
 pub use endpoint::Endpoint;
@@ -42,6 +47,7 @@ pub use message::{ActiveMessage, Received};
 pub use path::{Path, ProtocolRow};
 pub use protocol::{TagFilter, WorkerId};
 pub use region::Region;
+pub use region_slice::RegionSlice;
 pub use request::{Failure, RecvRequest, Request};
 pub use rma::{At, Atomic, AtomicWord};
 pub use runtime::progress_thread::progress_all;

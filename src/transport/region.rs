@@ -1,17 +1,21 @@
-//! Memory that peers put to and get from.
+//! Memory that is registered once, for peers' puts and gets and for any number of our own requests.
 
 use std::fmt;
+use std::ops::RangeBounds;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaView, CudaViewMut};
 use parking_lot::Mutex;
 
-use super::core::{OpBuffer, Rights, State};
+use super::core::{Hold, OpBuffer, Rights, State};
 use super::key::RemoteKey;
+use super::region_slice::RegionSlice;
 use super::request::{Failure, Request};
+use super::runtime::Shared;
 use super::worker::{Worker, give_back};
-use crate::memory::{GpuBuffer, RecvBuffer, SendBuffer, Span};
+use crate::memory::{GpuBuffer, Lender, RecvBuffer, RegionHold, SendBuffer, Span};
 use crate::{Error, Result, process};
 
 /// How long [`Region::read`] and [`Region::write`] wait for an access by another process, which may be stopped.
@@ -19,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Between two turns at progressing the workers of this process, which may have no thread to do that.
 const TURN: Duration = Duration::from_millis(1);
 
-/// A buffer that peers can reach with its [`key`](Self::key).
+/// A buffer that peers reach with its [`key`](Self::key), and that our own requests share in [slices](Self::slice).
 ///
 /// Peers may change it at any time, so it is only reached through copies and GPU views. Order your accesses with theirs
 /// by messages, such as that of [`put_notify`](crate::Endpoint::put_notify). Dropping it revokes the key, and frees the
@@ -42,21 +46,36 @@ pub struct Region<B: RecvBuffer> {
     registration: Registration,
     /// Dropped after the key is revoked.
     request: Request<B>,
-    span: Span,
     /// One thread at a time holds back peers' accesses.
     copying: Box<Mutex<()>>,
 }
 
 struct Registration {
     worker: Worker,
-    key: RemoteKey,
+    whole: RegionSlice,
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if !process::is_fork() {
-            self.worker.shared().lock().deregister(self.key.region);
+        if process::is_fork() {
+            return;
         }
+        let (shared, lender, region) = (self.worker.shared(), self.whole.lender(), self.whole.key().region);
+        self.worker.regions().remove(&self.whole);
+        let (borrowers, mut state) = (lender.close(), shared.lock());
+        let hold: RegionHold = Arc::new(InUse(shared.clone(), state.hold_region(region)));
+        state.deregister(region);
+        drop(state);
+        borrowers.into_iter().for_each(|borrower| borrower.wind_down(lender, &hold));
+    }
+}
+
+/// Keeps the buffer of a deregistered region, for the requests on its slices.
+struct InUse(Arc<Shared>, Option<Hold>);
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.1.take().into_iter().for_each(|hold| self.0.lock().release(hold));
     }
 }
 
@@ -65,7 +84,7 @@ struct Resume<'a>(&'a Registration);
 
 impl Drop for Resume<'_> {
     fn drop(&mut self) {
-        self.0.worker.shared().lock().end_region_copy(self.0.key.region);
+        self.0.worker.shared().lock().end_region_copy(self.0.whole.key().region);
     }
 }
 
@@ -77,7 +96,9 @@ impl Worker {
         let describe = |buffer: &mut B| {
             let mut sink = buffer.sink()?;
             if sink.span.layout.is_some() || sink.lender.is_some() {
-                return Err(Error::invalid("a region must be contiguous, and cannot be a loan"));
+                return Err(Error::invalid(
+                    "a region must be contiguous, and cannot be a loan or a slice of another",
+                ));
             }
             while !sink.span.event.as_ref().map_or(Ok(true), |event| event.has_passed())? {
                 std::thread::sleep(Duration::from_micros(20));
@@ -91,30 +112,28 @@ impl Worker {
         };
         let mut registered = None;
         let start = |state: &mut State, sink: OpBuffer| {
-            let span = Span { allocation: None, ..sink.span().clone() };
-            let region = process::random();
-            let op = state.register(region, sink, rights);
-            registered = Some((
-                RemoteKey { worker: self.id(), region, len: span.len, rights, on_gpu: !span.is_host() },
-                span,
-            ));
-            Ok(Some(op))
+            let (span, region) = (sink.span().clone(), process::random());
+            let key = RemoteKey { worker: self.id(), region, len: span.len, rights, on_gpu: !span.is_host() };
+            let lender = Lender::region(self.shared(), span.is_host());
+            registered = Some(RegionSlice::whole(key, lender, span, sink.is_owned()));
+            Ok(Some(state.register(region, sink, rights)))
         };
         // SAFETY: `describe` gives the buffer's own sink.
         let request = unsafe { self.post(buffer, describe, give_back, start) };
-        match registered {
-            Some((key, span)) => Ok(Region {
-                registration: Registration { worker: self.clone(), key },
-                request,
-                span,
-                copying: Box::default(),
-            }),
-            None => Err(request.into_failure()),
-        }
+        let Some(whole) = registered else { return Err(request.into_failure()) };
+        self.regions().insert(whole.clone());
+        Ok(Region {
+            registration: Registration { worker: self.clone(), whole },
+            request,
+            copying: Box::default(),
+        })
     }
-}
 
-impl Worker {
+    /// The `len` bytes at the address `ptr`, if they lie in one of this worker's regions.
+    pub fn find_region(&self, ptr: u64, len: usize) -> Option<RegionSlice> {
+        process::refuse_fork().ok().and_then(|()| self.regions().find(ptr, len))
+    }
+
     /// Has this worker's peers close their mappings of a GPU buffer's allocation, and then gives the buffer back.
     ///
     /// CUDA leaves it undefined to free memory that another process has mapped. gpulane's own buffers wait for that by
@@ -130,10 +149,21 @@ impl Worker {
 impl<B: RecvBuffer> Region<B> {
     /// What peers need to reach it.
     pub fn key(&self) -> RemoteKey {
-        self.registration.key
+        self.registration.whole.key()
     }
 
-    /// Revokes the key. The request gives the buffer back once the accesses in flight have ended.
+    /// These bytes of it, as a buffer for our own requests.
+    pub fn slice(&self, bytes: impl RangeBounds<usize>) -> Result<RegionSlice> {
+        self.registration.whole.slice(bytes)
+    }
+
+    /// All of it, as such a buffer.
+    pub fn as_slice(&self) -> RegionSlice {
+        self.registration.whole.clone()
+    }
+
+    /// Revokes the key, and cancels the receives into its slices that have no message yet. The request gives the buffer
+    /// back once peers' accesses in flight, and the other requests on its slices, have ended.
     ///
     /// Cancel-safe: the key is revoked at once, and a dropped request frees the buffer in its place.
     pub fn deregister(self) -> Request<B> {
@@ -146,19 +176,15 @@ impl<B: RecvBuffer> Region<B> {
     /// `other` is valid host memory, in which any bytes are valid unless it `writes` the region.
     unsafe fn copy(&self, offset: usize, other: Span, writes: bool) -> Result<()> {
         process::refuse_fork()?;
-        if !self.span.is_host() {
+        let (Registration { worker, whole }, key) = (&self.registration, self.key());
+        if key.on_gpu {
             return Err(Error::invalid("the region is GPU memory; copy from its view"));
         }
-        let outside = || {
-            Error::invalid(format!(
-                "{} bytes at {offset} do not fit a region of {}",
-                other.len, self.span.len
-            ))
-        };
-        let part = self.span.clone().slice(offset as u64, other.len).ok_or_else(outside)?;
+        let outside =
+            || Error::invalid(format!("{} bytes at {offset} do not fit a region of {}", other.len, key.len));
+        let part = whole.span().slice(offset as u64, other.len).ok_or_else(outside)?;
         let (to, from) = if writes { (&part, &other) } else { (&other, &part) };
-        let (Registration { worker, key }, _turn, mut since) =
-            (&self.registration, self.copying.lock(), None);
+        let (_turn, mut since) = (self.copying.lock(), None);
         let _resume = Resume(&self.registration);
         let mut begin = |state: &mut State| {
             let patient = since.is_none_or(|since: Instant| since.elapsed() < PATIENCE);
@@ -197,7 +223,7 @@ impl<B: RecvBuffer> Region<B> {
 }
 
 impl<B: GpuBuffer> Region<B> {
-    /// The whole region, for cudarc's launches and copies, or to [lend](crate::Scope::lend_gpu) to a transfer.
+    /// The whole region, for cudarc's launches and copies.
     pub fn view(&self) -> CudaView<'_, B::Item> {
         self.request.buffer().whole_view()
     }

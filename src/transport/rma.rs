@@ -3,7 +3,6 @@
 use super::core::{Op, OpBuffer, Outcome, Rights, Role, Target};
 use super::endpoint::Endpoint;
 use super::key::RemoteKey;
-use super::protocol::frame::MAX_HEADER;
 use super::request::Request;
 use super::worker::{Worker, give_back};
 use crate::cuda::AtomicEntry;
@@ -99,14 +98,17 @@ impl<W: AtomicWord> Atomic<W> {
 impl Endpoint {
     /// Checks what the key tells. The owner, or the mapping that it grants, decides in the end.
     #[inline]
+    pub(super) fn check_key(&self, key: &RemoteKey, needed: Rights) -> Result<(), Refusal> {
+        if key.worker == self.peer() { key.rights.check(needed) } else { Err(Refusal::UnknownKey) }
+    }
+
+    #[inline]
     fn target(&self, key: &RemoteKey, needed: Rights, offset: usize, extent: usize) -> Result<Target> {
-        let refusal = match key.rights.check(needed) {
-            _ if key.worker != self.peer() => Refusal::UnknownKey,
-            Err(refusal) => refusal,
-            Ok(()) if offset.saturating_add(extent) > key.len => Refusal::OutOfBounds,
-            Ok(()) => return Ok(Target { region: key.region, at: offset as u64, on_gpu: key.on_gpu }),
-        };
-        Err(Error::Refused(refusal))
+        self.check_key(key, needed).map_err(Error::Refused)?;
+        if offset.saturating_add(extent) > key.len {
+            return Err(Error::Refused(Refusal::OutOfBounds));
+        }
+        Ok(Target { region: key.region, at: offset as u64, on_gpu: key.on_gpu })
     }
 
     /// Checks a put, which needs the right to write, or a get.
@@ -126,7 +128,7 @@ impl Endpoint {
             )));
         }
         let target = self.target(key, needed, *offset, layout.as_ref().map_or(len, Layout::extent))?;
-        Ok(if needed == Rights::WRITE { Role::Put(target) } else { Role::Get(target) })
+        Ok(Role::access(target, needed))
     }
 
     /// The op of a put or get, for a caller that has more to add to it.
@@ -164,9 +166,7 @@ impl Endpoint {
     ) -> Request<B> {
         let at = at.into();
         self.worker().post_source(buffer, give_back, |state, source| {
-            Error::check_limit("bytes in a notification", notification.len(), MAX_HEADER)?;
-            let op =
-                self.access(source, key, at, Rights::WRITE)?.with_notification(tag, notification.to_vec());
+            let op = self.access(source, key, at, Rights::WRITE)?.with_notification(tag, notification)?;
             state.post(self.conn(), op).map(Some)
         })
     }
@@ -180,6 +180,25 @@ impl Endpoint {
         self.worker().post_sink(buffer, give_back, |state, sink| {
             let role = self.role(&sink, key, &at, Rights::READ)?;
             state.post_access(self.conn(), role, at.layout, sink).map(Some)
+        })
+    }
+
+    /// A [`get`](Self::get), and once its bytes are in `buffer`, a message as that of [`put_notify`](Self::put_notify).
+    /// The peer may then change those bytes of its region.
+    ///
+    /// Not cancel-safe: a dropped request still notifies.
+    pub fn get_notify<B: RecvBuffer>(
+        &self,
+        buffer: B,
+        key: &RemoteKey,
+        at: impl Into<At>,
+        tag: u64,
+        notification: &[u8],
+    ) -> Request<B> {
+        let at = at.into();
+        self.worker().post_sink(buffer, give_back, |state, sink| {
+            let op = self.access(sink, key, at, Rights::READ)?.with_notification(tag, notification)?;
+            state.post(self.conn(), op).map(Some)
         })
     }
 

@@ -16,6 +16,7 @@ use super::lanes::Lane;
 use super::lanes::ucx::ControlSocket;
 use super::message::{ActiveMessage, Received};
 use super::protocol::{TagFilter, WorkerId};
+use super::region_slice::RegionsByAddress;
 use super::request::{Finish, RecvRequest, Request};
 use super::runtime::{Shared, progress_thread};
 use crate::memory::{Description, RecvBuffer, SendBuffer};
@@ -45,6 +46,7 @@ struct Handle {
     context: Context,
     /// Where peers with the key connect from any host, and the address that says so.
     tcp: Mutex<Option<(TcpAcceptor, Address)>>,
+    regions: RegionsByAddress,
 }
 
 impl Drop for Handle {
@@ -76,12 +78,21 @@ impl Worker {
         process::refuse_fork()?;
         let shared = Arc::new(Shared::new(context.info.clone())?);
         progress_thread::adopt(&shared)?;
-        Ok(Self(Arc::new(Handle { shared, context: context.clone(), tcp: Mutex::default() })))
+        Ok(Self(Arc::new(Handle {
+            shared,
+            context: context.clone(),
+            tcp: Mutex::default(),
+            regions: RegionsByAddress::default(),
+        })))
     }
 
     #[inline]
     pub(super) fn shared(&self) -> &Arc<Shared> {
         &self.0.shared
+    }
+
+    pub(super) fn regions(&self) -> &RegionsByAddress {
+        &self.0.regions
     }
 
     /// Makes a request that reads `buffer`. `start` returns its op, or `None` if it has succeeded without one.
@@ -109,7 +120,8 @@ impl Worker {
     }
 
     /// # Safety
-    /// `describe` gives memory that stays valid for as long as `buffer` exists, wherever that is moved.
+    /// `describe` gives memory that stays valid for as long as `buffer` exists, wherever that is moved, or for as
+    /// long as its lender lends it.
     #[inline(always)]
     pub(super) unsafe fn post<B: Send + 'static, T>(
         &self,

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub(crate) use cursor::{Cursor, pair_up};
 pub(crate) use parts::{MAX_PARTS, PART};
-use pattern::Pattern;
+use pattern::{Pattern, Picks};
 use smallvec::SmallVec;
 pub(crate) use wire::LONGEST_ENCODING;
 
@@ -93,14 +93,21 @@ impl Layout {
         self.0.extent
     }
 
-    /// `width` bytes at each of these places of a grid that starts at `offset`.
-    pub(crate) fn picked(offset: usize, width: usize, grid: Grid, indices: &[u32]) -> Result<Self> {
-        Self::new(Pattern::picked(offset as u64, width as u64, grid, indices.into()), Axes::new())
+    /// `width` bytes at each of these places of a grid that starts at `offset`. No index is above `largest`.
+    pub(crate) fn picked(
+        offset: usize,
+        width: usize,
+        grid: Grid,
+        indices: &[u32],
+        largest: u32,
+    ) -> Result<Self> {
+        let picks = Some(Picks { grid, indices: indices.into(), largest });
+        Self::new(Pattern::Even { offset: offset as u64, width: width as u64, picks }, Axes::new())
     }
 
-    /// As [`pieces`](Self::pieces), for offsets and lengths that lie in several [parts](PART).
-    pub(crate) fn listed(pieces: Vec<[u64; 2]>) -> Result<Self> {
-        Self::new(Pattern::listed(pieces), Axes::new())
+    /// As [`pieces`](Self::pieces), for offsets and lengths that lie in this many [parts](PART).
+    pub(crate) fn listed(pieces: Vec<[u64; 2]>, parts: usize) -> Result<Self> {
+        Self::new(if parts == 1 { Pattern::of(pieces) } else { Pattern::listed(pieces) }, Axes::new())
     }
 
     /// Adds an axis, or lengthens the last if the new one only continues it.

@@ -9,6 +9,7 @@ use crate::cuda::Grid;
 pub struct Picks {
     pub grid: Grid,
     pub indices: Arc<[u32]>,
+    /// No index is above it.
     pub largest: u32,
 }
 
@@ -82,7 +83,7 @@ impl Pattern {
         }
     }
 
-    /// An offset that no piece goes past, unless that overflows. It is the lowest, except on a grid of several rows.
+    /// An offset that no piece goes past, unless that overflows. It is the lowest one, except for a batch.
     pub fn extent(&self) -> Option<u64> {
         match self {
             Self::Even { offset, width, picks } => {

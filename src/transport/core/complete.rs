@@ -52,7 +52,7 @@ impl Completion<'_> {
         }
     }
 
-    /// Ends an op with success. A put with a notification sends that first.
+    /// Ends an op with success. A put or get with a notification sends that first.
     #[inline]
     pub fn succeed(&mut self, id: OpId) {
         let notification = self.requests[id].rare.as_mut().and_then(|rare| rare.notification.take());
@@ -210,7 +210,7 @@ impl Completion<'_> {
         }
     }
 
-    /// Lets go of what few ops have: a stream that waits, credit, dependent ops and a region.
+    /// Lets go of what few ops have: a stream that waits, credit, dependent ops and regions.
     #[cold]
     fn complete_rare(&mut self, id: OpId) {
         let op = &mut self.requests[id];
@@ -230,6 +230,10 @@ impl Completion<'_> {
             _ if rare.announces.is_null() => {}
             None => self.deferred.follow_up(Followup::Succeed(rare.announces)),
             Some(error) => self.deferred.fail(rare.announces, (**error).clone()),
+        }
+        if !rare.region_holds.is_empty() {
+            self.waiters.drop_after_unlock(Box::new(std::mem::take(&mut rare.region_holds)));
+            op.forget_memory();
         }
         for follower in followers {
             match &error {

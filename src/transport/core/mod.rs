@@ -40,7 +40,7 @@ mod model_test;
 pub use model_test::feed_frames;
 pub(super) use progress::Rest;
 pub(super) use state::{
-    AfterUnlock, BatchRegion, Collected, ConnId, GRACE, MessageId, Op, OpBuffer, OpId, Origin, Outcome,
+    AfterUnlock, BatchRegion, Collected, ConnId, GRACE, Hold, MessageId, Op, OpBuffer, OpId, Origin, Outcome,
     RemotePieces, Role, State, TICK, Target,
 };
 pub use state::{Counters, Rights};

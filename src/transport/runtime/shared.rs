@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::lock::{Mutex, MutexGuard};
 use crate::cuda::keeping_context;
-use crate::memory::{Borrower, Lender};
+use crate::memory::{Borrower, Lender, RegionHold};
 use crate::transport::address::Address;
 use crate::transport::config::deadline_after;
 use crate::transport::context_info::ContextInfo;
@@ -274,8 +274,12 @@ impl Shared {
 }
 
 impl Borrower for Shared {
-    fn give_back(&self, lender: &Arc<Lender>) {
-        self.recall(lender);
+    fn give_back(&self, scope: &Arc<Lender>) {
+        self.recall(scope);
+    }
+
+    fn wind_down(&self, region: &Arc<Lender>, hold: &RegionHold) {
+        self.lock().wind_down(region, hold);
     }
 }
 

@@ -4,7 +4,7 @@ use crate::Result;
 use crate::cuda::Device;
 use crate::memory::{Description, Layout, Plain, Span};
 use crate::transport::core::state::{
-    ConnId, MessageId, Op, OpBuffer, OpId, Outcome, Rights, Role, State, TestCopy,
+    ConnId, Hold, MessageId, Op, OpBuffer, OpId, Outcome, Rights, Role, State, TestCopy,
 };
 use crate::transport::core::transfer::byte_stream::StreamReader;
 use crate::transport::core::transfer::rma_owner::RegionOwner;
@@ -85,6 +85,15 @@ impl State {
     /// See [`RegionOwner::register`].
     pub fn register(&mut self, region: u64, buffer: OpBuffer, rights: Rights) -> OpId {
         RegionOwner::of(self).register(region, buffer, rights)
+    }
+
+    /// Keeps a region's buffer until [`release`](Self::release).
+    pub fn hold_region(&mut self, region: u64) -> Option<Hold> {
+        RegionOwner::of(self).hold(region)
+    }
+
+    pub fn release(&mut self, hold: Hold) {
+        self.completion().release(hold);
     }
 
     /// See [`RegionOwner::deregister`].

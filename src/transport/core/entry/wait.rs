@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use crate::Error;
+use crate::memory::{Lender, RegionHold};
 use crate::transport::core::progress::Rest;
 use crate::transport::core::state::{
-    AfterUnlock, Collected, Finished, Op, OpId, Outcome, State, Task, TaskResult,
+    AfterUnlock, Collected, Finished, Op, OpId, Outcome, Phase, Role, State, Task, TaskResult,
 };
 use crate::transport::core::{cancel, connect, copy_done, followup, progress};
 
@@ -58,6 +59,20 @@ impl State {
             followup::drain(self);
         }
         any
+    }
+
+    /// See [`Borrower::wind_down`](crate::memory::Borrower::wind_down).
+    pub fn wind_down(&mut self, region: &Lender, hold: &RegionHold) {
+        for id in self.requests.select(|op| op.lender().is_some_and(|lender| lender.covers(region))) {
+            if self.requests.get(id).is_some_and(|op| matches!(op.role, Role::Recv | Role::Read { .. })) {
+                self.cancel(id);
+            }
+            match self.requests.get_mut(id) {
+                Some(op) if op.phase() == Phase::Done => op.forget_memory(),
+                Some(op) => op.rare().region_holds.push(hold.clone()),
+                None => {}
+            }
+        }
     }
 
     /// See `Requests::collect`.

@@ -109,9 +109,9 @@ impl Blocking {
         !self.in_regions.is_empty()
     }
 
-    /// Whether a thread is copying to or from a host region for this op.
-    pub fn is_in_region(&self, op: OpId) -> bool {
-        self.in_regions.contains(&op)
+    /// The ops for which a thread is copying to or from a host region.
+    pub fn in_regions(&self) -> impl Iterator<Item = OpId> {
+        self.in_regions.iter().copied()
     }
 
     /// Notes that the owner of the region with this op copies to or from it, until [`leave_region`](Self::leave_region).

@@ -15,11 +15,12 @@ use super::phase::{Phase, Transition};
 use super::remote_pieces::RemotePieces;
 use super::role::Role;
 use super::tokens::Hold;
-use crate::Error;
 use crate::cuda::AtomicEntry;
-use crate::memory::{Description, Lender, Span};
+use crate::memory::{Description, Lender, RegionHold, Span};
 use crate::transport::group_latch::LatchHold;
 use crate::transport::protocol::Source;
+use crate::transport::protocol::frame::MAX_HEADER;
+use crate::{Error, Result};
 
 /// The fields that few ops need. They are boxed, so that the op of a small message stays small.
 #[derive(Default)]
@@ -31,6 +32,8 @@ pub(crate) struct Rare {
     pub atomic: Option<AtomicEntry>,
     pub latch_hold: Option<Arc<LatchHold>>,
     pub lender: Option<Arc<Lender>>,
+    /// For an op on regions that were deregistered meanwhile: what keeps their buffers.
+    pub region_holds: Vec<RegionHold>,
     /// The buffer, once no request owns it.
     pub keep: Option<Box<dyn Send>>,
     /// For a peer's put, get or atomic: a hold on the op of each of its regions.
@@ -151,9 +154,10 @@ impl Op {
     }
 
     /// For a put or get: the message to send once its bytes have landed.
-    pub fn with_notification(mut self, tag: u64, bytes: Vec<u8>) -> Self {
-        self.rare().notification = Some((tag, bytes));
-        self
+    pub fn with_notification(mut self, tag: u64, bytes: &[u8]) -> Result<Self> {
+        Error::check_limit("bytes in a notification", bytes.len(), MAX_HEADER)?;
+        self.rare().notification = Some((tag, bytes.to_vec()));
+        Ok(self)
     }
 
     pub fn with_atomic(mut self, entry: AtomicEntry) -> Self {
@@ -189,10 +193,21 @@ impl Op {
         self.copies > 0
     }
 
-    /// Whether it is a peer's put, get or atomic on host memory.
+    /// Whether its memory is a host region's, in which the CPU's copies must not race with each other.
     #[inline]
     pub fn is_in_host_region(&self) -> bool {
-        self.serves_peer() && self.span.is_host()
+        self.rare.is_some() && self.span.is_host() && (self.serves_peer() || self.has_slice())
+    }
+
+    /// Whether it is a request of ours whose buffer is part of a region, or of several.
+    #[inline]
+    pub fn has_slice(&self) -> bool {
+        self.lender().is_some_and(|lender| lender.is_shared())
+    }
+
+    /// For one that is done: its region is going, so what it has received can no longer go to another receive.
+    pub(in crate::transport::core) fn forget_memory(&mut self) {
+        (self.span, self.source) = (Span::EMPTY, None);
     }
 
     /// Whether it is a peer's put, get or atomic.
@@ -302,7 +317,7 @@ impl Op {
     pub fn has_taken(&self) -> bool {
         self.error.is_none()
             && match self.role {
-                Role::Read { .. } => self.outcome.len > 0 || !self.message.is_null(),
+                Role::Read { .. } => self.outcome.len.min(self.span.len) > 0 || !self.message.is_null(),
                 Role::Accept(_) => self.phase == Phase::Done,
                 _ => self.source.is_some(),
             }

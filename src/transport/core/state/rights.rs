@@ -7,6 +7,8 @@ use crate::Refusal;
 pub struct Rights(pub(crate) u8);
 
 impl Rights {
+    /// Nothing: the region is only for this process's own requests.
+    pub const NONE: Self = Self(0);
     /// Gets.
     pub const READ: Self = Self(1);
     /// Puts.

@@ -1,5 +1,6 @@
 //! The kinds of op.
 
+use super::rights::Rights;
 use crate::transport::protocol::WorkerId;
 use crate::transport::protocol::frame::Channel;
 
@@ -44,4 +45,12 @@ pub(crate) enum Role {
     Serve(u64),
     /// Waits until no peer has its buffer mapped.
     Unmap,
+}
+
+impl Role {
+    /// A put, which needs the right to write, or else a get.
+    #[inline]
+    pub fn access(target: Target, needed: Rights) -> Self {
+        if needed == Rights::WRITE { Self::Put(target) } else { Self::Get(target) }
+    }
 }

@@ -64,6 +64,20 @@ impl Transfer<'_> {
         Completion { requests, conns, inbox, waiters, deferred }
     }
 
+    /// Whether an op's data would go in its first frame, but another thread is copying to or from a host region. The
+    /// op's connection is then serviced again in the next round.
+    #[inline]
+    pub fn must_wait_to_inline(&mut self, id: OpId) -> bool {
+        let op = &self.requests[id];
+        let must_wait = self.blocking.regions_are_busy()
+            && op.is_in_host_region()
+            && op.fits_frame(self.env.config().eager_limit);
+        if must_wait {
+            self.conns[op.conn].link.set_needs_polling(true);
+        }
+        must_wait
+    }
+
     /// Adds an op, and watches its deadline if it is of a stream group.
     #[inline]
     pub fn add(&mut self, op: Op) -> OpId {

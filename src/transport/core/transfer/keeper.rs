@@ -56,12 +56,12 @@ pub fn fill_stand_in(t: &mut Transfer<'_>, id: OpId) {
 /// Makes the op's buffer, or a copy of it, the body of a returned message.
 pub fn fill(t: &mut Transfer<'_>, returned: MessageId, id: OpId) {
     let (Some(message), op) = (t.inbox.get_mut(returned), &t.requests[id]) else { return };
-    if op.span.is_host() && message.len <= MAX_DATA {
+    if op.span.is_host() && message.len <= MAX_DATA && !op.has_slice() {
         let mut bytes = vec![0; message.len];
         // SAFETY: the op still has its buffer, and has received this many bytes.
         unsafe { Span::host(bytes.as_mut_ptr() as u64, message.len).copy_from(0, &op.span, 0, message.len) };
         message.body = Body::Bytes(bytes);
-    } else if op.orphan && op.owned {
+    } else if op.orphan && op.owned && !op.has_slice() {
         message.body = Body::Kept(t.requests.hold(id));
     } else {
         save(t, returned, id);

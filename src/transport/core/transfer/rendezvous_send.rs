@@ -33,7 +33,8 @@ pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, mut 
         if !op.span.is_host() && !connection.local && connection.copy_leader.on_send() {
             head.flags |= flag::LEADS;
         }
-        if connection.local || !op.span.is_host() {
+        // Another worker's copy from a host region would race with ours.
+        if !op.span.is_host() || (connection.local && !op.has_slice()) {
             // SAFETY: an offered op ends by the peer's answer, or else revokes its buffer.
             let place = unsafe { connection.export(&op.span, op.latch_hold()) }.unwrap_or_default();
             (head.export, head.offset) = (place.export, place.offset);

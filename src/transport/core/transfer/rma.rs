@@ -27,7 +27,9 @@ pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> bo
         return true;
     }
     let issued = rma_direct::issue(t, conn, id, target).unwrap_or_else(|| {
-        let may_send = t.conns[conn].access_credits.may_send() && !t.conns[conn].link.is_full();
+        let may_send = t.conns[conn].access_credits.may_send()
+            && !t.conns[conn].link.is_full()
+            && !t.must_wait_to_inline(id);
         if may_send {
             ask_owner(t, conn, id, target);
         }

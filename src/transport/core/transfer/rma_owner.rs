@@ -9,8 +9,8 @@ use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Parts, Span};
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, Message, MessageId, Op, OpBuffer, OpId, Plan, Regions, RemotePieces, Retry, Rights, Role, State,
-    Step, Transition, device_of,
+    ConnId, Hold, Message, MessageId, Op, OpBuffer, OpId, Plan, Regions, RemotePieces, Retry, Rights, Role,
+    State, Step, Transition, device_of,
 };
 use crate::transport::protocol::frame::{
     Atomic, Attached, Channel, Eager, Finish, Get, Offer, Revoked, Status, flag,
@@ -45,6 +45,11 @@ impl<'a> RegionOwner<'a> {
         let op = self.t.requests.insert(Op::new(Role::Region, buffer));
         self.regions.insert(region, op, rights);
         op
+    }
+
+    /// Keeps a region's op from being done.
+    pub fn hold(&mut self, region: u64) -> Option<Hold> {
+        self.regions.get(region).map(|(op, _)| self.t.requests.hold(op))
     }
 
     /// Revokes the key. The region's op is done once no access is in flight.
@@ -150,13 +155,15 @@ impl<'a> RegionOwner<'a> {
         };
         let in_flight =
             if self.t.requests[owner].is_held() { self.t.requests.select(conflicts) } else { Vec::new() };
-        let mut is_free = true;
+        // Our own requests may wait for a message for ever, so only their running copies count.
+        let is_ours = |op: &Op| op.has_slice() && op.span.overlaps(part);
+        let mut is_free = !self.t.blocking.in_regions().any(|id| is_ours(&self.t.requests[id]));
         for id in in_flight {
             let op = &mut self.t.requests[id];
             let is_remote = self.t.conns.get(op.conn).is_some_and(|conn| !conn.local);
             // A peer that is stopped must not hold up every later copy too.
             op.rare().is_overlooked |= is_remote && !patient;
-            is_free &= op.rare().is_overlooked && !self.t.blocking.is_in_region(id);
+            is_free &= op.rare().is_overlooked && !self.t.blocking.in_regions().any(|other| other == id);
         }
         if is_free {
             self.t.blocking.enter_region(owner);
@@ -223,16 +230,13 @@ impl<'a> RegionOwner<'a> {
     /// Answers a get. The peer has asked for it, so it needs no credit and does not wait its turn.
     pub fn reply(&mut self, id: OpId) {
         let t = &mut self.t;
-        let Some(op @ &Op { role: Role::Send { channel, tag }, conn, .. }) = t.requests.running(id) else {
+        let Some(&Op { role: Role::Send { channel, tag }, conn, .. }) = t.requests.running(id) else {
             return;
         };
-        if op.is_in_host_region()
-            && t.blocking.regions_are_busy()
-            && op.fits_frame(t.env.config().eager_limit)
-        {
+        if t.must_wait_to_inline(id) {
             return t.deferred.retry(Retry::Reply(id));
         }
-        let Some(data) = op.inline_data(t.env.config().eager_limit) else {
+        let Some(data) = t.requests[id].inline_data(t.env.config().eager_limit) else {
             return rendezvous_send::offer(
                 t,
                 conn,

@@ -123,6 +123,9 @@ fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> bool {
 /// The same for one that no fence holds back, and that has credit if it needs any.
 #[inline(always)]
 fn issue_in_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> bool {
+    if matches!(t.requests[id].role, Role::Send { .. }) && t.must_wait_to_inline(id) {
+        return false;
+    }
     let (op, connection) = (&t.requests[id], &t.conns[conn]);
     match op.role {
         Role::Send { .. } if connection.link.is_full() => return false,
@@ -190,6 +193,10 @@ pub fn issue_stalled(t: &mut Transfer<'_>, conn: ConnId) {
 
 /// Offers, without credit, the earliest stalled send that the peer waits for. See `core::window`.
 fn propose(t: &mut Transfer<'_>, conn: ConnId) {
+    if t.blocking.regions_are_busy() {
+        // The send that it chooses might read a host region.
+        return t.conns[conn].link.set_needs_polling(true);
+    }
     let limit = t.env.config().eager_limit;
     let is_inline = |id| t.requests.running(id).map(|op| op.fits_frame(limit));
     if let Some((id, mask)) = t.conns[conn].stalled_sends.propose(is_inline)
