@@ -19,9 +19,12 @@
 //! | connect | [`Worker::connect`], [`Worker::listen`], [`Worker::connect_to`] |
 //! | send and receive | [`Endpoint::send`], [`Endpoint::send_am`], [`Endpoint::write`], [`Request`] |
 //! | reach a peer's memory | [`Worker::register`], [`Endpoint::put`], [`Endpoint::get`], [`Endpoint::atomic`] |
+//! | move blocks of a cache while it is in use | [`RegionSlice`], [`BlockTable`], [`Batch`], [`Metadata`] |
+//! | wait for many things | [`wait_any`], [`CompletionQueue`], [`Worker::peer_event`] |
 //! | use views, pieces or another library's memory | [`scope`], [`Layout`], [`RawBuffer`] |
 //! | follow a CUDA stream | [`StreamGroup`] |
 //! | know the way and its cost | [`Path`], [`topology`] |
+//! | test your kernels without a GPU | [`sim`] |
 //!
 //! Contexts, workers, endpoints, listeners, addresses and keys are `Send` and `Sync`. A request or a region is
 //! `Send`, and is `Sync` if its buffer is.
@@ -48,6 +51,7 @@ mod memory;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 mod process;
+pub mod sim;
 pub mod topology;
 mod transport;
 

@@ -30,7 +30,7 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
     (
         "src",
         &[
-            &["devices", "mpi"],
+            &["devices", "mpi", "sim.rs"],
             &["transport"],
             &["cuda_ipc"],
             &["memory"],
@@ -64,6 +64,7 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
             &["teardown.rs"],
             &["arrival.rs", "copy_done.rs", "departed.rs", "leaving.rs"],
             &["cancel.rs", "window.rs"],
+            &["peer_events.rs"],
             &["transfer"],
             &["complete.rs"],
             &["state"],

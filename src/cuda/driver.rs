@@ -283,16 +283,21 @@ impl Driver {
     }
 }
 
+/// libcuda, which stays loaded.
+pub(super) fn library() -> Option<&'static libloading::Library> {
+    static LIBRARY: OnceLock<Option<libloading::Library>> = OnceLock::new();
+    // SAFETY: loading libcuda runs only its initialisers.
+    let open = |name: &str| unsafe { libloading::Library::new(name) }.ok();
+    // In cudarc's order, so that both get the same driver.
+    LIBRARY.get_or_init(|| open("libcuda.so").or_else(|| open("libcuda.so.1"))).as_ref()
+}
+
 fn table() -> Result<&'static Driver, CudaError> {
     static TABLE: OnceLock<Result<Driver, CudaError>> = OnceLock::new();
-    let load = || {
-        // SAFETY: loading libcuda runs only its initialisers.
-        let open = |name: &str| unsafe { libloading::Library::new(name) }.ok();
-        // In cudarc's order, so that both get the same driver.
-        let library = open("libcuda.so").or_else(|| open("libcuda.so.1")).ok_or(CudaError::NoDriver)?;
-        Driver::resolve(Box::leak(Box::new(library)))
-    };
-    TABLE.get_or_init(load).as_ref().map_err(Clone::clone)
+    TABLE
+        .get_or_init(|| Driver::resolve(library().ok_or(CudaError::NoDriver)?))
+        .as_ref()
+        .map_err(Clone::clone)
 }
 
 static READY: OnceLock<Result<&'static Driver, CudaError>> = OnceLock::new();

@@ -27,6 +27,7 @@ mod stream_copy;
 mod stream_wait;
 mod strided;
 pub(crate) mod timeline;
+pub(crate) mod twin;
 mod via;
 mod warm_up;
 mod watchdog;

@@ -164,7 +164,9 @@ impl Endpoint {
     /// cancel-safe.
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), crate::ActiveMessage> {
         let (filter, from) = (id.into(), Some(self.conn()));
-        let start = |state: &mut State, _| Ok(Some(state.post_recv(Op::bare(Role::Claim), filter, from)));
+        let start = |state: &mut State, _| {
+            Ok(Some(state.post_recv(Op::bare(Role::Claim(Channel::Active)), filter, from)))
+        };
         self.worker().post_sink((), crate::ActiveMessage::claim, start)
     }
 

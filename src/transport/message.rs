@@ -117,7 +117,7 @@ impl ActiveMessage {
 impl Drop for ActiveMessage {
     fn drop(&mut self) {
         if let Some(message) = self.message.filter(|_| !process::is_fork()) {
-            self.worker.shared().lock().decline(message);
+            self.worker.shared().lock().unclaim(message);
         }
     }
 }

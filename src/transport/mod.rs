@@ -19,6 +19,7 @@ mod key;
 mod lanes;
 mod listener;
 mod message;
+mod metadata;
 mod path;
 mod protocol;
 mod refusals;
@@ -29,6 +30,8 @@ mod rma;
 mod runtime;
 mod secret;
 mod signal;
+mod unsized_recv;
+mod wait_many;
 mod wakeup;
 mod worker;
 
@@ -44,6 +47,7 @@ pub use lanes::Lane;
 pub use lanes::ucx::UcxInfo;
 pub use listener::Listener;
 pub use message::{ActiveMessage, Received};
+pub use metadata::Metadata;
 pub use path::{Path, ProtocolRow};
 pub use protocol::{TagFilter, WorkerId};
 pub use region::Region;
@@ -52,9 +56,11 @@ pub use request::{Failure, RecvRequest, Request};
 pub use rma::{At, Atomic, AtomicWord};
 pub use runtime::progress_thread::progress_all;
 pub use secret::Key;
+pub use unsized_recv::Claimed;
+pub use wait_many::{CompletionQueue, wait_all, wait_any};
 pub use wakeup::Wakeup;
 pub use worker::Worker;
 
-pub use self::core::{Counters, Rights};
+pub use self::core::{Counters, PeerEvent, Rights};
 #[cfg(fuzzing)]
 pub use self::fuzzing::*;

@@ -125,6 +125,11 @@ impl<B: Send + 'static, T> Request<B, T> {
         self.take()
     }
 
+    /// Its op, unless it is known to have ended.
+    pub(super) fn op(&self) -> Option<(&Worker, OpId)> {
+        if let Stage::Running { worker, op, .. } = &self.0 { Some((worker, *op)) } else { None }
+    }
+
     /// For a request that could not be posted.
     pub(super) fn into_failure(mut self) -> Failure<B> {
         self.take().err().expect("it has failed")
@@ -152,6 +157,26 @@ impl<B: Send + 'static, T> Request<B, T> {
                 state.collect(op)
             })
         })
+    }
+
+    /// As [`test`](Self::test). If it has not ended, `waker` is woken when it may have.
+    pub(super) fn test_or_wake(&mut self, waker: &Waker) -> bool {
+        let mut is_reclaiming = false;
+        let mut await_news = |worker: &Worker, op| {
+            let mut state = worker.shared().lock();
+            state.collect(op).or_else(|| {
+                state.set_waker(op, Some(waker));
+                is_reclaiming = state.is_reclaiming(op);
+                None
+            })
+        };
+        let mut ended = self.test() || self.advance(&mut await_news);
+        if is_reclaiming {
+            // That copy waits for nothing, and takes no longer than one between host buffers, which blocks too.
+            ended = self.test_for(GRACE);
+            (!ended).then(|| waker.wake_by_ref());
+        }
+        ended
     }
 
     /// As [`test`](Self::test), but waits up to `timeout`. The request goes on if it has not ended by then.
@@ -222,22 +247,7 @@ impl<B: Send + 'static, T> Future for Request<B, T> {
     type Output = Result<T, Failure<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let mut is_reclaiming = false;
-        let mut await_news = |worker: &Worker, op| {
-            let mut state = worker.shared().lock();
-            state.collect(op).or_else(|| {
-                state.set_waker(op, Some(context.waker()));
-                is_reclaiming = state.is_reclaiming(op);
-                None
-            })
-        };
-        let mut ended = self.test() || self.advance(&mut await_news);
-        if is_reclaiming {
-            // That copy waits for nothing, and takes no longer than one between host buffers, which blocks too.
-            ended = self.test_for(GRACE);
-            (!ended).then(|| context.waker().wake_by_ref());
-        }
-        if ended { Poll::Ready(self.take()) } else { Poll::Pending }
+        if self.test_or_wake(context.waker()) { Poll::Ready(self.take()) } else { Poll::Pending }
     }
 }
 

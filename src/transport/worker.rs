@@ -10,11 +10,12 @@ use super::address::Address;
 use super::bootstrap::{self, TcpAcceptor};
 use super::config::deadline_after;
 use super::context::Context;
-use super::core::{ConnId, Op, OpBuffer, OpId, Outcome, Role, State};
+use super::core::{ConnId, Op, OpBuffer, OpId, Outcome, PeerEvent, Role, State};
 use super::endpoint::Endpoint;
 use super::lanes::Lane;
 use super::lanes::ucx::ControlSocket;
 use super::message::{ActiveMessage, Received};
+use super::protocol::frame::Channel;
 use super::protocol::{TagFilter, WorkerId};
 use super::region_slice::RegionsByAddress;
 use super::request::{Finish, RecvRequest, Request};
@@ -254,8 +255,21 @@ impl Worker {
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), ActiveMessage> {
         let filter = id.into();
         self.post_sink((), ActiveMessage::claim, |state, _| {
-            Ok(Some(state.post_recv(Op::bare(Role::Claim), filter, None)))
+            Ok(Some(state.post_recv(Op::bare(Role::Claim(Channel::Active)), filter, None)))
         })
+    }
+
+    /// Waits until a peer connects, closes or is lost.
+    ///
+    /// Events are kept from the first call on, which reports the peers that are connected by then as new. Each goes to one
+    /// request. A [pair](Endpoint) counts as one connection, and a peer with several has events for each.
+    ///
+    /// Cancel-safe: the event of a dropped request goes to the next.
+    pub fn peer_event(&self) -> Request<(), PeerEvent> {
+        let finish = |(), outcome, worker: &Self| {
+            worker.shared().lock().take_output(&outcome).expect("an op that has succeeded has its event")
+        };
+        self.post_sink((), finish, |state, _| Ok(Some(state.post_peer_event())))
     }
 
     /// An endpoint on the connection over which this worker got `message`.

@@ -2,6 +2,7 @@
 
 use slotmap::Key;
 
+use super::peer_events;
 use super::state::{Collected, Followup, Message, Op, OpId, Phase, Role, State};
 use super::transfer::byte_stream::StreamReader;
 use super::transfer::{keeper, matching};
@@ -82,7 +83,7 @@ pub fn detach(state: &mut State, id: OpId, buffer: Box<dyn Send>) {
         _ if op.has_taken() => give_back(state, id),
         _ if op.phase() == Phase::Done => state.completion().free(id),
         _ if op.latch_hold().is_some() => {}
-        Role::Recv | Role::Claim | Role::Accept(_) => cancel(state, id),
+        Role::Recv | Role::Claim(_) | Role::Accept(_) | Role::PeerEvent => cancel(state, id),
         Role::Read { .. } | Role::Region => give_up(state, id, Error::Cancelled),
         _ => {}
     }
@@ -93,7 +94,8 @@ fn give_back(state: &mut State, id: OpId) {
     let op = &state.requests[id];
     match op.role {
         Role::Accept(token) => state.deferred.follow_up(Followup::Unaccept(token, op.outcome.conn)),
-        Role::Claim => {
+        Role::PeerEvent => peer_events::give_back(state, id),
+        Role::Claim(_) => {
             let claimed = op.outcome.message;
             matching::requeue(&mut state.transfer(), claimed)
         }

@@ -96,10 +96,7 @@ impl Completion<'_> {
         op.error = Some(Box::new(error));
 
         match phase {
-            Phase::Posted(at) if role == Role::Claim => {
-                self.inbox.matcher_mut(Channel::Active).unpost(at, id)
-            }
-            Phase::Posted(at) => self.inbox.matcher_mut(Channel::Tag).unpost(at, id),
+            Phase::Posted(at) => self.inbox.matcher_mut(role.matched_in()).unpost(at, id),
             // A reader in another process finds out after its copy. One in this process must not read freed memory.
             Phase::Offered => self.revoke(id, conn, Revoked::Offer, wire(id), self.conns[conn].local),
             Phase::Exposed => self.revoke(id, conn, Revoked::Sink, self.inbox[message].op, true),
@@ -130,6 +127,14 @@ impl Completion<'_> {
             }
             Role::Serve(op) => self.conns.send(conn, Finish { status: status as u8, op, value: 0 }),
             Role::Close => self.deferred.follow_up(Followup::Abort(conn)),
+            // A put or get that waits for its notification to leave.
+            Role::Fence if phase == Phase::Waiting => {
+                for notification in
+                    self.requests.select(|op| op.rare.as_ref().is_some_and(|rare| rare.announces == id))
+                {
+                    self.deferred.fail(notification, Error::Cancelled);
+                }
+            }
             _ => {}
         }
         if let Some(conn) = self.conns.get_mut(conn) {
@@ -235,6 +240,9 @@ impl Completion<'_> {
             self.waiters.drop_after_unlock(Box::new(std::mem::take(&mut rare.region_holds)));
             op.forget_memory();
         }
+        if error.is_some() {
+            self.drop_output(id);
+        }
         for follower in followers {
             match &error {
                 Some(error) => self.deferred.fail(follower, (**error).clone()),
@@ -251,6 +259,13 @@ impl Completion<'_> {
         }
     }
 
+    fn drop_output(&mut self, id: OpId) {
+        self.requests
+            .take_output::<Vec<u8>>(id)
+            .into_iter()
+            .for_each(|bytes| self.waiters.drop_after_unlock(Box::new(bytes)));
+    }
+
     /// Forgets an op that is done and has no request. Its buffer is dropped later, without the lock.
     #[inline(never)]
     pub fn free(&mut self, id: OpId) {
@@ -258,6 +273,7 @@ impl Completion<'_> {
         let (span, rare) = (std::mem::replace(&mut op.span, Span::EMPTY), op.rare.as_mut());
         let kept = rare.and_then(|rare| Some((rare.keep.take()?, op.freed_on.take())));
         self.requests.remove(id);
+        self.drop_output(id);
         match kept {
             Some((buffer, None)) if span.class == Class::Pageable && span.event.is_none() => {
                 self.waiters.drop_after_unlock(buffer)

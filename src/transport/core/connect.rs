@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::state::{Conn, ConnId, Followup, MAX_UNACCEPTED, Op, OpId, Origin, Role, State, Task};
-use super::{departed, leaving, service, teardown};
+use super::{departed, leaving, peer_events, service, teardown};
 use crate::Error;
 use crate::transport::lanes::ucx::{Call, ControlSocket};
 use crate::transport::lanes::{Hello, Lane, Link};
@@ -22,6 +22,7 @@ pub fn add(
     let id = state.conns.insert(Conn::new(link, path, pair_index, origin, state.env.config()));
     // Progress may have consumed news of the link before the link was among the connections.
     state.env.signal().raise(None);
+    peer_events::connected(state, id);
     leaving::join_pair(state, id);
     service::service(state, id);
     id

@@ -27,6 +27,8 @@ mod leaving;
 mod cancel;
 mod window;
 
+mod peer_events;
+
 mod transfer;
 
 mod complete;
@@ -43,4 +45,4 @@ pub(super) use state::{
     AfterUnlock, BatchRegion, Collected, ConnId, GRACE, Hold, MessageId, Op, OpBuffer, OpId, Origin, Outcome,
     RemotePieces, Role, State, TICK, Target,
 };
-pub use state::{Counters, Rights};
+pub use state::{Counters, PeerEvent, Rights};

@@ -106,6 +106,7 @@ fn check_events(state: &mut State) -> bool {
                     (Phase::Queued, Role::Put(_) | Role::Get(_), conn) => {
                         state.conns[conn].backlog.push_front(id)
                     }
+                    (_, Role::Notify, _) => state.completion().succeed(id),
                     _ => receive::start(&mut state.transfer(), id),
                 }
             }

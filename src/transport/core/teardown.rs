@@ -10,7 +10,7 @@ use super::state::{Conn, ConnId, Followup, Op, Origin, Phase, Role, State};
 use super::transfer::byte_stream;
 use super::transfer::byte_stream::StreamReader;
 use super::transfer::rma_owner::RegionOwner;
-use super::{departed, leaving};
+use super::{departed, leaving, peer_events};
 use crate::Error;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::frame::{Close, Farewell, Head};
@@ -105,7 +105,8 @@ pub fn end(state: &mut State, id: ConnId, error: Error) {
     let Some(conn) = state.conns.get_mut(id).filter(|conn| conn.ended().is_none()) else { return };
     tracing::debug!(peer = %conn.path.peer(), %error, "a connection ended");
 
-    state.conns.end(id, error);
+    state.conns.end(id, error.clone());
+    peer_events::ended(state, id, &error);
     RegionOwner::of(state).detach(id);
     state.deferred.follow_up(Followup::FailRequests(id));
 }

@@ -66,6 +66,7 @@ pub fn judge_offer(
     };
     if let Some(reader) = reader.flatten().filter(|_| taken && channel == Channel::Tag)
         && len > state.requests[reader].span.len as u64
+        && !state.requests[reader].is_unsized()
     {
         // The message stays with its sender, as it would stay in the queue.
         let error = Error::TooShort { needed: len as usize, capacity: state.requests[reader].span.len };

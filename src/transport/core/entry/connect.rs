@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::transport::core::state::{Conn, ConnId, Counters, OpId, Origin, Role, State};
 use crate::transport::core::transfer::keeper;
-use crate::transport::core::{connect, followup, leaving, teardown};
+use crate::transport::core::{connect, followup, leaving, peer_events, teardown};
 use crate::transport::lanes::ucx::{Call, ControlSocket, UcxStarter};
 use crate::transport::lanes::{Hello, Link, RevocationEpoch};
 use crate::transport::path::{Carrier, Path};
@@ -45,6 +45,10 @@ impl State {
     /// Posts an `accept` on the listener with this token.
     pub fn post_accept(&mut self, token: u64) -> OpId {
         connect::post_accept(self, token)
+    }
+
+    pub fn post_peer_event(&mut self) -> OpId {
+        peer_events::post(self)
     }
 
     pub fn close_accept_queue(&mut self, token: u64) {

@@ -1,5 +1,7 @@
 //! The calls that start an operation.
 
+use std::time::Instant;
+
 use crate::Result;
 use crate::cuda::Device;
 use crate::memory::{Description, Layout, Plain, Span};
@@ -73,13 +75,31 @@ impl State {
         send::post_after(&mut self.transfer(), conn, op, earlier)
     }
 
+    /// See [`send::post_notice`].
+    pub fn post_notice(
+        &mut self,
+        conn: ConnId,
+        op: Op,
+        earlier: impl Iterator<Item = OpId>,
+        deadline: Instant,
+    ) -> OpId {
+        let id = send::post_notice(&mut self.transfer(), conn, op, earlier, deadline);
+        self.note_waiting_stream();
+        id
+    }
+
     pub fn post_read(&mut self, conn: ConnId, buffer: OpBuffer, exact: bool) -> OpId {
         StreamReader::of(self).post_read(conn, buffer, exact)
     }
 
-    /// Forgets a claimed active message, and tells its sender.
-    pub fn decline(&mut self, claimed: MessageId) {
-        self.completion().discard(claimed, Status::Declined);
+    /// Leaves a claimed tagged message to the next receive. An active one is declined, which its sender is told.
+    pub fn unclaim(&mut self, claimed: MessageId) {
+        match self.inbox.get(claimed) {
+            Some(message) if message.channel == Channel::Tag => {
+                matching::requeue(&mut self.transfer(), claimed)
+            }
+            _ => self.completion().discard(claimed, Status::Declined),
+        }
     }
 
     /// See [`RegionOwner::register`].
@@ -150,11 +170,11 @@ impl State {
         self.match_recv(id, filter, endpoint)
     }
 
-    /// Receives the payload of a claimed active message. If the buffer is too short, the message is declined.
+    /// Receives the data of a claimed message. If the buffer is too short, the message is [unclaimed](Self::unclaim).
     pub fn post_payload(&mut self, op: Op, claimed: MessageId) -> OpId {
         let id = self.transfer().add(op);
         if !matching::give(&mut self.transfer(), id, claimed) {
-            self.completion().discard(claimed, Status::Declined);
+            self.unclaim(claimed);
         }
         self.copies.launch_if_idle();
         id
@@ -172,7 +192,12 @@ impl State {
             .inbox
             .matcher(Channel::Tag)
             .message_for(filter, endpoint.map(|conn| self.conns[conn].source))?;
-        Some(self.inbox[message].outcome())
+        Some(Outcome { message, ..self.inbox[message].outcome() })
+    }
+
+    /// As [`probe`](Self::probe), and claims the message.
+    pub fn try_claim(&mut self, filter: TagFilter, endpoint: Option<ConnId>) -> Option<Outcome> {
+        self.probe(filter, endpoint).inspect(|outcome| self.inbox.unqueue(outcome.message))
     }
 
     pub fn take_header(&mut self, claimed: MessageId) -> Vec<u8> {
@@ -196,7 +221,7 @@ impl State {
             .first_test_copies(device, self.env.info().machine.visible().get(device.ordinal))
     }
 
-    /// Notes that a stream now waits for the ops of a group.
+    /// Notes that a stream, or a peer, now waits for the ops of a group.
     pub fn note_waiting_stream(&mut self) {
         self.order.note_waiting_stream();
         self.waiters.mark_dirty();

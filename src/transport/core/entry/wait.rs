@@ -1,5 +1,6 @@
 //! The calls that make progress, wait for an op, and give one up.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -7,7 +8,7 @@ use crate::Error;
 use crate::memory::{Lender, RegionHold};
 use crate::transport::core::progress::Rest;
 use crate::transport::core::state::{
-    AfterUnlock, Collected, Finished, Op, OpId, Outcome, Phase, Role, State, Task, TaskResult,
+    AfterUnlock, Collected, Finished, Op, OpId, Outcome, Phase, Role, State, Task, TaskResult, unwire,
 };
 use crate::transport::core::{cancel, connect, copy_done, followup, progress};
 
@@ -79,6 +80,16 @@ impl State {
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Collected> {
         self.requests.collect(id)
+    }
+
+    /// See `Requests::has_result`.
+    pub fn has_result(&self, id: OpId) -> bool {
+        self.requests.has_result(id)
+    }
+
+    /// The output of an op that was collected with this outcome, if it has one.
+    pub fn take_output<T: Any>(&mut self, outcome: &Outcome) -> Option<T> {
+        self.requests.take_output(unwire(outcome.value))
     }
 
     /// See `Requests::collect_success`.

@@ -180,7 +180,11 @@ impl World {
 
     pub fn claim(&mut self, node: usize, from: Option<Handle>) {
         self.start(node, Intent::Claim, &[], |state, _| {
-            Some(state.post_recv(Op::bare(Role::Claim), TagFilter::ANY, from.map(|from| from.conn)))
+            Some(state.post_recv(
+                Op::bare(Role::Claim(Channel::Active)),
+                TagFilter::ANY,
+                from.map(|from| from.conn),
+            ))
         });
     }
 

@@ -57,7 +57,7 @@ impl Victim {
             5 => state.post(conn, Op::bare(Role::Flush)).ok(),
             6 => Some(state.post_recv(Op::new(Role::Recv, buffer), TagFilter::ANY, Some(conn))),
             7 => Some(state.post_recv(Op::new(Role::Recv, buffer), TagFilter::ANY, None)),
-            8 => Some(state.post_recv(Op::bare(Role::Claim), TagFilter::ANY, None)),
+            8 => Some(state.post_recv(Op::bare(Role::Claim(Channel::Active)), TagFilter::ANY, None)),
             9 | 10 => Some(state.post_read(conn, buffer, choice % 16 == 9)),
             11 => state.post_close(conn).ok().flatten(),
             12 => {
@@ -94,7 +94,7 @@ impl Victim {
             for op in self.requests {
                 state.cancel(op);
                 if let Collected::Done(outcome) = state.collect(op).expect("every request has ended") {
-                    state.decline(outcome.message);
+                    state.unclaim(outcome.message);
                 }
             }
             state.drop_handle(self.conn);

@@ -28,7 +28,7 @@ pub enum Body {
     Kept(Hold),
     /// On its way into the buffer of a dropped receive.
     Coming,
-    /// A claimed active message, or part of a stream, that its sender took back.
+    /// A claimed message, or part of a stream, that its sender took back.
     Gone(Box<Error>),
 }
 

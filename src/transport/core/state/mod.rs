@@ -18,6 +18,7 @@ mod message;
 mod op;
 mod op_buffer;
 mod outcome;
+mod peer_events;
 mod peer_memory;
 mod phase;
 mod plan;
@@ -50,11 +51,12 @@ pub use departed::Departed;
 pub use env::Env;
 pub use inbox::Inbox;
 pub use job::{Job, Step};
-pub(crate) use keys::{ConnId, MessageId, OpId, wire};
+pub(crate) use keys::{ConnId, MessageId, OpId, unwire, wire};
 pub use message::{Body, Message, Offered};
 pub(crate) use op::Op;
 pub(crate) use op_buffer::OpBuffer;
 pub(crate) use outcome::{Collected, Outcome};
+pub use peer_events::{PeerEvent, PeerEvents};
 pub use peer_memory::PeerMemory;
 pub use phase::{Phase, Transition};
 pub use plan::Plan;
@@ -87,6 +89,7 @@ pub(crate) struct State {
     pub(super) ucx: Ucx,
     pub(super) order: StreamOrder,
     pub(super) acceptors: Acceptors,
+    pub(super) peer_events: PeerEvents,
     pub(super) waiters: Waiters,
     pub(super) deferred: Deferred,
     pub(super) progress: Progress,
@@ -107,6 +110,7 @@ impl State {
             blocking: Blocking::default(),
             order: StreamOrder::default(),
             acceptors: Acceptors::default(),
+            peer_events: PeerEvents::default(),
             waiters: Waiters::default(),
             deferred: Deferred::default(),
         }

@@ -15,7 +15,7 @@ use super::phase::{Phase, Transition};
 use super::remote_pieces::RemotePieces;
 use super::role::Role;
 use super::tokens::Hold;
-use crate::cuda::AtomicEntry;
+use crate::cuda::{AtomicEntry, PooledEvent};
 use crate::memory::{Description, Lender, RegionHold, Span};
 use crate::transport::group_latch::LatchHold;
 use crate::transport::protocol::Source;
@@ -44,7 +44,7 @@ pub(crate) struct Rare {
     pub waits_for: u32,
     /// Whether the region's owner has stopped waiting for it.
     pub is_overlooked: bool,
-    /// The sends of its stream group that wait for it.
+    /// The sends and notifications of its stream group that wait for it.
     pub followers: Vec<OpId>,
     /// For a notification: its put.
     pub announces: OpId,
@@ -54,6 +54,8 @@ pub(crate) struct Rare {
     pub seams: Vec<(usize, u64)>,
     /// For a read: whether it ends with the write that it is taking, as its deadline has passed.
     pub is_late: bool,
+    /// For a tagged receive or claim: whether it takes a message of any length.
+    pub is_unsized: bool,
     /// Credit to free when it is done.
     pub cost: u32,
 }
@@ -135,6 +137,19 @@ impl Op {
     /// An op that has no memory.
     pub fn bare(role: Role) -> Self {
         Self::of(role, Span::EMPTY, true)
+    }
+
+    /// A claim of a tagged message, or a receive that allocates its buffer once it has its message.
+    pub fn unsized_recv(role: Role) -> Self {
+        let mut op = Self::bare(role);
+        op.rare().is_unsized = true;
+        op
+    }
+
+    /// Has an op without memory follow the work on a stream.
+    pub fn after(mut self, event: Option<Arc<PooledEvent>>) -> Self {
+        self.span.event = event;
+        self
     }
 
     /// An op that owns its memory, and that no request waits for.
@@ -263,6 +278,10 @@ impl Op {
         self.span.device.is_some_and(|device| device.is_draining())
     }
 
+    pub fn is_unsized(&self) -> bool {
+        self.rare.as_ref().is_some_and(|rare| rare.is_unsized)
+    }
+
     #[inline]
     pub fn is_notification(&self) -> bool {
         self.rare.as_ref().is_some_and(|rare| !rare.announces.is_null())
@@ -318,7 +337,7 @@ impl Op {
         self.error.is_none()
             && match self.role {
                 Role::Read { .. } => self.outcome.len.min(self.span.len) > 0 || !self.message.is_null(),
-                Role::Accept(_) => self.phase == Phase::Done,
+                Role::Accept(_) | Role::PeerEvent => self.phase == Phase::Done,
                 _ => self.source.is_some(),
             }
     }

@@ -12,11 +12,11 @@ use crate::transport::protocol::WorkerId;
 pub(crate) struct Outcome {
     pub len: usize,
     pub tag: u64,
-    /// What an atomic found.
+    /// What an atomic found, or the number of an op that has an output.
     pub value: u64,
     pub peer: WorkerId,
     pub conn: ConnId,
-    /// A claimed active message.
+    /// A claimed message.
     pub message: MessageId,
     pub protocol: Protocol,
 }

@@ -1,12 +1,15 @@
 //! A worker's ops, and the reasons for which one that has ended cannot give its buffer back yet.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
+use hashbrown::HashMap;
+
 use super::clock;
 use super::job::{Job, Step};
-use super::keys::{ConnId, OpId, unwire};
+use super::keys::{ConnId, OpId, unwire, wire};
 use super::op::Op;
 use super::op_buffer::OpBuffer;
 use super::outcome::{Collected, Outcome};
@@ -51,6 +54,8 @@ pub struct Requests {
     quarantine: Vec<Quarantine>,
     /// Failed ops that are still held, with the time at which their requests stop waiting for the buffer.
     overdue: VecDeque<(Instant, OpId)>,
+    /// What some ops give besides their outcome: a new vector, or a peer event. It outlasts an op that is collected.
+    outputs: HashMap<OpId, Box<dyn Any + Send>>,
 }
 
 impl Requests {
@@ -161,6 +166,22 @@ impl Requests {
         Some(true)
     }
 
+    /// Whether [`collect`](Self::collect) would give a result.
+    pub fn has_result(&self, id: OpId) -> bool {
+        self.ops[id].phase() == Phase::Done || self.ops[id].overdue
+    }
+
+    /// Keeps an output for an op, whose outcome's `value` then names it.
+    pub fn set_output(&mut self, id: OpId, output: impl Any + Send) {
+        self.ops[id].outcome.value = wire(id);
+        self.outputs.insert(id, Box::new(output));
+    }
+
+    pub fn take_output<T: Any>(&mut self, id: OpId) -> Option<T> {
+        let output = (!self.outputs.is_empty()).then(|| self.outputs.remove(&id))??;
+        output.downcast().ok().map(|output| *output)
+    }
+
     /// Keeps an op from being done until [`release`](Self::release).
     pub fn hold(&mut self, id: OpId) -> Hold {
         self.ops[id].holds += 1;
@@ -237,8 +258,13 @@ impl Requests {
     }
 
     #[cfg(any(test, fuzzing))]
-    pub fn sizes(&self) -> [(&'static str, usize); 3] {
-        [("ops", self.iter().count()), ("quarantine", self.quarantine.len()), ("overdue", self.overdue.len())]
+    pub fn sizes(&self) -> [(&'static str, usize); 4] {
+        [
+            ("ops", self.iter().count()),
+            ("quarantine", self.quarantine.len()),
+            ("overdue", self.overdue.len()),
+            ("outputs", self.outputs.len()),
+        ]
     }
 }
 

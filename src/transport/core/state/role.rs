@@ -35,8 +35,12 @@ pub(crate) enum Role {
         pair_index: u64,
         exact: bool,
     },
-    /// Waits for an active message, and leaves its payload.
-    Claim,
+    /// Waits for an active or a tagged message, and leaves its data.
+    Claim(Channel),
+    /// Sends a stream group's notification, once the group's transfers have succeeded.
+    Notify,
+    /// Waits for the next `PeerEvent`.
+    PeerEvent,
     /// Waits for a connection to the listener with this token.
     Accept(u64),
     /// Keeps a region's buffer.
@@ -48,6 +52,12 @@ pub(crate) enum Role {
 }
 
 impl Role {
+    /// The channel in which a receive or claim waits for its message.
+    #[inline(always)]
+    pub fn matched_in(self) -> Channel {
+        if let Self::Claim(channel) = self { channel } else { Channel::Tag }
+    }
+
     /// A put, which needs the right to write, or else a get.
     #[inline]
     pub fn access(target: Target, needed: Rights) -> Self {

@@ -3,6 +3,7 @@
 use super::context::Transfer;
 use super::{keeper, receive};
 use crate::Error;
+use crate::memory::Span;
 use crate::transport::core::state::{
     Body, ConnId, Followup, Message, MessageId, OpId, Outcome, Phase, Role, Transition,
 };
@@ -13,7 +14,7 @@ use crate::transport::protocol::frame::Channel;
 #[inline(never)]
 pub fn match_recv(t: &mut Transfer<'_>, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
     let (op, conn) = (&mut t.requests[id], endpoint.map(|conn| &mut t.conns[conn]));
-    let channel = if op.role == Role::Claim { Channel::Active } else { Channel::Tag };
+    let channel = op.role.matched_in();
     let (matcher, from) = (t.inbox.matcher_mut(channel), conn.as_ref().map(|conn| conn.source));
     if let Some(message) = matcher.message_for(filter, from) {
         give(t, id, message);
@@ -84,12 +85,13 @@ pub fn match_message(t: &mut Transfer<'_>, id: MessageId) {
 /// Gives a message to a receive. If that is too short it fails, and the message stays for the next.
 #[inline]
 pub fn give(t: &mut Transfer<'_>, reader: OpId, id: MessageId) -> bool {
-    let (op, message) = (&mut t.requests[reader], &mut t.inbox[id]);
-    let (needed, capacity, claim) = (message.len, op.span.len, op.role == Role::Claim);
-    if !claim && needed > capacity {
+    let (op, needed) = (&t.requests[reader], t.inbox[id].len);
+    let (capacity, claim) = (op.span.len, matches!(op.role, Role::Claim(_)));
+    if !claim && needed > capacity && !allocate(t, reader, needed) {
         t.completion().fail(reader, Error::TooShort { needed, capacity });
         return false;
     }
+    let (op, message) = (&mut t.requests[reader], &mut t.inbox[id]);
     if claim {
         op.outcome = Outcome { message: id, ..message.outcome() };
     }
@@ -103,6 +105,19 @@ pub fn give(t: &mut Transfer<'_>, reader: OpId, id: MessageId) -> bool {
     } else {
         receive::bind(t, reader, id)
     }
+    true
+}
+
+/// Gives a receive a buffer of `len` bytes, if it is one that allocates and there is memory for it.
+#[cold]
+fn allocate(t: &mut Transfer<'_>, reader: OpId, len: usize) -> bool {
+    let op = &mut t.requests[reader];
+    let Some(Ok(mut bytes)) = op.is_unsized().then(|| bytemuck::try_zeroed_vec::<u8>(len)) else {
+        return false;
+    };
+    // Its output is taken or dropped only once the op is done.
+    op.span = Span::host(bytes.as_mut_ptr() as u64, len);
+    t.requests.set_output(reader, bytes);
     true
 }
 

@@ -2,6 +2,8 @@
 //!
 //! An op waits in its connection's backlog behind a fence or a full link, and among the stalled sends for credit.
 
+use std::time::Instant;
+
 use super::context::Transfer;
 use super::{rendezvous_send, rma};
 use crate::topology::Protocol;
@@ -43,16 +45,40 @@ pub fn post_after(
 ) -> Result<OpId> {
     t.conns[conn].check_open()?;
     let id = t.add(op);
-    for access in earlier {
-        if let Some(error) = t.requests[access].error.clone() {
+    Ok(if follow(t, id, earlier) { take_turn(t, conn, id) } else { id })
+}
+
+/// Posts a notification that is sent once the `earlier` ops have succeeded, unless its `deadline` passes first.
+pub fn post_notice(
+    t: &mut Transfer<'_>,
+    conn: ConnId,
+    op: Op,
+    earlier: impl Iterator<Item = OpId>,
+    deadline: Instant,
+) -> OpId {
+    let id = t.add(op);
+    if let Err(error) = t.conns[conn].check_open() {
+        t.completion().fail(id, error);
+    } else if follow(t, id, earlier) {
+        t.completion().attach(id, conn);
+        t.order.add_grouped(id, deadline);
+        if t.requests[id].is_ready() { t.completion().succeed(id) } else { t.order.await_ready(id) }
+    }
+    id
+}
+
+/// Has an op wait for the `earlier` ones. If one of those has failed already, it fails too, and this returns false.
+fn follow(t: &mut Transfer<'_>, id: OpId, earlier: impl Iterator<Item = OpId>) -> bool {
+    for other in earlier {
+        if let Some(error) = t.requests[other].error.clone() {
             t.completion().fail(id, *error);
-            return Ok(id);
-        } else if t.requests[access].phase() != Phase::Done {
-            t.requests[access].rare().followers.push(id);
+            return false;
+        } else if t.requests[other].phase() != Phase::Done {
+            t.requests[other].rare().followers.push(id);
             t.requests[id].rare().waits_for += 1;
         }
     }
-    Ok(take_turn(t, conn, id))
+    true
 }
 
 /// Posts a message that `eager::send_at_once` did not take.

@@ -1,4 +1,4 @@
-//! Counters and faults for tests. A real driver has none of these functions.
+//! A program's twins, and counters and faults for tests. A real driver has none of these functions.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -6,6 +6,7 @@ use super::host::{PINNED_LIMIT, pinned_bytes};
 use crate::abi::{Out, Text};
 use crate::entry::Probe;
 use crate::error::{Error, Result, ensure};
+use crate::kernels::program::{ProgramTwin, Run};
 use crate::memory::{LOSE_POOL_WRITES, Region};
 use crate::stream::DELAY_NS;
 
@@ -19,6 +20,10 @@ fn probes(name: &Text) -> Result<Vec<&'static Probe>> {
 }
 
 api! {
+    fn gpulaneSimAddTwin(name: Text, run: Run, twin: usize) {
+        name.get().map(|name| ProgramTwin(run, twin).add(name))
+    }
+
     fn gpulaneSimCallCount(name: Text, count: Out<u64>) {
         count.set(probes(&name)?.iter().map(|probe| probe.calls()).sum())
     }

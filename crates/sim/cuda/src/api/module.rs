@@ -12,6 +12,7 @@ use crate::abi::{Handle, In, Out, Text};
 use crate::context::Context;
 use crate::driver::Driver;
 use crate::error::{Error, Result, ensure};
+use crate::kernels::program::ProgramTwin;
 use crate::kernels::{self, Launch, Twin};
 use crate::ptx::{self, Kernel, Parameter};
 
@@ -31,7 +32,9 @@ pub struct Module {
 
 pub struct Function {
     pub context: &'static Context,
+    name: String,
     parameters: Vec<Parameter>,
+    /// The built-in twin. One that the program adds takes its place.
     twin: Option<&'static Twin>,
 }
 
@@ -52,12 +55,13 @@ fn function(driver: &Driver, module: &Module, name: &str) -> Result<Handle> {
     }
     let kernel = module.kernels.iter().find(|kernel| kernel.name == name).ok_or(Error::NOT_FOUND)?;
     let sizes: Vec<usize> = kernel.parameters.iter().map(|parameter| parameter.size).collect();
-    let twin = kernels::find(name);
+    let twin = kernels::find(name).filter(|_| ProgramTwin::find(name).is_none());
     if let Some(Twin { params, .. }) = twin.filter(|twin| twin.params != sizes) {
         eprintln!("simulated CUDA driver: {name} has parameters of {sizes:?} bytes, but its twin {params:?}");
         return Err(Error::INVALID_IMAGE);
     }
-    let function = Function { context: module.context, parameters: kernel.parameters.clone(), twin };
+    let function =
+        Function { context: module.context, name: name.into(), parameters: kernel.parameters.clone(), twin };
     let handle = driver.functions.add(Arc::new(function));
     functions.insert(name.to_owned(), handle);
     Ok(handle)
@@ -121,11 +125,22 @@ fn launch(
         shape[1].iter().product::<u32>() <= BLOCK_THREADS && shared_bytes <= SHARED_BYTES,
         Error::INVALID_VALUE,
     )?;
-    let twin = function.twin.ok_or(Error::NO_BINARY_FOR_GPU)?;
+    let twin: Box<dyn Fn(&Launch) -> Result + Send> = match (ProgramTwin::find(&function.name), function.twin)
+    {
+        (Some(added), _) => Box::new(move |launch| added.run(launch)),
+        (None, Some(built_in)) => Box::new(built_in.run),
+        (None, None) => {
+            let name = &function.name;
+            eprintln!(
+                "simulated CUDA driver: the kernel {name} has no twin; add one with gpulane::sim::add_twin"
+            );
+            return Err(Error::NO_BINARY_FOR_GPU);
+        }
+    };
     let run = move || {
         let launch = Launch::new(driver, context, shape, arguments);
         // A twin's bug must not leave the stream without a thread.
-        catch_unwind(AssertUnwindSafe(|| (twin.run)(&launch))).unwrap_or(Err(Error::LAUNCH_FAILED))
+        catch_unwind(AssertUnwindSafe(|| twin(&launch))).unwrap_or(Err(Error::LAUNCH_FAILED))
     };
     stream.submit(run).map(drop)
 }

@@ -51,6 +51,10 @@ impl Launch {
         bytemuck::pod_read_unaligned(self.param_bytes(index))
     }
 
+    pub fn params(&self) -> &[Vec<u8>] {
+        &self.params
+    }
+
     pub fn param_bytes(&self, index: usize) -> &[u8] {
         &self.params[index]
     }

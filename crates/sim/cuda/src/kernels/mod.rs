@@ -1,11 +1,12 @@
 //! Host twins of kernels. The simulated driver runs no PTX: a launch runs the twin of the same name,
 //! once for the whole grid, on the stream's thread.
 //!
-//! To add a family, write a file with a `TWINS` list like that of `test.rs` and name it in `FAMILIES`.
+//! A program adds its own with `gpulane::sim`. To add a built-in family, write a file with a `TWINS` list like that of `test.rs` and name it in `FAMILIES`.
 
 mod gpulane;
 mod launch;
 mod perf;
+pub mod program;
 mod split;
 mod test;
 
