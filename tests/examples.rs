@@ -6,7 +6,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use gpulane_testkit::{Test, is_simulated, program, run, skip};
 
 fn main() {
-    run([
+    let tests = [
         Test::simulated("all_64_pairs_of_a_dgx1_verify", "dgx1-v100", all_64_pairs_of_a_dgx1_verify),
         Test::simulated("sides_may_number_gpus_differently", "dgx1-v100", sides_may_number_gpus_differently),
         Test::simulated("sides_may_see_different_gpus", "dgx1-v100", sides_may_see_different_gpus),
@@ -22,9 +22,37 @@ fn main() {
         Test::any_gpu("hello_prints_what_it_sent", || {
             assert_eq!(stdout(Command::new(program("hello"))), "[1.0, 2.0, 3.0] arrived with tag 7\n");
         }),
-        Test::any_gpu("kv_cache_verifies_its_pages", kv_cache_verifies_its_pages),
-        Test::simulated("kv_cache_works_without_peer_access", "no-p2p-2", kv_cache_verifies_its_pages),
-    ])
+    ];
+    run(tests
+        .into_iter()
+        .chain(on_every_lane("prefill_decode", prefill_decode))
+        .chain(on_every_lane("stencil_3d", stencil_3d)))
+}
+
+/// Runs an example on each lane of one GPU, and on machines with several. `check` gets its output and the lane.
+fn on_every_lane(example: &'static str, check: fn(&str, &str)) -> Vec<Test> {
+    let test = |machine: Option<&'static str>, lane: &'static str| {
+        let body = move || {
+            let mut command = Command::new(program(example));
+            match lane {
+                "cuda_copy" => command.arg("--threads").env("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
+                "shm" if machine.is_none() => command.env("GPULANE_LANES", "shm"),
+                "ucx" => {
+                    gpulane_testkit::need_ucx();
+                    command.env("GPULANE_LANES", "ucx").env("GPULANE_KEY", gpulane_testkit::Network::KEY)
+                }
+                _ => &mut command,
+            };
+            check(&stdout(command), lane)
+        };
+        match machine {
+            Some(machine) => Test::simulated(format!("{example}::{lane}::{machine}"), machine, body),
+            None => Test::any_gpu(format!("{example}::{lane}"), body),
+        }
+    };
+    let several = [("dgx1-v100", "cuda_ipc"), ("dgx1-v100", "cuda_copy"), ("pcie-4", "cuda_ipc")];
+    let one_gpu = ["cuda_ipc", "cuda_copy", "shm", "ucx"].map(|lane| test(None, lane));
+    one_gpu.into_iter().chain(several.map(|(machine, lane)| test(Some(machine), lane))).collect()
 }
 
 fn example(words: &[&str]) -> Command {
@@ -195,7 +223,12 @@ fn managed_runs_verify() {
     assert_eq!(count(&verifies(command, 1), &["ok, staged"]), 1);
 }
 
-fn kv_cache_verifies_its_pages() {
-    let text = stdout(Command::new(program("kv_cache")));
-    assert_eq!(text, "request 42: 40 pages, 2621440 bytes, moved by cuda_copy and verified\n");
+fn prefill_decode(text: &str, lane: &str) {
+    assert_eq!(count(text, &[&format!("8 requests over 32 layers came by {lane} and match")]), 2);
+    assert_eq!(count(text, &["decoder 1 is lost"]), 1);
+    assert_eq!(text.lines().last(), Some("80 of 80 blocks are free"));
+}
+
+fn stencil_3d(text: &str, lane: &str) {
+    assert_eq!(count(text, &[&format!("by {lane} match the serial run")]), 8);
 }
