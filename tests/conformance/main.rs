@@ -5,14 +5,18 @@
 mod support;
 
 mod active;
+mod batches;
+mod groups;
 mod isolation;
 mod managed;
 mod matching;
 mod order;
 mod pieces;
+mod regions;
 mod rma;
 mod streams;
 mod tags;
+mod unknown_length;
 
 fn main() {
     let families = [
@@ -22,7 +26,11 @@ fn main() {
         streams::tests,
         rma::tests,
         pieces::tests,
+        regions::tests,
+        batches::tests,
+        unknown_length::tests,
         order::tests,
+        groups::tests,
         isolation::tests,
         managed::tests,
     ];

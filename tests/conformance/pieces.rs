@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use gpulane::topology::Protocol;
 use gpulane::{Error, Layout, Rights};
 use gpulane_testkit::Test;
 
@@ -79,7 +80,10 @@ fn tags_take_any_shape(side: &Side) {
     each_case(side, |from, to, source, sink, data| {
         let receive = side.peer.recv(1, sink.layout.over(side.zeros(to, EXTENT)));
         side.peer.send(1, source.layout.over(side.holding(from, data))).wait().unwrap();
-        receive.wait().unwrap().0.into_inner().bytes()
+        let (buffer, message) = receive.wait().unwrap();
+        let is_one_copy = side.way.maps && from == Kind::CUDA && to == Kind::CUDA;
+        assert!(!is_one_copy || message.protocol() == Protocol::ZeroCopy, "{message:?}");
+        buffer.into_inner().bytes()
     });
 }
 
