@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpulane::topology::Protocol;
-use gpulane::{Atomic, Context, Error, Rights, StreamGroup};
+use gpulane::{Atomic, Batch, BlockTable, Blocks, Context, Error, Rights, StreamGroup};
 use gpulane_testkit::{Channel, Launch, Peer, Test, is_simulated, scratch, sim_control};
 
 use crate::common::*;
@@ -16,6 +16,9 @@ pub fn tests() -> Vec<Test> {
         let name = "d3_a_dead_peer_fails_every_request_and_gives_back_every_buffer";
         on_lane("death", lane, name, true, every_request_fails).alone()
     });
+    let batches = LANES.map(|lane| {
+        on_lane("death", lane, "a_batch_whose_peer_dies_touches_only_its_blocks", true, batches_fail)
+    });
     let others = [
         Test::any_gpu("death::d2_gpu_memory_returns_after_frees_and_after_a_kill", memory_returns).alone(),
         Test::simulated(
@@ -26,7 +29,44 @@ pub fn tests() -> Vec<Test> {
         Test::no_driver("death::a_death_is_seen_although_a_child_keeps_the_socket", a_child_hides_no_death),
         Test::no_driver("death::a_killed_process_leaves_no_file", no_file_is_left),
     ];
-    on_each_lane.into_iter().chain(others).collect()
+    on_each_lane.into_iter().chain(batches).chain(others).collect()
+}
+
+fn batches_fail() {
+    const BLOCK: usize = 4096;
+    let mut victim = Peer::spawn(|parent| {
+        let worker = worker();
+        let _peer = meet(parent, &worker);
+        let layer =
+            |_| worker.register(Kind::CUDA.holding(worker.context(), &vec![1; LEN]), Rights::READ).unwrap();
+        let layers = [0, 1].map(layer);
+        layers.iter().for_each(|layer| _ = swap_keys(parent, layer.key()));
+        idle(parent);
+    });
+    let (worker, blocks) = (worker(), Blocks::new(LEN / BLOCK, BLOCK));
+    let peer = meet(&mut victim, &worker);
+    let layers =
+        [0, 1].map(|_| worker.register(Kind::CUDA.zeros(worker.context(), LEN), Rights::NONE).unwrap());
+    let remote =
+        BlockTable::layers(layers.iter().map(|layer| swap_keys(&mut victim, layer.key())), blocks).unwrap();
+    let local = BlockTable::layers(layers.iter().map(|layer| layer.as_slice()), blocks).unwrap();
+    let even = Vec::from_iter((0..local.len() as u32).step_by(2));
+    let batch = Batch::new(&local, &even, &remote, &even).unwrap();
+
+    let mut in_flight = std::collections::VecDeque::from([(); 4].map(|()| peer.get_batch(&batch)));
+    ended(peer.get_batch(&batch)).unwrap();
+    strike(victim.pid());
+    let error = loop {
+        in_flight.push_back(peer.get_batch(&batch));
+        if let Err(failure) = ended(in_flight.pop_front().unwrap()) {
+            break Error::from(failure);
+        }
+    };
+    assert_error!(error, Error::PeerLost { .. });
+    for layer in layers {
+        let bytes = ended(layer.deregister()).unwrap().bytes();
+        assert!(bytes.chunks(BLOCK).skip(1).step_by(2).all(|block| block == [0; BLOCK]));
+    }
 }
 
 fn every_request_fails() {

@@ -8,15 +8,19 @@ mod allocator;
 mod held_streams;
 mod kernels;
 mod long_copies;
+mod many;
 mod model;
 mod on_stream;
 mod seeing;
+mod strides;
 mod threads;
+mod twins;
 mod waiting;
 
 fn main() {
     let families = [
         waiting::tests,
+        many::tests,
         threads::tests,
         long_copies::tests,
         model::tests,
@@ -24,6 +28,8 @@ fn main() {
         seeing::tests,
         allocator::tests,
         kernels::tests,
+        strides::tests,
+        twins::tests,
         held_streams::tests,
     ];
     gpulane_testkit::run(families.into_iter().flat_map(|family| family()))

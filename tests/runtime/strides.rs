@@ -1,0 +1,92 @@
+//! The kernel that finds strided and picked pieces by itself.
+
+use gpulane::{Context, Endpoint, Layout};
+use gpulane_testkit::{Test, is_simulated, sim_control};
+
+use crate::support::{Kind, assert_same, pattern};
+
+pub fn tests() -> Vec<Test> {
+    let mut tests = tests!(any_gpu: any_two_shapes_pair_up, a_face_takes_one_launch);
+    tests.push(Test::real_gpu("strides::a_face_of_4096_by_4096_has_no_limit", || face(4096)));
+    tests
+}
+
+fn looped() -> Endpoint {
+    let worker = Context::open(0).unwrap().worker().unwrap();
+    worker.connect(&worker.address().unwrap()).unwrap()
+}
+
+/// A layout of at least `len` bytes in pieces of `width` that do not overlap, and where each piece starts.
+fn random_shape(rng: &mut fastrand::Rng, width: usize, len: usize) -> (Layout, Vec<usize>) {
+    let (offset, pitch) = (rng.usize(..3) * [1, 16][rng.usize(..2)], width + [1, 4, 16][rng.usize(..3)]);
+    let (pieces, axes) = (len.div_ceil(width), rng.usize(..6));
+    let mut starts =
+        Vec::from_iter((0..if axes == 0 { pieces } else { rng.usize(1..20) }).map(|n| offset + n * pitch));
+    rng.shuffle(&mut starts);
+    let mut layout = Layout::pieces(starts.iter().map(|&at| at..at + width)).unwrap();
+    for left in (0..axes).rev() {
+        let (count, pitch) = (
+            if left == 0 { pieces.div_ceil(starts.len()) } else { 2 },
+            layout.extent() + 4 * rng.usize(1..5),
+        );
+        starts = (0..count).flat_map(|step| starts.iter().map(move |at| at + step * pitch)).collect();
+        layout = layout.repeated(count, pitch).unwrap();
+    }
+    (layout, starts)
+}
+
+fn any_two_shapes_pair_up() {
+    let (peer, mut rng) = (looped(), fastrand::Rng::with_seed(17));
+    let context = peer.worker().context();
+    for round in 0..if is_simulated() { 30 } else { 300 } {
+        let widths = [1, 3, 4, 8, 12, 16, 31, 64, 100, 1000, 4096, 16_400, 40_000];
+        let [from_width, to_width] = [(); 2].map(|()| widths[rng.usize(..widths.len())]);
+        // The longest have more indices than one launch takes.
+        let narrow = from_width.min(to_width);
+        let pieces = if narrow < 100 && round % 3 == 0 { 30_000 } else { rng.usize(512..700) };
+        let (from, sources) = random_shape(&mut rng, from_width, pieces * narrow);
+        let (to, sinks) = random_shape(&mut rng, to_width, from.len());
+        let kinds =
+            [[Kind::CUDA; 2], [Kind::CUDA; 2], [Kind::Pinned, Kind::CUDA], [Kind::CUDA, Kind::Pinned]]
+                [round % 4];
+
+        // A first read takes some bytes, so that the copy starts within a piece.
+        let (data, mut expected, skip) =
+            (pattern(from.extent(), 1), vec![0; to.extent()], rng.usize(..3) * 7);
+        let packed = sources.iter().map(|&at| &data[at..at + from_width]).collect::<Vec<_>>().concat();
+        for (bytes, at) in packed[skip..].chunks(to_width).zip(sinks) {
+            expected[at..][..bytes.len()].copy_from_slice(bytes);
+        }
+        let write = peer.write(from.over(kinds[0].holding(context, &data)));
+        assert_eq!(peer.read_exact(vec![0u8; skip]).wait().unwrap(), packed[..skip]);
+        let (sink, len) = peer.read(to.over(kinds[1].zeros(context, to.extent()))).wait().unwrap();
+        assert_eq!(len, write.wait().map(|_| packed.len() - skip).unwrap());
+        assert_same(&sink.into_inner().bytes(), &expected, (round, from_width, to_width));
+    }
+}
+
+/// Sends one face of a block of 4-byte cells to the opposite one.
+fn face(side: usize) {
+    let (peer, cells) = (looped(), 3 * side * (side + 1));
+    let face =
+        |x: usize| Layout::strided(4 * x, 4, side, 12).unwrap().repeated(side, 12 * (side + 1)).unwrap();
+    let (context, data) = (peer.worker().context(), pattern(4 * cells, 1));
+    let mut expected = vec![0; 4 * cells];
+    for row in (0..side * (side + 1)).filter(|row| row % (side + 1) != side) {
+        expected[12 * row + 8..][..4].copy_from_slice(&data[12 * row..][..4]);
+    }
+    let send = peer.send(1, face(0).over(Kind::CUDA.holding(context, &data)));
+    let (sink, _) = peer.recv(1, face(2).over(Kind::CUDA.zeros(context, 4 * cells))).wait().unwrap();
+    send.wait().unwrap();
+    assert_same(&sink.into_inner().bytes(), &expected, side);
+}
+
+fn a_face_takes_one_launch() {
+    face(256);
+    if is_simulated() {
+        let calls = || ["cuLaunchKernel", "cuMemcpyAsync"].map(sim_control::call_count);
+        let [launches, copies] = calls();
+        face(256);
+        assert_eq!(calls(), [launches + 1, copies]);
+    }
+}
