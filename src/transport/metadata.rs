@@ -114,3 +114,46 @@ impl Metadata {
         Ok(this)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Context, Rights};
+
+    const V1: &[u8] = include_bytes!("metadata-v1.bin");
+
+    #[test]
+    fn a_blob_of_version_1_opens_whole() {
+        let metadata = Metadata::from_bytes(V1).unwrap();
+        assert_eq!(metadata.address().to_string(), "process 4242 on node7, GPU 10000:86:00.0");
+        assert!(
+            metadata
+                .regions()
+                .map(|(name, key)| (name, key.region, key.len()))
+                .eq([("k", 9, 4096), ("v", 10, 4096)])
+        );
+        assert_eq!(metadata.find(0x3005, 4091), Some((metadata.key("v").unwrap(), 5)));
+        assert_eq!(metadata.to_bytes(), V1);
+    }
+
+    #[test]
+    fn damaged_foreign_and_newer_blobs_say_so() {
+        let text = |bytes: &[u8]| Metadata::from_bytes(bytes).unwrap_err().to_string();
+        assert!((0..V1.len()).all(|len| text(&V1[..len]).contains("truncated")));
+        assert_eq!(text(&[V1, b"\n"].concat()), "not a gpulane metadata blob: other bytes follow it");
+        assert!(
+            text(b"GPLA\x01\x00").contains("other bytes than") && text(b"GPLM\x02\x00").contains("version 2")
+        );
+    }
+
+    #[test]
+    fn a_repeated_name_a_foreign_region_and_a_missing_name_are_refused() {
+        let [worker, other] = [(); 2].map(|()| Context::host().unwrap().worker().unwrap());
+        let region = worker.register(vec![0u8], Rights::READ).unwrap();
+        let metadata = Metadata::new(&worker).unwrap().region("a", &region).unwrap();
+        assert!(metadata.key("b").unwrap_err().to_string().ends_with("has listed no region named \"b\""));
+        let repeated = metadata.region("a", &region).unwrap_err();
+        assert_eq!(repeated.to_string(), "cannot add the region \"a\": two regions have one name");
+        assert!(Metadata::new(&other).unwrap().region("a", &region).is_err());
+    }
+}
