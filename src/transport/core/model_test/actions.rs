@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::super::{Op, OpBuffer, OpId, Origin, Rights, Role, State, Target};
+use super::super::{BatchRegion, Op, OpBuffer, OpId, Origin, RemotePieces, Rights, Role, State, Target};
 use super::ledger::CLASSES;
 use super::memory::{LONGEST, Lease, Memory, pattern};
 use super::node::Node;
 use super::world::{Flag, Handle, Region, Request, World};
 use crate::cuda::AtomicEntry;
+use crate::memory::{Layout, Lender, PART};
 use crate::transport::path::Carrier;
 use crate::transport::protocol::frame::Channel;
 use crate::{MemoryKind, TagFilter};
@@ -38,6 +39,7 @@ pub(super) enum Intent {
     Get {
         region: usize,
         at: usize,
+        notification: Option<usize>,
     },
     Atomic {
         region: usize,
@@ -123,8 +125,18 @@ impl World {
             // As `Worker::register` waits for the work on the buffer.
             lease.0.read();
         }
+        let mut memory = lease.0.describe();
+        if intent != Intent::Region {
+            // The same bytes, as pieces or as a region's slice.
+            let (cut, choice) = (self.rng.usize(..=content.len()), self.rng.u8(..8));
+            match choice {
+                0 => memory = memory.select(&Layout::pieces([0..cut, cut..content.len()]).unwrap()).unwrap(),
+                1 => memory.lender = Some(Lender::table(Vec::new())),
+                _ => {}
+            }
+        }
         // SAFETY: the world keeps every memory until its end.
-        let buffer = unsafe { OpBuffer::new(lease.0.describe()) };
+        let buffer = unsafe { OpBuffer::new(memory) };
         let op = self.nodes[node].call(|state| post(state, buffer));
         self.requests.extend(op.map(|op| Request { number, node, op, intent, lease, woken }));
     }
@@ -173,8 +185,10 @@ impl World {
     }
 
     pub fn recv(&mut self, node: usize, from: Option<Handle>, filter: TagFilter, len: usize) {
-        self.start(node, Intent::Recv, &vec![0; len], |state, sink| {
-            Some(state.post_recv(Op::new(Role::Recv, sink), filter, from.map(|from| from.conn)))
+        let allocates = self.rng.u8(..6) == 0;
+        self.start(node, Intent::Recv, &vec![0; if allocates { 0 } else { len }], |state, sink| {
+            let op = if allocates { Op::unsized_recv(Role::Recv) } else { Op::new(Role::Recv, sink) };
+            Some(state.post_recv(op, filter, from.map(|from| from.conn)))
         });
     }
 
@@ -245,6 +259,20 @@ impl World {
         let Some(region) = self.rng.choice(theirs) else { return };
         let (len, Region { id, on_gpu, next_put, .. }) = (self.size() % 30_000, &mut self.regions[region]);
         let target = |at: usize| Target { region: *id, at: at as u64, on_gpu: *on_gpu };
+        // A batch whose two regions are both this one.
+        let (regions, cut) =
+            (self.rng.bool().then_some([BatchRegion { id: *id, entry: 0 }; 2]), self.rng.usize(..=len));
+        let pieces = move |at: usize| {
+            let list = [[at, cut], [PART + at + cut, len - cut]].map(|piece| piece.map(|word| word as u64));
+            Some(RemotePieces {
+                layout: Layout::listed(list.into(), 2).unwrap(),
+                regions: Some(regions?.into()),
+            })
+        };
+        let notify = |op: Op, name: Option<usize>| match name {
+            Some(name) => op.with_notification((name as u64) << 8, pattern(name, 0, 20)).unwrap(),
+            None => op,
+        };
         match self.rng.u8(..5) {
             choice @ 0..2 if *next_put + len <= REGION => {
                 let at = std::mem::replace(next_put, *next_put + len);
@@ -256,18 +284,19 @@ impl World {
                     Intent::Put { region, at, notification },
                     pattern(at, 0, len),
                     |state, source| {
-                        let mut op = Op::new(role, source);
-                        op.rare().notification =
-                            notification.map(|name| ((name as u64) << 8, pattern(name, 0, 20).to_vec()));
-                        state.post(conn, op).ok()
+                        state
+                            .post(conn, notify(Op::new(role, source).with_pieces(pieces(at)), notification))
+                            .ok()
                     },
                 );
             }
-            0..4 => {
+            choice @ 0..4 => {
                 let at = self.rng.usize(COUNTER..REGION / 2 - len);
                 let role = Role::Get(target(at));
-                self.start(node, Intent::Get { region, at }, &vec![0; len], |state, sink| {
-                    state.post(conn, Op::new(role, sink)).ok()
+                let notification =
+                    (choice == 2).then(|| self.ledger.send(self.nodes[node].address.worker(), 20, None));
+                self.start(node, Intent::Get { region, at, notification }, &vec![0; len], |state, sink| {
+                    state.post(conn, notify(Op::new(role, sink).with_pieces(pieces(at)), notification)).ok()
                 });
             }
             _ => {

@@ -48,7 +48,10 @@ impl World {
         let bytes = lease.0.read();
         match intent {
             Intent::Send(name) => self.ledger.messages[name].succeeded = true,
-            Intent::Recv => self.ledger.received(number, outcome, &bytes),
+            Intent::Recv => {
+                let bytes = self.nodes[node].state.take_output(&outcome).unwrap_or(bytes);
+                self.ledger.received(number, outcome, &bytes)
+            }
             Intent::Payload(claim) => self.ledger.received(claim, outcome, &bytes),
             Intent::Claim => {
                 let header = self.nodes[node].state.take_header(outcome.message);
@@ -70,7 +73,8 @@ impl World {
                 let Region { memory, registered, .. } = &self.regions[region];
                 assert!(!registered || memory.read()[at..][..bytes.len()] == bytes, "a put did not land");
             }
-            Intent::Get { region, at } => {
+            Intent::Get { region, at, notification } => {
+                notification.into_iter().for_each(|name| self.ledger.messages[name].succeeded = true);
                 assert!(bytes == pattern(region, at, bytes.len()), "a get has wrong bytes")
             }
             Intent::Atomic { region } => self.ledger.counted(region, outcome.value),
