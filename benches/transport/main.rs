@@ -2,11 +2,13 @@
 //!
 //! `gpulane sim --machine h100-1 -- cargo test --bench transport` runs each once, and times nothing.
 
+mod blocks;
 mod matching;
 mod paths;
 mod posting;
 mod stream_order;
 mod threads;
+mod waiting;
 
 use std::time::Duration;
 
@@ -24,6 +26,9 @@ fn main() {
     if words.first().is_some_and(|word| word == SERVE) {
         return gpulane_perf::serve_parent(&words[1]).unwrap();
     }
+    if words.first().is_some_and(|word| word == blocks::SERVE) {
+        return blocks::serve(&words[1]).unwrap();
+    }
     let mut criterion = Criterion::default()
         .warm_up_time(Duration::from_millis(100))
         .measurement_time(Duration::from_millis(400))
@@ -32,6 +37,7 @@ fn main() {
         .configure_from_args();
     paths::host(&mut criterion);
     matching::run(&mut criterion);
+    waiting::run(&mut criterion);
     let simulated = std::env::var_os("GPULANE_SIMULATED").is_some();
     match Context::open(0) {
         Err(error) => println!("Skipped the GPU benchmarks: {error}"),
@@ -41,6 +47,7 @@ fn main() {
         Ok(context) => {
             paths::gpu(&mut criterion, &context);
             posting::run(&mut criterion, &context);
+            blocks::run(&mut criterion, &context);
             threads::run(&mut criterion, &context);
             stream_order::run(&mut criterion, &context);
         }
