@@ -20,13 +20,14 @@ fn looped() -> Endpoint {
 fn random_shape(rng: &mut fastrand::Rng, width: usize, len: usize) -> (Layout, Vec<usize>) {
     let (offset, pitch) = (rng.usize(..3) * [1, 16][rng.usize(..2)], width + [1, 4, 16][rng.usize(..3)]);
     let (pieces, axes) = (len.div_ceil(width), rng.usize(..6));
-    let mut starts =
-        Vec::from_iter((0..if axes == 0 { pieces } else { rng.usize(1..20) }).map(|n| offset + n * pitch));
+    let mut starts = Vec::from_iter(
+        (0..if axes == 0 { pieces } else { rng.usize(1..20).min(pieces) }).map(|n| offset + n * pitch),
+    );
     rng.shuffle(&mut starts);
     let mut layout = Layout::pieces(starts.iter().map(|&at| at..at + width)).unwrap();
     for left in (0..axes).rev() {
         let (count, pitch) = (
-            if left == 0 { pieces.div_ceil(starts.len()) } else { 2 },
+            if left == 0 { pieces.div_ceil(starts.len()) } else { pieces.div_ceil(starts.len()).min(2) },
             layout.extent() + 4 * rng.usize(1..5),
         );
         starts = (0..count).flat_map(|step| starts.iter().map(move |at| at + step * pitch)).collect();
