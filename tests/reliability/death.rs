@@ -63,6 +63,7 @@ fn batches_fail() {
         }
     };
     assert_error!(error, Error::PeerLost { .. });
+    victim.wait();
     for layer in layers {
         let bytes = ended(layer.deregister()).unwrap().bytes();
         assert!(bytes.chunks(BLOCK).skip(1).step_by(2).all(|block| block == [0; BLOCK]));

@@ -113,7 +113,7 @@ impl Stranger {
 }
 
 fn fetch(op: u64, from: u64, len: u64) -> Vec<u8> {
-    frame(4, &[(3, 1), (0, 1), (0xffff, 2), (op, 8), (1, 8), (from, 8), (len, 8), (0, 8), (0, 8)])
+    frame(4, &[(3, 1), (0, 1), (0, 1), (0xffff, 2), (op, 8), (1, 8), (from, 8), (len, 8), (0, 8), (0, 8)])
 }
 
 fn bad_frames() {
@@ -136,7 +136,10 @@ fn bad_frames() {
         }),
         ("a push that was not asked for", |peer| peer.write(&frame(5, &[(peer.offered(), 8)]))),
         ("it was not shown", |peer| peer.write(&frame(8, &[(0, 1), (1, 8)]))),
-        ("a layout that is too long", |peer| peer.write(&frame(11, &[(u32::MAX.into(), 4)]))),
+        ("a layout that is malformed", |peer| {
+            peer.write(&frame(11, &[(1, 1), (u64::MAX, 8)]));
+            peer.write(&frame(12, &[(8, 1), (1, 8), (1, 8), (0, 8), (8, 8)]))
+        }),
         ("more messages than it had credit for", |peer| (1..200).for_each(|op| peer.write(&offer(op, 8)))),
         ("an unexpected packet", |peer| send(&peer.socket, &[99], &[])),
     ];

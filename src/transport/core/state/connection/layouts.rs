@@ -56,3 +56,16 @@ fn send(link: &mut FrameLink, of: PiecesOf, bytes: &[u8]) -> usize {
     bytes.chunks(MAX_DATA).for_each(|part| link.send(&[Pieces { of: of as u8 }.wire().as_bytes(), part]));
     bytes.len()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layout_without_end_is_refused() {
+        let (mut layouts, part) = (Layouts::default(), [0; MAX_DATA]);
+        let mut more = || layouts.on_pieces(Pieces { of: PiecesOf::Regions as u8 }, &part);
+        assert!((0..RemotePieces::LONGEST_ENCODING / MAX_DATA).all(|_| more().is_ok()));
+        assert_eq!(more(), Err(MALFORMED));
+    }
+}
