@@ -27,8 +27,9 @@ fn pages() -> usize {
 
 /// A sixteenth of the pages of every layer: 8,192 pieces.
 fn some_pages(first: u64, page: usize) -> Layout {
-    let starts = (0..pages() / 16).map(|nth| (first as usize + nth * 37) % pages() * page);
-    Layout::pieces(starts.map(|at| at..at + page)).unwrap().repeated(64, pages() * page).unwrap()
+    let pages = pages();
+    let starts = (0..pages / 16).map(|nth| (first as usize + nth * 37) % pages * page);
+    Layout::pieces(starts.map(|at| at..at + page)).unwrap().repeated(64, pages * page).unwrap()
 }
 
 struct Memory {
@@ -101,10 +102,10 @@ fn batches(group: &mut Group, peer: &Endpoint, memory: &Memory, metadata: &Metad
         };
         let lists = [0, 1, 2, 3, 4].map(shuffled);
         let list = |nth: u64| &lists[nth as usize % lists.len()];
-        let time = bench(group, &format!("100000/{name}"), |iterations| {
-            timed(iterations, |n| {
-                peer.get_batch(&Batch::new(&local, list(n), &remote, list(n + 1)).unwrap()).wait().unwrap()
-            })
+        let batch = |n| Batch::new(&local, list(n), &remote, list(n + 1)).unwrap();
+        bench(group, &format!("100000/{name}/new"), |iterations| timed(iterations, |n| drop(batch(n))));
+        let time = bench(group, &format!("100000/{name}/whole"), |iterations| {
+            timed(iterations, |n| peer.get_batch(&batch(n)).wait().unwrap())
         });
         print_ratio(&format!("100,000 blocks of a {name} table, to the driver's one copy"), time, driver);
     }

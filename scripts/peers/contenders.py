@@ -77,7 +77,8 @@ def ucx(steps: Steps, prefix: Path | None, run: Ucx, cpus: list[int]) -> Figures
 
 
 def nixl(steps: Steps, packages: Path | None) -> Figures:
-    variables = LOOPBACK | (in_front("PYTHONPATH", packages) if packages else {})
+    # Scatter-gather lists are its quickest setting for pieces.
+    variables = LOOPBACK | {"NIXL_UCX_SGL_ENABLE": "1"} | (in_front("PYTHONPATH", packages) if packages else {})
     output = steps.output([sys.executable, str(Path(__file__).with_name("nixl_pieces.py"))], variables)
     return {"us": find(r"median (\S+) us", output)}
 

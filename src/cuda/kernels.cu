@@ -100,12 +100,13 @@ struct Axis {
 
 // Pieces of one width: picked from a grid, and repeated along the axes. strided.rs has the terms.
 struct Side {
-  u64 start, width, skip;
-  const u64 *bases;    // null, or host memory: an offset then has the number of its base from bit 44 on
+  u64 start, width, skip, has_bases;
+  const u64 *bases;    // host memory, or null if they are all in `first_bases`
   const u32 *indices;  // host memory, if there are several picks
   u64 picks;
   u64 columns, stride, pitch;
   Axis axes[4];
+  u64 first_bases[128];  // an offset has the number of its base from bit 44 on
 };
 
 struct StridedCopy {
@@ -130,7 +131,9 @@ __device__ __forceinline__ u64 address_of(const Side &side, u64 piece) {
     offset += (piece - turn * side.axes[i].count) * side.axes[i].stride;
     piece = turn;
   }
-  return side.bases ? side.bases[offset >> 44] + (offset & ((1ull << 44) - 1)) : offset;
+  if (!side.has_bases) return offset;
+  u64 base = side.bases ? side.bases[offset >> 44] : side.first_bases[offset >> 44];
+  return base + (offset & ((1ull << 44) - 1));
 }
 
 // First each thread finds the one or two copies of a cell, so that a block reads its indices over PCIe in one sweep.

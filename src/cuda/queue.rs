@@ -18,7 +18,9 @@ const NON_BLOCKING: u32 = 1;
 pub(super) const DEPTH: u32 = 8;
 /// Pieces in one launch. This bounds the time that posting a long list takes.
 pub(super) const TABLE_PIECES: usize = 4096;
-pub(super) const TABLE_BYTES: usize = TABLE_PIECES * size_of::<Piece>();
+/// It also holds 32,768 indices for each side of a strided copy. Fewer cost more launches, and more delay the first.
+pub(super) const TABLE_BYTES: usize = 256 << 10;
+const _: () = assert!(TABLE_PIECES * size_of::<Piece>() <= TABLE_BYTES);
 /// Below this size the driver does a host-to-device copy on the SMs (seen with driver 580).
 const INLINE_UPLOAD_BYTES: u64 = 32 << 10;
 /// The size of the pinned buffer through which [`Queue::relay`] copies.

@@ -3,7 +3,7 @@
 //! The kernel's unit of work is a *cell*: a piece of the side whose pieces are narrower, or a share of one if it is
 //! long. A cell then meets at most two pieces of the other side.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::device::Device;
 use super::driver::CudaError;
@@ -12,8 +12,10 @@ use super::queue::{Queue, TABLE_BYTES};
 
 /// With several bases, an offset has the number of its base from this bit on.
 pub(crate) const PART_BITS: u32 = 44;
-/// They take a third of a launch's table.
+/// They take an eighth of their side's share of a launch's table.
 pub(crate) const MAX_BASES: usize = 2048;
+/// This many go with the kernel's parameters. The kernel has to read a longer list over PCIe.
+const INLINE_BASES: usize = 128;
 const MAX_AXES: usize = 4;
 /// Fewer pieces are listed in less time than a launch of their own takes.
 const FEWEST_PIECES: u64 = 512;
@@ -21,6 +23,8 @@ const FEWEST_PIECES: u64 = 512;
 const LONGEST_CELL: u64 = BLOCK * BYTES_PER_THREAD;
 /// It keeps the numbers of cells and blocks within 32 bits.
 const MAX_CELLS: u64 = 1 << 30;
+/// Enough to keep an H200's memory busy. More are slower, as each reads its indices over PCIe.
+const FEW_BLOCKS: u64 = 512;
 
 /// A repetition: `count` times, `stride` bytes apart.
 #[repr(C)]
@@ -77,16 +81,18 @@ pub(crate) struct StridedCopy<'a> {
 
 /// The kernel's `Side`.
 #[repr(C)]
-#[derive(Default)]
+#[derive(FromBytes)]
 struct Side {
     start: u64,
     width: u64,
     skip: u64,
+    has_bases: u64,
     bases: u64,
     indices: u64,
     picks: u64,
     grid: Grid,
     axes: [Axis; MAX_AXES],
+    first_bases: [u64; INLINE_BASES],
 }
 
 /// The kernel's `StridedCopy`.
@@ -119,16 +125,23 @@ impl Strided<'_> {
     /// Nothing else uses that half.
     unsafe fn write(&self, table: u64, len: &mut u64) -> Side {
         let Self { start, width, skip, .. } = *self;
-        let mut side = Side { start, width, skip, picks: 1, ..Side::default() };
+        let has_bases = (!self.bases.is_empty()).into();
+        let mut side = Side { start, width, skip, has_bases, picks: 1, ..Side::new_zeroed() };
         side.axes[..self.axes.len()].copy_from_slice(self.axes);
         assert!(self.bases.len() <= MAX_BASES, "no span has more parts");
-        if !self.bases.is_empty() {
-            // SAFETY: the bases take less than the half.
-            unsafe { (table as *mut u64).copy_from_nonoverlapping(self.bases.as_ptr(), self.bases.len()) };
-            side.bases = table;
+        let mut used = 0;
+        match side.first_bases.get_mut(..self.bases.len()) {
+            Some(inline) => inline.copy_from_slice(self.bases),
+            None => {
+                // SAFETY: the bases take less than the half.
+                unsafe {
+                    (table as *mut u64).copy_from_nonoverlapping(self.bases.as_ptr(), self.bases.len())
+                };
+                (side.bases, used) = (table, size_of_val(self.bases));
+            }
         }
         let Some((grid, indices)) = self.picks else { return side };
-        let (to, room) = (table + size_of_val(self.bases) as u64, TABLE_BYTES / 2 - size_of_val(self.bases));
+        let (to, room) = (table + used as u64, TABLE_BYTES / 2 - used);
         let (first, room) = ((skip / width) as usize % indices.len(), room / size_of::<u32>());
         let needed = (skip % width + *len).div_ceil(width) as usize;
         let window = match indices.len() - first {
@@ -197,8 +210,6 @@ impl StridedCopy<'_> {
 
 /// Chooses how many threads copy a cell together, and how many cells a block takes.
 fn shape(cells: u64, cell_bytes: u64) -> (u64, u64) {
-    static TUNE: std::sync::LazyLock<u64> =
-        std::sync::LazyLock::new(|| std::env::var("TUNE_BLOCKS").map_or(512, |text| text.parse().unwrap()));
     let team = cell_bytes.div_ceil(BYTES_PER_THREAD).next_power_of_two();
-    (team, cells.div_ceil(*TUNE).next_multiple_of(BLOCK / team).min(BLOCK))
+    (team, cells.div_ceil(FEW_BLOCKS).next_multiple_of(BLOCK / team).min(BLOCK))
 }

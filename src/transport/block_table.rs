@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
+use parking_lot::Mutex;
 
 use super::core::BatchRegion;
 use super::key::RemoteKey;
@@ -130,6 +131,31 @@ struct Table<P> {
     shape: Shape,
     parts: usize,
     regions: P,
+    lists: IndexLists,
+}
+
+/// The memory of long lists of indices, kept for later batches. An allocator gives such memory back to the system, and
+/// faulting it in again takes several times as long as the copy.
+#[derive(Default)]
+struct IndexLists(Mutex<Vec<Arc<Vec<u32>>>>);
+
+impl IndexLists {
+    const LONG: usize = 8192;
+    const KEPT: usize = 4;
+
+    fn copy_of(&self, indices: &[u32]) -> Arc<Vec<u32>> {
+        if indices.len() < Self::LONG {
+            return Arc::new(indices.to_vec());
+        }
+        let mut list =
+            self.0.lock().extract_if(.., |list| Arc::strong_count(list) == 1).next().unwrap_or_default();
+        indices.clone_into(Arc::make_mut(&mut list));
+        let mut lists = self.0.lock();
+        if lists.len() < Self::KEPT {
+            lists.push(list.clone());
+        }
+        list
+    }
 }
 
 /// Numbered blocks of many regions, from which each [`Batch`](crate::Batch) chooses by index.
@@ -186,7 +212,8 @@ impl<R: TableRegion> BlockTable<R> {
         if regions.is_empty() {
             return Err(Error::invalid("a table needs at least one region"));
         }
-        let table = Self(Arc::new(Table { shape, parts: regions.len(), regions: R::prepare(regions)? }));
+        let (parts, lists) = (regions.len(), IndexLists::default());
+        let table = Self(Arc::new(Table { shape, parts, regions: R::prepare(regions)?, lists }));
         Error::check_limit("blocks in a table", table.len(), u32::MAX as usize).map(|()| table)
     }
 
@@ -239,7 +266,8 @@ impl<R: TableRegion> BlockTable<R> {
         let pick = |each: &Blocks, columns: usize| {
             let grid = Grid { columns: columns as u64, stride: each.stride as u64, pitch: PART as u64 };
             let last = blocks.saturating_sub(1) as u32;
-            Layout::picked(each.offset, each.len, grid, indices, last)?.repeated(each.repeats, each.pitch)
+            Layout::picked(each.offset, each.len, grid, self.0.lists.copy_of(indices), last)?
+                .repeated(each.repeats, each.pitch)
         };
         match &self.0.shape {
             Shape::Layers(each) => pick(each, 0)?.repeated(parts, PART),
@@ -261,4 +289,13 @@ impl<R: TableRegion> fmt::Debug for BlockTable<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "BlockTable({} blocks in {} {} regions)", self.len(), self.0.parts, R::END)
     }
+}
+
+#[test]
+fn a_list_is_reused_only_when_no_batch_has_it() {
+    let lists = IndexLists::default();
+    let copy = |index| lists.copy_of(&[index; IndexLists::LONG]);
+    let (first, held) = (copy(1).as_ptr(), [2, 3, 4, 5, 6].map(copy));
+    assert_eq!((held[0].as_ptr(), lists.0.lock().len()), (first, IndexLists::KEPT));
+    assert!(held.iter().zip(2..).all(|(list, index)| list[..] == [index; IndexLists::LONG]));
 }

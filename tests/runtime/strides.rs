@@ -1,12 +1,12 @@
 //! The kernel that finds strided and picked pieces by itself.
 
-use gpulane::{Context, Endpoint, Layout};
+use gpulane::{Batch, BlockTable, Blocks, Context, Endpoint, Layout, Rights};
 use gpulane_testkit::{Test, is_simulated, sim_control};
 
 use crate::support::{Kind, assert_same, pattern};
 
 pub fn tests() -> Vec<Test> {
-    let mut tests = tests!(any_gpu: any_two_shapes_pair_up, a_face_takes_one_launch);
+    let mut tests = tests!(any_gpu: any_two_shapes_pair_up, blocks_are_found_in_any_number_of_regions, a_face_takes_one_launch);
     tests.push(Test::real_gpu("strides::a_face_of_4096_by_4096_has_no_limit", || face(4096)));
     tests
 }
@@ -63,6 +63,38 @@ fn any_two_shapes_pair_up() {
         let (sink, len) = peer.read(to.over(kinds[1].zeros(context, to.extent()))).wait().unwrap();
         assert_eq!(len, write.wait().map(|_| packed.len() - skip).unwrap());
         assert_same(&sink.into_inner().bytes(), &expected, (round, from_width, to_width));
+    }
+}
+
+/// The addresses of many regions no longer fit in the kernel's parameters, and many indices not in one launch.
+fn blocks_are_found_in_any_number_of_regions() {
+    const BLOCK: usize = 8;
+    let (peer, mut rng) = (looped(), fastrand::Rng::with_seed(3));
+    let worker = peer.worker();
+    let context = worker.context();
+    for (regions, each) in [(2, if is_simulated() { 300 } else { 200_000 }), (128, 8), (129, 400)] {
+        let data = pattern(regions * each * BLOCK, 1);
+        let register =
+            |bytes: &[u8]| worker.register(Kind::CUDA.holding(context, bytes), Rights::READ).unwrap();
+        let theirs = Vec::from_iter(data.chunks(each * BLOCK).map(register));
+        let ours = Vec::from_iter((0..regions).map(|_| register(&vec![0; each * BLOCK])));
+        let local =
+            BlockTable::flat(ours.iter().map(|region| region.as_slice()), Blocks::new(each, BLOCK)).unwrap();
+        let remote =
+            BlockTable::flat(theirs.iter().map(|region| region.key()), Blocks::new(each, BLOCK)).unwrap();
+        let [to, from] = [(); 2].map(|()| {
+            let mut indices = Vec::from_iter(0..local.len() as u32);
+            rng.shuffle(&mut indices);
+            indices
+        });
+        peer.get_batch(&Batch::new(&local, &to, &remote, &from).unwrap()).wait().unwrap();
+        let mut expected = vec![0; data.len()];
+        for (to, from) in to.into_iter().zip(from) {
+            expected[to as usize * BLOCK..][..BLOCK].copy_from_slice(&data[from as usize * BLOCK..][..BLOCK]);
+        }
+        let found =
+            Vec::from_iter(ours.into_iter().flat_map(|region| region.deregister().wait().unwrap().bytes()));
+        assert_same(&found, &expected, regions);
     }
 }
 

@@ -98,10 +98,10 @@ impl Layout {
         offset: usize,
         width: usize,
         grid: Grid,
-        indices: &[u32],
+        indices: Arc<Vec<u32>>,
         largest: u32,
     ) -> Result<Self> {
-        let picks = Some(Picks { grid, indices: indices.into(), largest });
+        let picks = Some(Picks { grid, indices, largest });
         Self::new(Pattern::Even { offset: offset as u64, width: width as u64, picks }, Axes::new())
     }
 

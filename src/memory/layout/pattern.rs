@@ -8,7 +8,7 @@ use crate::cuda::Grid;
 #[derive(Clone)]
 pub struct Picks {
     pub grid: Grid,
-    pub indices: Arc<[u32]>,
+    pub indices: Arc<Vec<u32>>,
     /// No index is above it.
     pub largest: u32,
 }
@@ -34,9 +34,9 @@ impl Pattern {
         Self::Even { offset, width, picks: None }
     }
 
-    pub fn picked(offset: u64, width: u64, grid: Grid, indices: Arc<[u32]>) -> Self {
+    pub fn picked(offset: u64, width: u64, grid: Grid, indices: Vec<u32>) -> Self {
         let largest = indices.iter().fold(0, |largest, &index| index.max(largest));
-        Self::Even { offset, width, picks: Some(Picks { grid, indices, largest }) }
+        Self::Even { offset, width, picks: Some(Picks { grid, indices: Arc::new(indices), largest }) }
     }
 
     /// The pattern of these offsets and lengths. It is even if they have one length, and lie on a grid that 32 bits index.

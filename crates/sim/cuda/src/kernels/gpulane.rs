@@ -71,6 +71,7 @@ struct Side {
     start: u64,
     width: u64,
     skip: u64,
+    has_bases: u64,
     bases: u64,
     indices: u64,
     picks: u64,
@@ -78,6 +79,7 @@ struct Side {
     stride: u64,
     pitch: u64,
     axes: [[u64; 2]; 4],
+    first_bases: [u64; 128],
 }
 
 #[repr(C)]
@@ -113,10 +115,12 @@ impl Side {
             }
         }
         ensure(piece == 0, Error::LAUNCH_FAILED)?;
-        if self.bases == 0 {
-            return Ok(offset);
-        }
-        Ok(launch.load::<u64>(self.bases + (offset >> 44) * 8)? + offset % (1 << 44))
+        let base = match (self.has_bases, self.bases) {
+            (0, _) => return Ok(offset),
+            (_, 0) => *self.first_bases.get((offset >> 44) as usize).ok_or(Error::ILLEGAL_ADDRESS)?,
+            (_, bases) => launch.load(bases + (offset >> 44) * 8)?,
+        };
+        Ok(base + offset % (1 << 44))
     }
 }
 
