@@ -105,6 +105,16 @@ fn a_group_notifies_after_its_data_and_never_after_a_failure(side: &Side) {
     committed.wait().unwrap();
     side.barrier();
 
+    // So it does if the transfers are empty.
+    gpu.fill(&mut source.view_mut(), ours + 4, DELAY);
+    let empty = group().send_buffer(&side.peer, 5, ()).recv_buffer(&side.peer, 5, ());
+    let committed = empty.notify(&side.peer, 1, b"again").commit().unwrap();
+    assert_eq!(side.peer.recv_vec(1).wait().unwrap().0, b"again");
+    let got = side.peer.get(vec![0u8; LEN], &source_key, 0).wait().unwrap();
+    assert_same(&got, &kernel_pattern(LEN, theirs + 4), "after empty transfers");
+    committed.wait().unwrap();
+    side.barrier();
+
     gpu.fill(&mut source.view_mut(), ours, DELAY);
     let committed = group().put_batch(&side.peer, &batch).notify(&side.peer, 2, b"landed").commit().unwrap();
     assert_eq!(side.peer.recv_vec(2).wait().unwrap().0, b"landed");
@@ -118,6 +128,8 @@ fn a_group_notifies_after_its_data_and_never_after_a_failure(side: &Side) {
     let late = group().recv_buffer(&side.peer, 4, source.as_slice()).notify(&side.peer, 3, b"never");
     assert_error!(late.timeout(DELAY).commit().unwrap().wait().unwrap_err(), Error::Timeout);
     assert_error!(group().notify(&side.peer, 3, &[0; 5000]).commit().unwrap_err(), Error::Limit { .. });
+    let bad_last = group().send_buffer(&side.peer, 3, vec![1u8]).get_batch(&side.peer, &batch);
+    assert_error!(bad_last.commit().unwrap_err(), Error::Batch { .. });
     side.barrier();
     assert!(side.peer.probe(3).is_none());
 }

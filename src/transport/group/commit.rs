@@ -4,26 +4,33 @@ use std::sync::Arc;
 
 use super::committed::{Committed, Kept};
 use super::{Action, Item, StreamGroup};
-use crate::cuda::{PooledEvent, Stream, StreamWait};
-use crate::memory::Description;
+use crate::cuda::{Device, PooledEvent, Stream, StreamWait};
 use crate::transport::config::deadline_after;
-use crate::transport::core::{ConnId, Op, OpBuffer, OpId, Role, State};
+use crate::transport::core::{ConnId, Op, OpBuffer, OpId, Role};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::group_latch::GroupLatch;
 use crate::transport::path::Carrier;
-use crate::transport::protocol::WorkerId;
 use crate::transport::protocol::frame::Channel;
+use crate::transport::protocol::{TagFilter, WorkerId};
 use crate::{Error, Result, process};
 
 /// Groups that one stream may wait for. More would fill the driver's queue, and block the calls that release them.
 const MAX_WAITS: usize = 64;
 
-/// A transfer whose memory is known.
+/// A transfer whose memory and keys are in order.
 struct Checked<'a> {
     endpoint: &'a Endpoint,
-    action: Action<'a>,
-    memory: Description,
+    op: Op,
+    kind: Kind,
+    device: Option<&'static Device>,
     kept: Kept,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Send,
+    Recv(TagFilter),
+    Access,
 }
 
 /// A transfer that has been posted.
@@ -33,7 +40,7 @@ struct Posted {
     is_access: bool,
 }
 
-impl StreamGroup<'_> {
+impl<'a> StreamGroup<'a> {
     /// Queues the group on its stream. If this fails, the stream is not held and no transfer goes on.
     ///
     /// A group cannot be captured in a CUDA graph. On a capturing stream this fails, and leaves the capture whole.
@@ -41,7 +48,7 @@ impl StreamGroup<'_> {
         process::refuse_fork()?;
         // SAFETY: the latch and the event outlive this call, but queue work on the stream only while it is committing.
         let stream = unsafe { Stream::of(self.stream) }?;
-        let endpoints: Vec<&Endpoint> = self
+        let endpoints: Vec<&'a Endpoint> = self
             .items
             .iter()
             .map(|item| item.endpoint)
@@ -62,17 +69,18 @@ impl StreamGroup<'_> {
         // Loading a kernel waits for every stream, the held one included.
         stream.device.prepare()?;
         let mut transfers: Vec<_> =
-            self.items.into_iter().enumerate().map(|item| check(stream, item)).collect::<Result<_>>()?;
+            self.items.into_iter().map(|item| check(stream, item)).collect::<Result<_>>()?;
         while StreamWait::count(stream)? >= MAX_WAITS {
             std::thread::yield_now();
         }
         // A receive in this process finds the group's own sends.
-        transfers.sort_by_key(|transfer| matches!(transfer.action, Action::Recv(_)));
-        // If each receive finds one of the sends, the stream orders the copies by itself and needs no event.
-        let may_pair_up = endpoints.iter().all(|endpoint| endpoint.path().carrier == Carrier::Process)
+        transfers.sort_by_key(|transfer| matches!(transfer.kind, Kind::Recv(_)));
+        // If each receive finds one of the sends, the stream orders the copies by itself. Only a notice then needs an event.
+        let may_pair_up = notices.is_empty()
+            && endpoints.iter().all(|endpoint| endpoint.path().carrier == Carrier::Process)
             && matches!(
                 transfers[..],
-                [Checked { action: Action::Send(_), .. }, .., Checked { action: Action::Recv(_), .. }]
+                [Checked { kind: Kind::Send, .. }, .., Checked { kind: Kind::Recv(_), .. }]
             );
         let event =
             if may_pair_up { Some(PooledEvent::deferred(stream)?) } else { PooledEvent::if_busy(stream)? };
@@ -85,8 +93,8 @@ impl StreamGroup<'_> {
             endpoints.iter().for_each(|endpoint| endpoint.worker().shared().lock().note_waiting_stream())
         }
         for (to, op) in notices {
-            // Transfers follow the stream's work themselves.
-            let op = op.after(event.clone().filter(|_| posted.is_empty()));
+            // Following the transfers is not enough, as an empty one does not follow the stream.
+            let op = op.after(event.clone());
             let earlier = posted.iter().map(|transfer| transfer.op);
             let op = worker.shared().lock().post_notice(to.conn(), op, earlier, latch.deadline);
             committed.add(worker, op, Kept::default(), false);
@@ -95,13 +103,24 @@ impl StreamGroup<'_> {
     }
 }
 
-/// Makes the stream follow the work that is queued on a buffer, so that the transfer need only follow the stream.
-fn check(stream: Stream, (place, item): (usize, Item<'_>)) -> Result<Checked<'_>> {
-    let Item { endpoint, action, memory, buffer } = item;
+/// Finds what is wrong with a transfer before any is posted. It makes the stream follow the work that is queued on the
+/// buffer, so that the transfer need only follow the stream.
+fn check(stream: Stream, Item { endpoint, action, memory, kept }: Item<'_>) -> Result<Checked<'_>> {
     let memory = memory?;
+    memory.lender.as_ref().map_or(Ok(()), |lender| lender.lend_to(endpoint.worker().shared()))?;
     memory.span.device.map_or(Ok(()), |device| device.prepare())?;
     memory.span.event.as_ref().map_or(Ok(()), |event| event.precede(stream))?;
-    Ok(Checked { endpoint, action, memory, kept: Kept::new(place, buffer) })
+    // SAFETY: the request keeps a buffer that the group was given, and a lender is asked again when the op is posted. A
+    // buffer that the group borrows stays borrowed until the stream waits for the latch, and the stream goes on only when
+    // the op is done, or can no longer touch it. If that wait cannot be queued, the caller waits for the op.
+    let (device, memory) = (memory.span.device, unsafe { OpBuffer::new(memory) });
+    let (op, kind) = match action {
+        Action::Send(tag) => (Op::new(Role::Send { channel: Channel::Tag, tag }, memory), Kind::Send),
+        Action::Recv(filter) => (Op::new(Role::Recv, memory), Kind::Recv(filter)),
+        Action::Access(key, at, rights) => (endpoint.access(memory, &key, at, rights)?, Kind::Access),
+        Action::Batch(batch, rights) => (batch.op(endpoint, memory, rights)?, Kind::Access),
+    };
+    Ok(Checked { endpoint, op, kind, device, kept })
 }
 
 /// Posts the transfers, which follow `event`, and says whether the stream had to be made to wait for them. If it fails,
@@ -113,12 +132,10 @@ fn post_all(
     committed: &mut Committed,
 ) -> Result<(Vec<Posted>, bool)> {
     let (mut posted, mut epochs) = (Vec::<Posted>::with_capacity(transfers.len()), Vec::new());
-    for Checked { endpoint, action, mut memory, kept } in transfers {
-        let (is_recv, is_send) = (matches!(action, Action::Recv(_)), matches!(action, Action::Send(_)));
+    for Checked { endpoint, op, kind, device, kept } in transfers {
         let (worker, to) = (endpoint.worker(), (endpoint.worker().id(), endpoint.conn()));
-        memory.span.event = event.clone();
         let mut state = worker.shared().lock_to_poll();
-        let tests = memory.span.device.map(|device| state.first_test_copies(endpoint.conn(), device));
+        let tests = device.map(|device| state.first_test_copies(endpoint.conn(), device));
         if let Some(tests) = tests.filter(|tests| !tests.is_empty()) {
             // Enabling peer access may wait for every stream, so it comes before this one is made to wait.
             // If a test fails here, the transfer makes it again and reports the failure.
@@ -127,15 +144,16 @@ fn post_all(
             state = worker.shared().lock_to_poll();
         }
         epochs.extend(state.epoch(endpoint.conn()));
-        memory.lender.as_ref().map_or(Ok(()), |lender| lender.lend_to(worker.shared()))?;
-        // SAFETY: the request keeps a buffer that the group was given. One that it borrows stays borrowed until the stream
-        // waits for the latch, and the stream goes on only when the op is done, or can no longer touch it. If that wait
-        // cannot be queued, the caller waits for the op.
-        let memory = unsafe { OpBuffer::new(memory) };
+        op.lender().map_or(Ok(()), |lender| lender.lend_to(worker.shared()))?;
+        let (conn, op) = (endpoint.conn(), op.after(event.clone()).with_latch_hold(latch.hold()));
         let accesses = posted.iter().filter(|other| other.is_access && other.to == to).map(|other| other.op);
-        let op = state.committing(|state| post(state, endpoint, action, memory, latch, accesses))?;
-        committed.add(worker, op, kept, is_recv);
-        posted.push(Posted { to, op, is_access: !is_recv && !is_send });
+        let op = state.committing(|state| match kind {
+            Kind::Recv(filter) => Ok(state.post_recv(op, filter, Some(conn))),
+            Kind::Send => state.post_after(conn, op, accesses),
+            Kind::Access => state.post(conn, op),
+        })?;
+        committed.add(worker, op, kept, matches!(kind, Kind::Recv(_)));
+        posted.push(Posted { to, op, is_access: matches!(kind, Kind::Access) });
     }
     if let Some(event) = event.as_ref().filter(|_| latch.is_held()) {
         // SAFETY: the group still borrows the stream.
@@ -143,23 +161,4 @@ fn post_all(
     }
     // If the watchdog has to release the stream, peers must no longer trust what they read of its buffers.
     Ok((posted, latch.queue_wait(move || epochs.iter().for_each(|epoch| _ = epoch.close()))?))
-}
-
-fn post(
-    state: &mut State,
-    endpoint: &Endpoint,
-    action: Action<'_>,
-    memory: OpBuffer,
-    latch: &Arc<GroupLatch>,
-    accesses: impl Iterator<Item = OpId>,
-) -> Result<OpId> {
-    let (conn, held) = (endpoint.conn(), |op: Op| op.with_latch_hold(latch.hold()));
-    match action {
-        Action::Send(tag) => {
-            state.post_after(conn, held(Op::new(Role::Send { channel: Channel::Tag, tag }, memory)), accesses)
-        }
-        Action::Recv(filter) => Ok(state.post_recv(held(Op::new(Role::Recv, memory)), filter, Some(conn))),
-        Action::Access(key, at, rights) => state.post(conn, held(endpoint.access(memory, &key, at, rights)?)),
-        Action::Batch(batch, rights) => state.post(conn, held(batch.op(endpoint, memory, rights)?)),
-    }
 }

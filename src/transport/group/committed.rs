@@ -17,8 +17,8 @@ use crate::{Error, Result};
 pub(super) struct Kept(Option<(usize, Mutex<Box<dyn Any + Send>>)>);
 
 impl Kept {
-    pub fn new(place: usize, buffer: Option<Box<dyn Any + Send>>) -> Self {
-        Self(buffer.map(|buffer| (place, Mutex::new(buffer))))
+    pub fn new(place: usize, buffer: impl Any + Send) -> Self {
+        Self(Some((place, Mutex::new(Box::new(buffer)))))
     }
 }
 

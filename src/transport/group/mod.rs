@@ -3,11 +3,11 @@
 mod commit;
 mod committed;
 
-use std::any::Any;
 use std::time::Duration;
 
 use bytemuck::Pod;
 pub use committed::Committed;
+use committed::Kept;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use super::batch::Batch;
@@ -32,7 +32,7 @@ struct Item<'a> {
     action: Action<'a>,
     memory: Result<Description>,
     /// The owner of the memory, unless the group borrows it.
-    buffer: Option<Box<dyn Any + Send>>,
+    kept: Kept,
 }
 
 /// Transfers that start after the work already queued on a stream, and that later work on it follows. The host waits
@@ -119,11 +119,11 @@ impl<'a> StreamGroup<'a> {
         endpoint: &'a Endpoint,
         action: Action<'a>,
         memory: Result<Description>,
-        buffer: Option<Box<dyn Any + Send>>,
+        kept: Kept,
     ) -> Self {
         // The stream goes on after a failure, so no peer may be left writing the memory.
         let memory = memory.map(|memory| Description { owned: false, ..memory });
-        self.items.push(Item { endpoint, action, memory, buffer });
+        self.items.push(Item { endpoint, action, memory, kept });
         self
     }
 
@@ -135,7 +135,7 @@ impl<'a> StreamGroup<'a> {
         borrow: impl FnOnce(&'a CudaStream) -> (u64, SyncOnDrop<'a>),
     ) -> Self {
         let memory = self.borrow(len, borrow).map(Description::borrowed);
-        self.add(endpoint, action, memory, None)
+        self.add(endpoint, action, memory, Kept::default())
     }
 
     fn with_pieces(self, endpoint: &'a Endpoint, action: Action<'a>, layout: &Layout) -> Self {
@@ -143,7 +143,12 @@ impl<'a> StreamGroup<'a> {
             .array
             .clone()
             .unwrap_or_else(|| Err(Error::invalid("call `in_place` before adding its pieces")));
-        self.add(endpoint, action, array.and_then(|array| Description::borrowed(array).select(layout)), None)
+        self.add(
+            endpoint,
+            action,
+            array.and_then(|array| Description::borrowed(array).select(layout)),
+            Kept::default(),
+        )
     }
 
     fn with_buffer<B: SendBuffer>(
@@ -154,12 +159,13 @@ impl<'a> StreamGroup<'a> {
         describe: fn(&mut B) -> Result<Description>,
     ) -> Self {
         let memory = process::refuse_fork().and_then(|()| describe(&mut buffer));
-        self.add(endpoint, action, memory, Some(Box::new(buffer)))
+        let kept = Kept::new(self.items.len(), buffer);
+        self.add(endpoint, action, memory, kept)
     }
 
     fn with_batch(self, endpoint: &'a Endpoint, batch: &'a Batch, needed: Rights) -> Self {
         let memory = process::refuse_fork().and_then(|()| batch.describe());
-        self.add(endpoint, Action::Batch(batch, needed), memory, None)
+        self.add(endpoint, Action::Batch(batch, needed), memory, Kept::default())
     }
 
     /// Adds a tagged send. It arrives after the puts and gets that were added before it for the same endpoint, and
