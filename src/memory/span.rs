@@ -71,7 +71,8 @@ impl Parts {
         if layout.is_empty() {
             return Ok(Span::EMPTY);
         }
-        let (device, parts) = (self.spans.iter().find_map(|span| span.device), Some(self.clone()));
+        let (device, parts) =
+            (self.spans.iter().find_map(|span| span.device.filter(|_| span.len > 0)), Some(self.clone()));
         let scatter = Some(Arc::new(Scatter { layout: layout.clone(), parts }));
         Ok(Span { class: self.class, device, layout: scatter, ..Span::host(0, layout.len()) })
     }

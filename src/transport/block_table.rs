@@ -295,7 +295,8 @@ impl<R: TableRegion> fmt::Debug for BlockTable<R> {
 fn a_list_is_reused_only_when_no_batch_has_it() {
     let lists = IndexLists::default();
     let copy = |index| lists.copy_of(&[index; IndexLists::LONG]);
-    let (first, held) = (copy(1).as_ptr(), [2, 3, 4, 5, 6].map(copy));
+    let first = copy(1).as_ptr();
+    let held = [2, 3, 4, 5, 6].map(copy);
     assert_eq!((held[0].as_ptr(), lists.0.lock().len()), (first, IndexLists::KEPT));
     assert!(held.iter().zip(2..).all(|(list, index)| list[..] == [index; IndexLists::LONG]));
 }

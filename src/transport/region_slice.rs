@@ -28,7 +28,7 @@ struct Registered {
 ///
 /// **A request on a slice waits for no kernel.** To follow a stream, wrap the slice in [`After`](crate::After) or add it
 /// to a [`StreamGroup`](crate::StreamGroup). A request that is dropped, or that fails without giving its slice back, may
-/// still touch those bytes.
+/// still touch those bytes: a receive keeps its message there for the next one. To reuse them, cancel it and wait.
 ///
 /// Any worker may use a GPU region's slices. Those of a host region are for the worker that registered it.
 ///

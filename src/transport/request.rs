@@ -218,17 +218,29 @@ impl<B: Send + 'static, T> Request<B, T> {
 
     /// As [`wait_timeout`](Self::wait_timeout), with one deadline that several requests can share.
     pub fn wait_deadline(mut self, deadline: Instant) -> Result<T, Failure<B>> {
-        if !self.block(Some(deadline)) {
+        Self::give_up_at(std::slice::from_mut(&mut self), deadline);
+        self.wait()
+    }
+
+    /// Waits for these requests, and gives up those that have not ended by `deadline`. They share one time of grace.
+    pub(super) fn give_up_at(requests: &mut [Self], deadline: Instant) {
+        let mut receiving = Vec::new();
+        for request in requests {
             let mut is_receiving = false;
-            self.advance(|worker, op| {
-                is_receiving = worker.shared().lock().time_out(op);
-                None
-            });
-            if is_receiving && !self.block(Some(deadline_after(GRACE))) {
-                self.advance(|worker, op| worker.shared().lock().stop_waiting(op));
+            if !request.block(Some(deadline)) {
+                request.advance(|worker, op| {
+                    is_receiving = worker.shared().lock().time_out(op);
+                    None
+                });
+            }
+            receiving.extend(is_receiving.then_some(request));
+        }
+        let mut end_of_grace = None;
+        for request in receiving {
+            if !request.block(Some(*end_of_grace.get_or_insert_with(|| deadline_after(GRACE)))) {
+                request.advance(|worker, op| worker.shared().lock().stop_waiting(op));
             }
         }
-        self.wait()
     }
 
     /// Makes the request end soon with [`Error::Cancelled`], unless it has ended or is receiving a message already.

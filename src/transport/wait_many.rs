@@ -104,8 +104,9 @@ pub fn wait_all<B: Send + 'static, T>(
     timeout: Duration,
 ) -> Vec<Result<T, Failure<B>>> {
     // A lazy iterator must post them all before the first is waited for.
-    let (requests, deadline) = (Vec::from_iter(requests), deadline_after(timeout));
-    requests.into_iter().map(|request| request.wait_deadline(deadline)).collect()
+    let mut requests = Vec::from_iter(requests);
+    Request::give_up_at(&mut requests, deadline_after(timeout));
+    requests.into_iter().map(Request::wait).collect()
 }
 
 /// Gives the results of any number of requests as they end. Those that have not ended cost it nothing.

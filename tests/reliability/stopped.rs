@@ -23,12 +23,36 @@ pub fn tests() -> Vec<Test> {
         Test::any_gpu("stopped::d3_a_reader_that_resumes_does_not_trust_a_reused_buffer", while_reading),
         on_lane("stopped", "shm", "d3_deadlines_catch_an_idle_peer", true, while_idle),
         on_lane("stopped", "ucx", "d3_deadlines_catch_an_idle_peer", true, while_idle),
+        on_lane("stopped", "shm", "many_receives_share_one_time_of_grace", true, many_receives),
         pushing("buffers_that_it_may_write_are_kept_until_it_resumes", |mut victim| {
             victim.resume();
             victim.barrier();
         }),
         pushing("buffers_that_it_may_write_are_kept_until_it_dies", Peer::kill),
     ]
+}
+
+/// One after the other, their 80 ms would add up to 40 s.
+fn many_receives() {
+    const COUNT: u64 = 500;
+    let mut victim = Peer::spawn(|parent| {
+        let worker = worker();
+        let peer = meet(parent, &worker);
+        let _sends = Vec::from_iter((0..COUNT).map(|tag| peer.send(tag, vec![0u8; 100_000])));
+        idle(parent);
+    });
+    let worker = worker();
+    let peer = meet(&mut victim, &worker);
+    eventually("all were announced", || peer.probe(COUNT - 1).is_some());
+    victim.stop();
+    let start = std::time::Instant::now();
+    for result in gpulane::wait_all((0..COUNT).map(|tag| peer.recv(tag, vec![0u8; 100_000])), BRIEF) {
+        let failure = result.err().unwrap();
+        assert_error!(failure.error(), Error::Timeout);
+        assert!(failure.into_buffer().is_none(), "its data was not on the way");
+    }
+    assert!(start.elapsed().as_secs() < 20);
+    victim.kill();
 }
 
 fn in_the_handshake() {

@@ -12,9 +12,11 @@ pub fn tests() -> Vec<Test> {
     tests!(no_driver:
         wait_any_sleeps_until_a_request_of_any_worker_ends,
         wait_all_gives_each_result_and_gives_up_the_late,
+        an_empty_message_takes_no_other_receives_vector,
         a_queue_never_looks_at_idle_requests,
         a_queue_wakes_for_other_workers_and_in_async_code,
         a_pair_has_one_event_at_each_end_of_its_life,
+        a_pair_that_has_ended_is_not_reported_as_connected,
         a_killed_peer_is_reported_to_a_worker_with_no_request_on_it,
     )
 }
@@ -65,6 +67,14 @@ fn wait_all_gives_each_result_and_gives_up_the_late() {
     let [Ok(first), Err(late), Ok(last)] = &results[..] else { panic!("{results:?}") };
     assert_eq!((first.0[0], last.0[0]), (0, 2));
     assert_error!(late.error(), Error::Timeout);
+}
+
+fn an_empty_message_takes_no_other_receives_vector() {
+    let worker = worker();
+    let (first, second, peer) = (worker.recv_vec(1), worker.recv_vec(2), endpoint_to(&worker));
+    peer.send(1, vec![7u8; 100]).wait().unwrap();
+    peer.send(2, ()).wait().unwrap();
+    assert_eq!([second, first].map(|request| request.wait().unwrap().0), [vec![], vec![7; 100]]);
 }
 
 fn a_queue_never_looks_at_idle_requests() {
@@ -124,6 +134,16 @@ fn a_pair_has_one_event_at_each_end_of_its_life() {
     let waiting = worker.peer_event();
     early.close().wait().unwrap();
     assert_error!(waiting.wait_timeout(PATIENCE).unwrap(), PeerEvent::Closed(_));
+    assert_error!(worker.peer_event().wait_timeout(BRIEF).unwrap_err().error(), Error::Timeout);
+}
+
+fn a_pair_that_has_ended_is_not_reported_as_connected() {
+    let worker = worker();
+    let theirs = endpoint_to(&worker);
+    let other = theirs.worker().clone();
+    let ours = worker.connect(&other.address().unwrap()).unwrap();
+    drop(theirs);
+    assert_error!(ours.recv(1, ()).wait_timeout(PATIENCE).unwrap_err().error(), Error::Closed);
     assert_error!(worker.peer_event().wait_timeout(BRIEF).unwrap_err().error(), Error::Timeout);
 }
 

@@ -6,7 +6,7 @@ use gpulane_testkit::{Test, is_simulated, sim_control};
 use crate::support::{Kind, assert_same, pattern};
 
 pub fn tests() -> Vec<Test> {
-    let mut tests = tests!(any_gpu: any_two_shapes_pair_up, blocks_are_found_in_any_number_of_regions, a_face_takes_one_launch);
+    let mut tests = tests!(any_gpu: any_two_shapes_pair_up, blocks_are_found_in_any_number_of_regions, an_empty_slice_is_on_no_device, a_face_takes_one_launch);
     tests.push(Test::real_gpu("strides::a_face_of_4096_by_4096_has_no_limit", || face(4096)));
     tests
 }
@@ -96,6 +96,17 @@ fn blocks_are_found_in_any_number_of_regions() {
             Vec::from_iter(ours.into_iter().flat_map(|region| region.deregister().wait().unwrap().bytes()));
         assert_same(&found, &expected, regions);
     }
+}
+
+fn an_empty_slice_is_on_no_device() {
+    let (peer, data) = (looped(), pattern(1000, 1));
+    let worker = peer.worker();
+    let gpu = worker.register(Kind::CUDA.holding(worker.context(), &data), Rights::READ).unwrap();
+    let host = worker.register(vec![0u8; 1000], Rights::NONE).unwrap();
+    let local = BlockTable::list([(gpu.slice(..0).unwrap(), 0..0), (host.as_slice(), 0..1000)]).unwrap();
+    let remote = BlockTable::flat([gpu.key()], Blocks::new(1, 1000)).unwrap();
+    peer.get_batch(&Batch::new(&local, &[1], &remote, &[0]).unwrap()).wait().unwrap();
+    assert_same(&host.deregister().wait().unwrap(), &data, "host");
 }
 
 /// Sends one face of a block of 4-byte cells to the opposite one.

@@ -22,8 +22,8 @@ pub fn add(
     let id = state.conns.insert(Conn::new(link, path, pair_index, origin, state.env.config()));
     // Progress may have consumed news of the link before the link was among the connections.
     state.env.signal().raise(None);
-    peer_events::connected(state, id);
     leaving::join_pair(state, id);
+    peer_events::connected(state, id);
     service::service(state, id);
     id
 }

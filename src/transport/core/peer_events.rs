@@ -13,10 +13,13 @@ pub fn post(state: &mut State) -> OpId {
     id
 }
 
+/// Our own endpoint can outlast the peer's, but the pair has then ended already.
 pub fn connected(state: &mut State, id: ConnId) {
     let conn = &state.conns[id];
-    state.peer_events.connected(conn.source, conn.path.peer());
-    hand_over(state);
+    if !conn.departure.peer_is_done {
+        state.peer_events.connected(conn.source, conn.path.peer());
+        hand_over(state);
+    }
 }
 
 /// A connection has ended. If that is our own endpoint's and the peer's is still open, the pair has not.

@@ -89,7 +89,8 @@ impl State {
 
     /// The output of an op that was collected with this outcome, if it has one.
     pub fn take_output<T: Any>(&mut self, outcome: &Outcome) -> Option<T> {
-        self.requests.take_output(unwire(outcome.value))
+        // Zero would unwire to the worker's first op.
+        (outcome.value != 0).then(|| self.requests.take_output(unwire(outcome.value)))?
     }
 
     /// See `Requests::collect_success`.
