@@ -25,6 +25,8 @@ const LONGEST_CELL: u64 = BLOCK * BYTES_PER_THREAD;
 const MAX_CELLS: u64 = 1 << 30;
 /// Enough to keep an H200's memory busy. More are slower, as each reads its indices over PCIe.
 const FEW_BLOCKS: u64 = 512;
+/// Their indices fill one such read. A block takes no more, so that some blocks copy while others wait for theirs.
+const MANY_CELLS: u64 = 32;
 
 /// A repetition: `count` times, `stride` bytes apart.
 #[repr(C)]
@@ -211,5 +213,5 @@ impl StridedCopy<'_> {
 /// Chooses how many threads copy a cell together, and how many cells a block takes.
 fn shape(cells: u64, cell_bytes: u64) -> (u64, u64) {
     let team = cell_bytes.div_ceil(BYTES_PER_THREAD).next_power_of_two();
-    (team, cells.div_ceil(FEW_BLOCKS).next_multiple_of(BLOCK / team).min(BLOCK))
+    (team, cells.div_ceil(FEW_BLOCKS).min(MANY_CELLS).next_multiple_of(BLOCK / team))
 }
