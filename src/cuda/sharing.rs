@@ -1,6 +1,11 @@
 //! The driver's three ways to export GPU memory to another process: legacy IPC handles, pools, and VMM chunks.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+use parking_lot::Mutex;
 
 use super::device::Device;
 use super::driver::{AccessRights, BY_DESCRIPTOR, CudaError, IpcHandle, Opaque, code, driver, out};
@@ -56,10 +61,12 @@ pub(crate) unsafe fn export_pooled(
     }
 }
 
-/// Another process's pool. Drop it after the pointers that came from it are released.
+/// Another process's pool.
 pub(crate) struct ImportedPool {
     device: &'static Device,
     pool: Opaque,
+    /// The pointer of each imported allocation, and how many releases of it are owed.
+    pointers: Mutex<HashMap<u64, (u64, usize)>>,
 }
 
 impl ImportedPool {
@@ -69,18 +76,43 @@ impl ImportedPool {
         let pool = out(|pool| unsafe {
             device.driver.cuMemPoolImportFromShareableHandle(pool, fd, BY_DESCRIPTOR, 0)
         })?;
-        Ok(Self { device, pool })
+        Ok(Self { device, pool, pointers: Mutex::default() })
     }
 
-    pub fn import(&self, device: &'static Device, handle: &IpcHandle) -> Result<(u64, Release), CudaError> {
-        let (driver, _current) = (device.driver, device.enter()?);
-        // SAFETY: the pool is alive, and `out` supplies the place for the result. The driver checks the handle.
-        let ptr = unsafe {
-            driver.cuMemPoolSetAccess(self.pool, &AccessRights::read_write(device.ordinal), 1)?;
-            out(|ptr| driver.cuMemPoolImportPointer(ptr, self.pool, handle))?
+    /// Imports the allocation that its exporter calls `id`, unless that is still imported. The driver would give the
+    /// same pointer again, and one free would end both.
+    pub fn import(
+        self: &Arc<Self>,
+        device: &'static Device,
+        id: u64,
+        handle: &IpcHandle,
+    ) -> Result<(u64, Release), CudaError> {
+        let (driver, _current, mut pointers) = (device.driver, device.enter()?, self.pointers.lock());
+        // SAFETY: the pool is alive.
+        unsafe { driver.cuMemPoolSetAccess(self.pool, &AccessRights::read_write(device.ordinal), 1) }?;
+        let (ptr, owed) = match pointers.entry(id) {
+            Entry::Occupied(known) => known.into_mut(),
+            // SAFETY: the pool is alive, and `out` supplies the place for the result. The driver checks the handle.
+            Entry::Vacant(place) => place
+                .insert((out(|ptr| unsafe { driver.cuMemPoolImportPointer(ptr, self.pool, handle) })?, 0)),
         };
-        // SAFETY: the pointer is freed once, by its owner. For pool memory that does not wait.
-        Ok((ptr, quick_release(device, move || unsafe { driver.cuMemFree_v2(ptr) })))
+        *owed += 1;
+        let this = self.clone();
+        Ok((*ptr, quick_release(device, move || this.release(id))))
+    }
+
+    fn release(&self, id: u64) -> Result<(), CudaError> {
+        let mut pointers = self.pointers.lock();
+        let ptr = match pointers.entry(id).and_modify(|(_, owed)| *owed -= 1) {
+            Entry::Occupied(last) if last.get().1 == 0 => last.remove().0,
+            _ => return Ok(()),
+        };
+        // A program may have freed the memory and allocated it anew, while it was still imported here.
+        if pointers.values().any(|&(other, _)| other == ptr) {
+            return Ok(());
+        }
+        // SAFETY: the pointer is freed once, by its last owner. For pool memory that does not wait.
+        unsafe { self.device.driver.cuMemFree_v2(ptr) }
     }
 }
 

@@ -34,7 +34,7 @@ enum RemotePool {
 enum Opener {
     Legacy(IpcHandle),
     Pool(IpcHandle, Arc<Mutex<RemotePool>>),
-    Vmm(Vec<Physical>),
+    Vmm(Arc<[Physical]>),
     Host(Arc<SharedMemory>),
 }
 
@@ -231,7 +231,7 @@ impl Remote {
             Some(mapping) => mapping.clone(),
             None => {
                 // The driver refuses an address at which a mapping of freed memory is still waiting to be closed.
-                let open = || opener.open(self.size as usize, device, presence.clone());
+                let open = || opener.open(key.1, self.size as usize, device, presence.clone());
                 let mapping = open().or_else(|error| if reclaim::catch_up() { open() } else { Err(error) });
                 let mapping = mapping.inspect_err(|error| {
                     backoff.failed();
@@ -253,6 +253,7 @@ impl Remote {
 impl Opener {
     fn open(
         &self,
+        id: u64,
         size: usize,
         device: Option<&'static Device>,
         presence: Option<Arc<dyn Send + Sync>>,
@@ -265,18 +266,21 @@ impl Opener {
                 // SAFETY: the memory is imported here.
                 unsafe { checked(device, size, keeping(sharing::import_legacy(device, *handle)?, open)) }?
             }
-            (Self::Pool(handle, pool), Some(device)) => {
-                let mut pool = pool.lock();
+            (Self::Pool(handle, remote), Some(device)) => {
+                let mut pool = remote.lock();
                 let imported = match &*pool {
                     RemotePool::Announced(fd) => Arc::new(ImportedPool::open(device, fd)?),
                     RemotePool::Imported(imported) => imported.clone(),
                 };
                 *pool = RemotePool::Imported(imported.clone());
+                let memory = keeping(imported.import(device, id, handle)?, (open, remote.clone()));
                 // SAFETY: the memory is imported here, and its release keeps the pool.
-                unsafe { checked(device, size, keeping(imported.import(device, handle)?, (open, imported))) }?
+                unsafe { checked(device, size, memory) }?
             }
             (Self::Vmm(chunks), Some(device)) => {
-                let memory = keeping(map_chunks(device, chunks)?, open);
+                // The handles outlive every mapping, so that no thread releases one while another unmaps its memory.
+                // That race may be why driver 580 has freed heap memory twice in `cuMemUnmap`.
+                let memory = keeping(map_chunks(device, chunks)?, (chunks.clone(), open));
                 // SAFETY: `learn` has checked that the chunks add up to `size`.
                 unsafe { Allocation::mapped(Some(device), Class::Legacy, size, memory) }
             }

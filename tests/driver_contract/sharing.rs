@@ -215,7 +215,10 @@ fn a_descriptor_carries_a_pool() {
         let address = get!(cuMemPoolImportPointer(pool, &mut ticket));
         assert_eq!(download(address, 1000), [4; 1000]);
         assert_eq!(Fill::load().run(address, 1000, 5), 0);
+        // One free ends both imports.
+        assert_eq!(get!(cuMemPoolImportPointer(pool, &mut ticket)), address);
         ok!(cuMemFree_v2(address));
+        assert_ne!(code!(cuMemGetAddressRange_v2(&mut 0, &mut 0, address)), 0);
         assert_ne!(code!(cuMemAllocFromPoolAsync(&mut 0, 8, pool, null_mut())), 0);
     });
     peer.send(&descriptor.as_raw_fd());

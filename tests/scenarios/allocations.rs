@@ -1,16 +1,23 @@
 //! Mapping the right memory: addresses that are reused, slices of one allocation, and ranges of several.
 
 use gpulane::topology::Protocol;
-use gpulane::{Context, Error, RawBuffer, Refusal, RemoteKey, Rights};
+use gpulane::{Context, Error, RawBuffer, Refusal, RemoteKey, Rights, StreamGroup};
 use gpulane_testkit::{Channel, Peer, Test, is_simulated, sim_control};
 
 use crate::support::raw::{self, CHUNK, MIB, NO_HANDLE, POSIX_FD};
-use crate::support::{Kind, Side, Way, assert_same, pattern, swap_addresses};
+use crate::support::{Kind, Side, Way, assert_same, eventually, pattern, swap_addresses};
 
 pub fn tests() -> Vec<Test> {
     vec![
         Way::IPC.test("a8_a_reused_address_gives_new_bytes", a_reused_address_gives_new_bytes),
         Test::any_gpu("a8_a_restarted_exporter_gives_new_bytes", a_restarted_exporter_gives_new_bytes),
+        Test::any_gpu("evicted_memory_is_mapped_again_while_still_in_use", evicted_memory_is_mapped_again),
+        Test::simulated("vmm_handles_outlive_their_mappings", "h100-1", vmm_handles_outlive_their_mappings),
+        Test::simulated(
+            "a_late_free_spares_a_pool_import_made_since",
+            "h100-1",
+            a_late_free_spares_a_new_import,
+        ),
         Way::IPC.test("a9_slices_of_one_allocation_keep_their_bounds", slices_keep_their_bounds),
         Way::PCIE.test("b2_puts_and_gets_both_map", puts_and_gets_both_map),
         Way::IPC.test("c2_vmm_ranges_are_copied_across_their_seams", vmm_ranges_are_copied),
@@ -168,4 +175,79 @@ fn vmm_ranges_are_copied(side: &Side) {
     assert!(side.peer.fallback().unwrap().contains("cannot be exported"));
     remap_middle(NO_HANDLE);
     assert_ne!(pull(side, start, len, 6), Protocol::ZeroCopy);
+}
+
+/// Registers two allocations of each kind that the parent asks for, and keeps them until it asks again.
+fn lend_regions(parent: &mut Channel) {
+    let worker = Context::open(0).unwrap().worker().unwrap();
+    swap_addresses(parent, &worker);
+    while let Some(kind) = parent.recv::<Option<usize>>() {
+        let region = |seed| Kind::ALL[kind].holding(worker.context(), &pattern(MIB, seed));
+        let regions = [0, 1].map(|seed| worker.register(region(seed), Rights::READ).unwrap());
+        regions.iter().for_each(|region| parent.send_bytes(&region.key().to_bytes()));
+        parent.barrier();
+    }
+}
+
+fn borrow_regions(owner: &mut Peer, kind: Kind) -> [RemoteKey; 2] {
+    owner.send(&Kind::ALL.iter().position(|&other| other == kind));
+    [(); 2].map(|()| RemoteKey::from_bytes(&owner.recv_bytes()).unwrap())
+}
+
+fn evicted_memory_is_mapped_again() {
+    let (mut owner, context) =
+        (Peer::spawn(lend_regions), Context::builder().import_cache(1).open(0).unwrap());
+    let worker = context.worker().unwrap();
+    let peer = worker.connect(&swap_addresses(&mut owner, &worker)).unwrap();
+    for kind in [Kind::CUDA, Kind::POOL, Kind::VMM] {
+        let keys = borrow_regions(&mut owner, kind);
+        let buffers = Vec::from_iter((0..40).map(|_| Kind::CUDA.zeros(&context, MIB)));
+        let gets =
+            Vec::from_iter(buffers.into_iter().enumerate().map(|(nth, to)| peer.get(to, &keys[nth % 2], 0)));
+        for (nth, get) in gets.into_iter().enumerate() {
+            assert_same(&get.wait().unwrap().bytes(), &pattern(MIB, nth as u64 % 2), (kind, nth));
+        }
+        owner.barrier();
+    }
+    owner.send(&None::<usize>);
+}
+
+fn vmm_handles_outlive_their_mappings() {
+    let (mut owner, context) = (Peer::spawn(lend_regions), Context::open(0).unwrap());
+    let (worker, mut sink) = (context.worker().unwrap(), context.alloc::<u8>(MIB).unwrap());
+    let (peer, stream) =
+        (worker.connect(&swap_addresses(&mut owner, &worker)).unwrap(), sink.stream().clone());
+    sink = peer.get(sink, &borrow_regions(&mut owner, Kind::VMM)[0], 0).wait().unwrap();
+    // Nothing is unmapped while a stream waits.
+    let looped = worker.connect(&worker.address().unwrap()).unwrap();
+    let mut waiting = StreamGroup::new(&stream).recv(&looped, 1, &mut sink).commit().unwrap();
+    let calls = || ["cuMemUnmap", "cuMemRelease"].map(sim_control::call_count);
+    let before = calls();
+    owner.barrier();
+    owner.send(&None::<usize>);
+    owner.join();
+    eventually("the owner is gone", || peer.status().is_err());
+    assert_eq!(calls(), before);
+    waiting.cancel();
+    eventually("the memory is unmapped and released", || calls() == before.map(|count| count + 1));
+}
+
+fn a_late_free_spares_a_new_import() {
+    let (mut owner, context) =
+        (Peer::spawn(lend_regions), Context::builder().import_cache(1).open(0).unwrap());
+    let (worker, stream) = (context.worker().unwrap(), context.cuda().unwrap().new_stream().unwrap());
+    let peer = worker.connect(&swap_addresses(&mut owner, &worker)).unwrap();
+    let (keys, mut idle) = (borrow_regions(&mut owner, Kind::POOL), stream.alloc_zeros::<u8>(8).unwrap());
+    let get = |nth: usize, sink| peer.get(sink, &keys[nth], 0).wait().unwrap();
+    let sink = get(0, Kind::CUDA.zeros(&context, MIB));
+    // Nothing is freed while a stream waits.
+    let looped = worker.connect(&worker.address().unwrap()).unwrap();
+    let mut waiting = StreamGroup::new(&stream).recv(&looped, 1, &mut idle).commit().unwrap();
+    drop(get(0, get(1, sink)));
+    let imports = sim_control::open_imports();
+    waiting.cancel();
+    eventually("the evicted allocation is freed", || sim_control::open_imports() < imports);
+    assert_same(&get(0, Kind::CUDA.zeros(&context, MIB)).bytes(), &pattern(MIB, 0), "the cached import");
+    owner.barrier();
+    owner.send(&None::<usize>);
 }

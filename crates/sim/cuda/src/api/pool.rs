@@ -247,6 +247,16 @@ api! {
             eprintln!("simulated CUDA driver: importing a pool allocation of {len} bytes crashes the real one");
             std::process::abort();
         }
+        // A second import gives the first one's pointer, and is not counted.
+        let earlier = driver.space.select(|region| match &region.kind {
+            Kind::Pooled { pool: other, block: Some(known), lease: None } => {
+                other.handle == pool.handle && known.serial() == block.serial()
+            }
+            _ => false,
+        });
+        if let Some(region) = earlier.first() {
+            return address.set(region.start);
+        }
         let (storage, kind) = (block.map()?, Kind::Pooled { pool, block: Some(block), lease: None });
         address.set_with(|| Ok(driver.space.add_device(len, storage, kind)?.start))
     }
