@@ -38,6 +38,7 @@ pub(crate) struct Parts {
     bases: Arc<[u64]>,
     /// The class that is hardest to reach.
     class: Class,
+    device: Option<&'static Device>,
 }
 
 impl Parts {
@@ -51,7 +52,7 @@ impl Parts {
         // An empty span is nowhere.
         let mut filled = spans.iter().enumerate().filter(|(_, span)| span.len > 0).peekable();
         let first = filled.peek().map(|&(_, first)| first).or(spans.first()).ok_or(0usize)?;
-        let mut class = first.class;
+        let (mut class, device) = (first.class, first.device);
         for (index, span) in filled {
             if place(span) != place(first) {
                 return Err(index);
@@ -59,7 +60,7 @@ impl Parts {
                 class = span.class;
             }
         }
-        Ok(Arc::new(Self { bases: spans.iter().map(|span| span.ptr).collect(), spans, class }))
+        Ok(Arc::new(Self { bases: spans.iter().map(|span| span.ptr).collect(), spans, class, device }))
     }
 
     /// The bytes that `layout` picks from them, or else a part that it reaches outside of.
@@ -71,10 +72,8 @@ impl Parts {
         if layout.is_empty() {
             return Ok(Span::EMPTY);
         }
-        let (device, parts) =
-            (self.spans.iter().find_map(|span| span.device.filter(|_| span.len > 0)), Some(self.clone()));
-        let scatter = Some(Arc::new(Scatter { layout: layout.clone(), parts }));
-        Ok(Span { class: self.class, device, layout: scatter, ..Span::host(0, layout.len()) })
+        let scatter = Some(Arc::new(Scatter { layout: layout.clone(), parts: Some(self.clone()) }));
+        Ok(Span { class: self.class, device: self.device, layout: scatter, ..Span::host(0, layout.len()) })
     }
 }
 
