@@ -12,7 +12,7 @@ pub fn tests() -> Vec<Test> {
     tests!(any_gpu: copies_are_exact_at_every_alignment, atomics_match_the_cpu)
 }
 
-fn looped() -> Endpoint {
+pub fn looped() -> Endpoint {
     let worker = Context::open(0).unwrap().worker().unwrap();
     worker.connect(&worker.address().unwrap()).unwrap()
 }

@@ -1,19 +1,20 @@
 //! The kernel that finds strided and picked pieces by itself.
 
-use gpulane::{Batch, BlockTable, Blocks, Context, Endpoint, Layout, Rights};
+use gpulane::{Batch, BlockTable, Blocks, Layout, Rights};
 use gpulane_testkit::{Test, is_simulated, sim_control};
 
+use crate::kernels::looped;
 use crate::support::{Kind, assert_same, pattern};
 
 pub fn tests() -> Vec<Test> {
-    let mut tests = tests!(any_gpu: any_two_shapes_pair_up, blocks_are_found_in_any_number_of_regions, an_empty_slice_is_on_no_device, a_face_takes_one_launch);
+    let mut tests = tests!(any_gpu:
+        any_two_shapes_pair_up,
+        blocks_are_found_in_any_number_of_regions,
+        an_empty_slice_is_on_no_device,
+        a_face_takes_one_launch,
+    );
     tests.push(Test::real_gpu("strides::a_face_of_4096_by_4096_has_no_limit", || face(4096)));
     tests
-}
-
-fn looped() -> Endpoint {
-    let worker = Context::open(0).unwrap().worker().unwrap();
-    worker.connect(&worker.address().unwrap()).unwrap()
 }
 
 /// A layout of at least `len` bytes in pieces of `width` that do not overlap, and where each piece starts.
