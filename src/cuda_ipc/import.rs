@@ -279,7 +279,7 @@ impl Opener {
             }
             (Self::Vmm(chunks), Some(device)) => {
                 // The handles outlive every mapping, so that no thread releases one while another unmaps its memory.
-                // That race may be why driver 580 has freed heap memory twice in `cuMemUnmap`.
+                // In that race, driver 580 can free heap memory twice.
                 let memory = keeping(map_chunks(device, chunks)?, (chunks.clone(), open));
                 // SAFETY: `learn` has checked that the chunks add up to `size`.
                 unsafe { Allocation::mapped(Some(device), Class::Legacy, size, memory) }
