@@ -1,5 +1,6 @@
 //! The allocations that have been exported to one connection's peer.
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, LazyLock, Weak};
@@ -95,6 +96,11 @@ impl Export {
         }
     }
 
+    /// Whether it was freed, and no transfer in stream order still uses it.
+    fn is_over(&self) -> bool {
+        self.user.as_ref().is_none_or(|user| user.strong_count() == 0) && self.is_stale()
+    }
+
     /// The descriptors are made anew each time: one that we kept would keep the user's freed memory alive.
     ///
     /// # Safety
@@ -143,6 +149,8 @@ impl Export {
 #[derive(Default)]
 pub(crate) struct Exports {
     exported: HashMap<u64, Export>,
+    /// The addresses and ids of those that the program allocated, and so may free and allocate anew at any time.
+    foreign: BTreeSet<(u64, u64)>,
     /// Withdrawn, and kept alive until the peer says that it has closed them.
     leaving: HashMap<u64, Export>,
 }
@@ -179,9 +187,12 @@ impl Exports {
         let announcement = unsafe { export.announcement() }
             .inspect_err(|error| tracing::debug!(%error, "cannot export"))
             .ok()??;
-        let replaced =
-            self.withdraw(|old| old.base() < export.end() && export.base() < old.end() && old.is_stale());
+        // One that is missed here, under another that it overlaps, is found by the periodic check.
+        let below = self.foreign.range(..(export.end(), 0)).rev().map(|&(_, id)| id);
+        let overlapping = below.take_while(|id| self.exported[id].end() > export.base());
+        let replaced = self.withdraw(overlapping.collect(), Export::is_stale);
         announce(replaced, announcement).then(|| {
+            self.foreign.extend(export.own.is_none().then(|| (export.base(), export.id)));
             self.exported.insert(export.id, export);
             place
         })
@@ -194,23 +205,32 @@ impl Exports {
         }
     }
 
-    /// Withdraws the allocations that their owner has dropped: all, or only those from our allocator.
-    pub fn withdraw_freed(&mut self, ours_only: bool) -> Vec<u64> {
-        let is_idle = |export: &Export| export.user.as_ref().is_none_or(|user| user.strong_count() == 0);
-        self.withdraw(|export| (export.own.is_some() || !ours_only) && is_idle(export) && export.is_stale())
+    /// Withdraws the allocations that their owner has dropped.
+    pub fn withdraw_freed(&mut self) -> Vec<u64> {
+        self.withdraw(self.exported.keys().copied().collect(), Export::is_over)
     }
 
-    fn withdraw(&mut self, doomed: impl Fn(&Export) -> bool) -> Vec<u64> {
-        let withdraw = |(id, export)| {
-            self.leaving.insert(id, export);
-            id
-        };
-        self.exported.extract_if(|_, export| doomed(export)).map(withdraw).collect()
+    /// The same for these ones.
+    pub fn withdraw_retired(&mut self, ids: &[u64]) -> Vec<u64> {
+        if self.is_empty() { Vec::new() } else { self.withdraw(ids.to_vec(), Export::is_over) }
     }
 
     /// Withdraws the allocations under `span`, freed or not.
     pub fn withdraw_under(&mut self, span: &Span) -> Vec<u64> {
-        self.withdraw(|export| export.overlaps(span))
+        self.withdraw(self.exported.keys().copied().collect(), |export| export.overlaps(span))
+    }
+
+    /// Withdraws those of these exports that are `doomed`, and returns them.
+    fn withdraw(&mut self, mut ids: Vec<u64>, doomed: impl Fn(&Export) -> bool) -> Vec<u64> {
+        ids.retain(|&id| {
+            let export = self.exported.get(&id).is_some_and(&doomed).then(|| self.remove(id)).flatten();
+            export.map(|export| self.leaving.insert(id, export)).is_some()
+        });
+        ids
+    }
+
+    fn remove(&mut self, id: u64) -> Option<Export> {
+        self.exported.remove(&id).inspect(|export| _ = self.foreign.remove(&(export.base(), id)))
     }
 
     fn all(&self) -> impl Iterator<Item = &Export> {
@@ -229,7 +249,7 @@ impl Exports {
     /// The peer has closed this export: on request, or because it could not use it and wants it announced again.
     pub fn released(&mut self, id: u64) {
         self.leaving.remove(&id);
-        self.exported.remove(&id);
+        self.remove(id);
     }
 
     pub fn is_empty(&self) -> bool {

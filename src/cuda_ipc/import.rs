@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::import_cache::{CACHE, Key, Mapping, Receipt, touch};
+use super::import_cache::{CACHE, Key, Mapping, Pin, Receipt, touch};
 use super::{Announcement, MAX_EXPORTS, Place, method};
 use crate::backoff::Backoff;
 use crate::cuda::driver::IpcHandle;
@@ -66,12 +66,22 @@ pub(crate) struct Imports {
     next_renewal: Backoff,
     /// Every mapping holds it, so it is dropped once the connection has ended and all are closed.
     presence: Option<Arc<dyn Send + Sync>>,
+    /// How many mappings it has opened, and how many others were evicted for them.
+    counts: (u64, u64),
 }
 
 impl Imports {
     pub fn new(process: u64, capacity: usize, presence: Option<Arc<dyn Send + Sync>>) -> Self {
-        let (remotes, closing, next_renewal) = Default::default();
-        Self { process, capacity, remotes, closing, next_renewal, presence }
+        let (remotes, closing, next_renewal, counts) = Default::default();
+        Self { process, capacity, remotes, closing, next_renewal, presence, counts }
+    }
+
+    pub fn opened_and_evicted(&self) -> (u64, u64) {
+        self.counts
+    }
+
+    pub fn pin(&self, place: Place) -> Pin {
+        Pin::new(self.process, place.export)
     }
 
     /// Fails with the rule that the peer broke.
@@ -165,7 +175,7 @@ impl Imports {
     fn map(&mut self, id: u64, device: Option<&'static Device>) -> Result<Arc<Allocation>> {
         let remote = self.remotes.get_mut(&id).expect("the caller has found it");
         let key = (self.process, id, device.map(|device| device.ordinal));
-        let mapped = remote.map(key, device, self.capacity, &self.presence);
+        let mapped = remote.map(key, device, self.capacity, &self.presence, &mut self.counts);
         match remote.opener {
             Ok(_) => self.next_renewal = if mapped.is_ok() { Backoff::default() } else { self.next_renewal },
             Err(_) if self.next_renewal.is_due() => {
@@ -180,9 +190,9 @@ impl Imports {
     /// Starts to close an export that the peer has withdrawn.
     pub fn close(&mut self, id: u64) {
         if let Some(remote) = self.remotes.remove(&id) {
-            let mappings = &mut CACHE.lock().mappings;
+            let mut cache = CACHE.lock();
             let forget = |Use { user, receipt, .. }| {
-                mappings.remove(&(self.process, id, user));
+                cache.remove((self.process, id, user));
                 receipt
             };
             self.closing.push((id, remote.uses.into_iter().map(forget).collect()));
@@ -217,6 +227,7 @@ impl Remote {
         device: Option<&'static Device>,
         capacity: usize,
         presence: &Option<Arc<dyn Send + Sync>>,
+        (opened, evicted): &mut (u64, u64),
     ) -> Result<Arc<Allocation>> {
         let opener = self.opener.as_ref().map_err(Clone::clone)?;
         let mut backoff = Backoff::default();
@@ -227,7 +238,7 @@ impl Remote {
             backoff = *earlier;
         }
         let mut cache = CACHE.lock();
-        let mapping = match cache.mappings.get(&key) {
+        let mapping = match cache.get(&key) {
             Some(mapping) => mapping.clone(),
             None => {
                 // The driver refuses an address at which a mapping of freed memory is still waiting to be closed.
@@ -238,7 +249,8 @@ impl Remote {
                     self.failure = Some((key.2, error.clone(), backoff));
                 })?;
                 tracing::debug!(export = key.1, size = self.size, "mapped a peer's allocation");
-                cache.insert(key, mapping.clone(), capacity);
+                *opened += 1;
+                *evicted += cache.insert(key, mapping.clone(), capacity);
                 mapping
             }
         };

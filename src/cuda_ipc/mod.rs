@@ -7,6 +7,7 @@ mod import_cache;
 
 pub(crate) use export::{Announcement, Exports, Place};
 pub(crate) use import::Imports;
+pub(crate) use import_cache::Pin;
 
 /// Descriptors in one announcement, hence VMM chunks in one buffer. Linux passes at most 253.
 pub(crate) const MAX_DESCRIPTORS: usize = 240;

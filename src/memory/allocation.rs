@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::kind::MemoryKind;
+use super::retired;
 use super::shared::SharedMemory;
 use crate::backoff::Backoff;
 use crate::cuda::driver::code;
@@ -20,18 +21,11 @@ use crate::{Error, Result, process};
 /// Marks the ids of shared host memory, which no buffer id of the driver's reaches.
 const HOST_ID: u64 = 1 << 62;
 
-static RETIREMENTS: AtomicU64 = AtomicU64::new(0);
 /// Allocations that their owner has dropped and that a peer still maps.
 static AWAITING_PEERS: AtomicUsize = AtomicUsize::new(0);
 
 /// The allocations of users' buffers, by address. A view of one, in a loan or a stream group, is only a pointer.
 static BY_ADDRESS: RwLock<BTreeMap<u64, Weak<Allocation>>> = RwLock::new(BTreeMap::new());
-
-/// Changes whenever an owner drops an allocation that may have been exported to a peer.
-#[inline]
-pub(crate) fn retirements() -> u64 {
-    RETIREMENTS.load(Ordering::Acquire)
-}
 
 /// The memory is released when the last reference goes. Transfers and importing peers each hold one.
 pub(crate) struct Allocation {
@@ -217,7 +211,7 @@ impl Allocation {
             Err(shared) => {
                 AWAITING_PEERS.fetch_add(1, Ordering::Relaxed);
                 shared.retired.store(true, Ordering::Release);
-                RETIREMENTS.fetch_add(1, Ordering::Release);
+                retired::note(shared.id);
             }
         }
     }

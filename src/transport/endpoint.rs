@@ -145,7 +145,8 @@ impl Endpoint {
     /// As [`Worker::probe`], for the messages that [`recv`](Self::recv) can take.
     pub fn probe(&self, tag: impl Into<TagFilter>) -> Option<Received> {
         self.worker().progress();
-        self.read_state(|state, conn| state.probe(tag.into(), Some(conn))).ok()?.map(Received)
+        process::refuse_fork().ok()?;
+        self.worker().shared().lock().probe(tag.into(), Some(self.conn())).map(Received)
     }
 
     /// Sends an active message. The peer reads the header, then chooses where the payload goes; `()` is no payload.

@@ -153,7 +153,7 @@ impl<B: Send + 'static, T> Request<B, T> {
             worker.shared().help_siblings();
             let mut state = worker.shared().lock_to_poll();
             state.collect(op).or_else(|| {
-                state.progress();
+                state.round(State::test_round);
                 state.collect(op)
             })
         })

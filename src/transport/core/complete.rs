@@ -52,6 +52,14 @@ impl Completion<'_> {
         }
     }
 
+    /// Those of a connection's ops that are `wanted`. If it has any op, this looks at all the worker's.
+    pub fn ops_of(&self, conn: ConnId, wanted: impl Fn(&Op) -> bool) -> Vec<OpId> {
+        if self.conns[conn].ops == 0 {
+            return Vec::new();
+        }
+        self.requests.select(|op| op.conn == conn && wanted(op))
+    }
+
     /// Ends an op with success. A put or get with a notification sends that first.
     #[inline]
     pub fn succeed(&mut self, id: OpId) {
@@ -161,13 +169,13 @@ impl Completion<'_> {
 
     /// A write has failed before its turn. The reader must fail there, or it would take later bytes for these.
     fn mark_gap(&mut self, write: OpId) {
-        let conn = self.requests[write].conn;
-        if self.conns[conn].waiting_entry(write).is_some() {
+        let Op { conn, order: place, .. } = self.requests[write];
+        if self.conns[conn].waiting_entry(write, place).is_some() {
             let gap = self
                 .requests
                 .insert(Op::with_bytes(Role::Send { channel: Channel::Stream, tag: GAP }, Vec::new()));
             self.attach(gap, conn);
-            self.conns[conn].waiting_entry(write).into_iter().for_each(|entry| *entry = gap);
+            self.conns[conn].waiting_entry(write, place).into_iter().for_each(|entry| *entry = gap);
         }
     }
 

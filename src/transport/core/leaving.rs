@@ -53,7 +53,7 @@ pub fn post_close(state: &mut State, id: ConnId) -> Result<Option<OpId>> {
     conn.closing = true;
     let (key, origin) = (conn.stream_key(), conn.origin);
     state.conns.send(id, Leaving { leave: Leave::Closed as u8 });
-    state.completion().fail_all(|op| op.conn == id && matches!(op.phase(), Phase::Posted(_)), &Error::Closed);
+    posted_on(state, id).into_iter().for_each(|op| state.completion().fail(op, Error::Closed));
     StreamReader::of(state).close(key);
     change_pair(state, id, |pair| {
         pair.ours = if origin == Origin::Incoming { pair.ours } else { Leave::Closed }
@@ -173,9 +173,15 @@ pub fn note_peer_done(state: &mut State, id: ConnId) {
 
 /// No more messages come on this connection. Its receives go on waiting only if some may come on the paired connection.
 pub fn pass_on_receives(state: &mut State, id: ConnId, error: &Error) {
-    let is_waiting = |op: &Op| op.conn == id && matches!(op.phase(), Phase::Posted(_));
-    let Ok(successor) = state.conns.source_of(id) else {
-        return state.completion().fail_all(is_waiting, error);
-    };
-    state.requests.select(is_waiting).into_iter().for_each(|op| state.completion().attach(op, successor));
+    let successor = state.conns.source_of(id);
+    for op in posted_on(state, id) {
+        match successor {
+            Ok(successor) => state.completion().attach(op, successor),
+            Err(_) => state.completion().fail(op, error.clone()),
+        }
+    }
+}
+
+fn posted_on(state: &mut State, id: ConnId) -> Vec<OpId> {
+    state.completion().ops_of(id, |op| matches!(op.phase(), Phase::Posted(_)))
 }

@@ -85,8 +85,11 @@ pub fn poll(state: &mut State) -> bool {
     if state.inbox.departed().is_over_bound(state.env.config().receive_window) {
         departed::evict(state);
     }
-    if state.progress.take_retirements() {
-        state.conns.withdraw_freed(true);
+    if state.progress.has_retirements() {
+        match state.progress.take_retirements() {
+            Some(ids) => state.conns.withdraw_retired(&ids),
+            None => state.conns.withdraw_freed(),
+        }
     }
     busy || waiting(state) != before
 }

@@ -11,6 +11,8 @@ use crate::Error;
 
 /// The most frames that a round reads from one peer, so that a waiter can post its next receives before the rest.
 const FRAMES_PER_ROUND: usize = 32;
+/// How many idle connections in a row a [`Sweep::Some`] looks at. Each costs a cache miss.
+const IDLE_PER_ROUND: usize = 3;
 
 /// How a worker that has nothing to do now is to wait.
 pub(crate) enum Rest {
@@ -20,12 +22,20 @@ pub(crate) enum Rest {
     Sleep(Option<Instant>),
 }
 
+/// Which connections a round looks at, if there are many.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sweep {
+    All,
+    /// Those that were active last, and the next few of the others.
+    Some,
+}
+
 /// Polls copies and connections once, and returns whether anything happened.
 ///
 /// With `return_early`, it stops if the first event is an eager message that completes a receive, so that the caller can
 /// reply sooner. That skips the other connections and the launch of queued copies. So the next call must pass `false`, or
 /// a steady flow of small messages would starve those.
-pub fn round(state: &mut State, return_early: bool) -> bool {
+pub fn round(state: &mut State, return_early: bool, sweep: Sweep) -> bool {
     if state.env.signal().is_raised() {
         attend(state);
         followup::drain(state);
@@ -34,21 +44,71 @@ pub fn round(state: &mut State, return_early: bool) -> bool {
     if state.ucx.is_active() {
         busy |= progress_ucx(state);
     }
-    let (mut index, mut more) = (0, false);
-    while let Some(&conn) = state.conns.live().get(index) {
-        let Some(frames) = read_frames(state, conn, return_early && !busy) else { return true };
-        (busy, more) = (busy || frames > 0, more || frames == FRAMES_PER_ROUND);
-        if state.conns.get(conn).is_some_and(|conn| conn.has_work()) {
-            busy |= service::service(state, conn) | followup::drain(state);
-        }
-        index += usize::from(state.conns.live().get(index) == Some(&conn));
+    let mut tally = Tally { busy, more: false };
+    let went_on = if sweep == Sweep::Some && state.conns.are_many() {
+        visit_some(state, return_early, &mut tally)
+    } else {
+        visit_all(state, return_early, &mut tally)
+    };
+    if went_on.is_none() {
+        return true;
     }
+    let Tally { mut busy, more } = tally;
     if polling::has_work(state) {
         busy |= polling::poll(state) | followup::drain(state);
     }
     busy |= state.copies.launch(more);
     state.conns.commit();
     busy
+}
+
+/// What a round has found so far.
+struct Tally {
+    busy: bool,
+    /// Whether a connection has frames left.
+    more: bool,
+}
+
+#[inline(always)]
+fn visit_all(state: &mut State, return_early: bool, tally: &mut Tally) -> Option<()> {
+    let mut index = 0;
+    while let Some(&conn) = state.conns.live().get(index) {
+        visit(state, conn, return_early, tally)?;
+        index += usize::from(state.conns.live().get(index) == Some(&conn));
+    }
+    Some(())
+}
+
+#[inline(never)]
+fn visit_some(state: &mut State, return_early: bool, tally: &mut Tally) -> Option<()> {
+    for conn in state.conns.active() {
+        visit(state, conn, return_early, tally)?;
+    }
+    // Where one has woken, more may have, so the turns go on for as long as they find work.
+    let mut idle = 0;
+    for _ in 0..state.conns.live().len() {
+        let Some(conn) = state.conns.next_in_turn().filter(|_| idle < IDLE_PER_ROUND) else { break };
+        state.conns.pass_turn();
+        idle = if visit(state, conn, false, tally)? { 0 } else { idle + 1 };
+    }
+    Some(())
+}
+
+/// Reads and services one connection, and says whether it had anything. It gives `None` to end the round early.
+#[inline(always)]
+fn visit(state: &mut State, conn: ConnId, return_early: bool, tally: &mut Tally) -> Option<bool> {
+    let frames = read_frames(state, conn, return_early && !tally.busy);
+    let has_work = state.conns.get(conn).is_some_and(|conn| conn.has_work() && conn.ended().is_none());
+    let mut busy = frames != Some(0);
+    if busy || has_work {
+        state.conns.note_active(conn);
+    }
+    tally.more |= frames? == FRAMES_PER_ROUND;
+    if has_work {
+        busy |= service::service(state, conn) | followup::drain(state);
+    }
+    tally.busy |= busy;
+    Some(busy)
 }
 
 /// Handles some of a connection's frames, and returns how many. With `return_early` it gives `None` if the first
@@ -109,7 +169,7 @@ fn attend(state: &mut State) {
         }
     }
     if state.progress.take_tick() {
-        state.conns.withdraw_freed(false);
+        state.conns.withdraw_freed();
         leaving::note_abandoned(state);
         state.conns.for_each_live(|conn| conn.stalled_sends.log_if_stuck(conn.path.peer()));
     }

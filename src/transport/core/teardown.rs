@@ -115,7 +115,7 @@ pub fn end(state: &mut State, id: ConnId, error: Error) {
 pub fn fail_requests(state: &mut State, id: ConnId) {
     let Some(error) = state.conns[id].ended().cloned() else { return };
     leaving::pass_on_receives(state, id, &error);
-    for op in state.requests.select(|op| op.conn == id) {
+    for op in state.completion().ops_of(id, |_| true) {
         match state.requests.get(op).map(|op| (op.phase(), op.role, op.message)) {
             Some((Phase::Queued, Role::Read { .. }, message)) if message.is_null() => {
                 state.completion().attach(op, ConnId::null())

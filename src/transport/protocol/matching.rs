@@ -2,54 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::WorkerId;
+use super::filter::{ANYONE, Source, TagFilter, Wanted};
 use super::queues::{NodeId, Queues};
-
-/// Which tags a receive takes. A plain `u64` converts to the filter for just that tag.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct TagFilter {
-    tag: u64,
-    mask: u64,
-}
-
-impl TagFilter {
-    /// Every tag.
-    pub const ANY: Self = Self::masked(0, 0);
-
-    /// The tags that equal `tag` in the bits that `mask` sets.
-    pub const fn masked(tag: u64, mask: u64) -> Self {
-        Self { tag: tag & mask, mask }
-    }
-}
-
-impl TagFilter {
-    /// The tag and the mask.
-    pub(crate) fn parts(self) -> (u64, u64) {
-        (self.tag, self.mask)
-    }
-}
-
-impl From<u64> for TagFilter {
-    #[inline]
-    fn from(tag: u64) -> Self {
-        Self { tag, mask: u64::MAX }
-    }
-}
-
-/// Whose messages an endpoint receives: those of its connection, and of the one that is paired with it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Source(u64);
-
-impl Source {
-    /// One word, so that matching compares no more than it would for the worker alone. A worker's id is random, and
-    /// the odd factor gives each of its pair indices another value.
-    pub fn new(peer: WorkerId, pair_index: u64) -> Self {
-        Self((peer.0 ^ pair_index.wrapping_mul(0x9E37_79B9_7F4A_7C15)).max(1))
-    }
-}
-
-/// No connection has this source.
-const ANYONE: Source = Source(0);
+use super::unexpected::{QueuedAt, Unexpected};
 
 /// The length of the line, which cancelling a receive has to search.
 const MAX_LINE: usize = 1024;
@@ -58,31 +13,6 @@ const MAX_LINE: usize = 1024;
 pub(crate) enum PostedAt {
     Line,
     Queue(NodeId),
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct QueuedAt(NodeId, NodeId);
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Wanted {
-    tag: u64,
-    mask: u64,
-    from: Source,
-}
-
-impl Wanted {
-    #[inline(always)]
-    fn fits(&self, tag: u64, from: Source) -> bool {
-        tag & self.mask == self.tag && (self.from == from || self.from == ANYONE)
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Arrived<M> {
-    tag: u64,
-    from: Source,
-    order: u64,
-    message: M,
 }
 
 /// The receives that share a mask, and either all name a sender or none does.
@@ -102,21 +32,20 @@ pub(crate) struct Matcher<R, M> {
     /// None is empty, unless it is the only one.
     classes: Vec<Class>,
     serial: u64,
-    by_tag: Queues<u64, Arrived<M>>,
-    by_arrival: Queues<(), Arrived<M>>,
+    unexpected: Unexpected<M>,
 }
 
 impl<R, M> Default for Matcher<R, M> {
     fn default() -> Self {
-        let (line, line_wants, posted, classes, serial, by_tag, by_arrival) = Default::default();
-        Self { line, line_wants, posted, classes, serial, by_tag, by_arrival }
+        let (line, line_wants, posted, classes, serial, unexpected) = Default::default();
+        Self { line, line_wants, posted, classes, serial, unexpected }
     }
 }
 
 impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
     #[inline(always)]
     pub fn post(&mut self, filter: TagFilter, from: Option<Source>, receive: R) -> PostedAt {
-        let wanted = Wanted { tag: filter.tag, mask: filter.mask, from: from.unwrap_or(ANYONE) };
+        let wanted = Wanted::new(filter, from);
         if self.line.is_empty() {
             self.line_wants = wanted;
         }
@@ -215,7 +144,7 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
             .filter(|(wants, _)| [from, ANYONE].contains(&wants.from))
             .collect();
         all.sort_by_key(|&(_, (serial, _))| serial);
-        all.into_iter().map(|(Wanted { tag, mask, .. }, _)| TagFilter { tag, mask })
+        all.into_iter().map(|(Wanted { tag, mask, .. }, _)| TagFilter::masked(tag, mask))
     }
 
     pub fn mask_at(&self, at: PostedAt) -> u64 {
@@ -225,39 +154,24 @@ impl<R: Copy + Default + PartialEq, M: Copy + Default> Matcher<R, M> {
         }
     }
 
-    /// `order` counts arrivals, so a message that a receive has given back takes its old place.
+    /// See [`Unexpected::insert`].
     pub fn queue(&mut self, tag: u64, from: Source, order: u64, message: M) -> QueuedAt {
-        let (entry, later) =
-            (Arrived { tag, from, order, message }, |other: &Arrived<M>| other.order > order);
-        QueuedAt(self.by_tag.insert(tag, entry, later), self.by_arrival.insert((), entry, later))
+        self.unexpected.insert(tag, from, order, message)
     }
 
     pub fn unqueue(&mut self, at: QueuedAt) {
-        self.by_tag.remove(at.0);
-        self.by_arrival.remove(at.1);
+        self.unexpected.remove(at);
     }
 
     #[inline(always)]
     pub fn has_messages(&self) -> bool {
-        !self.by_tag.is_empty()
+        !self.unexpected.is_empty()
     }
 
     /// The message that a receive would take. It stays queued.
     #[inline(always)]
-    pub fn message_for(&self, filter: TagFilter, from: Option<Source>) -> Option<M> {
-        if self.has_messages() { self.find_message(filter, from) } else { None }
-    }
-
-    #[inline(never)]
-    fn find_message(&self, filter: TagFilter, from: Option<Source>) -> Option<M> {
-        let fits = |&Arrived { tag, from: sender, .. }: &Arrived<M>| {
-            tag & filter.mask == filter.tag && from.is_none_or(|from| from == sender)
-        };
-        let found = match filter.mask {
-            u64::MAX => self.by_tag.iter(filter.tag).find(fits),
-            _ => self.by_arrival.iter(()).find(fits),
-        };
-        found.map(|found| found.message)
+    pub fn message_for(&mut self, filter: TagFilter, from: Option<Source>) -> Option<M> {
+        if self.has_messages() { self.unexpected.find(Wanted::new(filter, from)) } else { None }
     }
 }
 
@@ -276,7 +190,7 @@ mod tests {
             let mut posted: Vec<(usize, TagFilter, Option<Source>, PostedAt)> = Vec::new();
             let mut queued: Vec<(usize, u64, Source, QueuedAt)> = Vec::new();
             let fits = |filter: TagFilter, from: Option<Source>, tag: u64, sender| {
-                tag & filter.mask == filter.tag && from.is_none_or(|from| from == sender)
+                tag & filter.parts().1 == filter.parts().0 && from.is_none_or(|from| from == sender)
             };
             for (id, (action, tag, mask, peer)) in steps.into_iter().enumerate() {
                 if action < 2 {

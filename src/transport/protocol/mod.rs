@@ -2,16 +2,20 @@
 
 mod copy_leader;
 mod credit;
+mod filter;
 pub(crate) mod frame;
 mod matching;
 mod queues;
 mod route;
+mod unexpected;
 
 pub(crate) use copy_leader::CopyLeader;
 pub(crate) use credit::{Credits, message_cost};
-pub use matching::TagFilter;
-pub(crate) use matching::{Matcher, PostedAt, QueuedAt, Source};
+pub(crate) use filter::Source;
+pub use filter::TagFilter;
+pub(crate) use matching::{Matcher, PostedAt};
 pub(crate) use route::{Case, Reach, Route, Why};
+pub(crate) use unexpected::QueuedAt;
 
 /// The version of the frames and of the handshake.
 pub(crate) const VERSION: u16 = 2;

@@ -136,12 +136,19 @@ impl<K: Copy + Default + Eq + Hash, V: Copy + Default> Queues<K, V> {
         })
     }
 
+    fn keys(&self) -> impl Iterator<Item = K> {
+        let near = self.nodes.get(self.near as usize).map(|head| head.key);
+        near.into_iter().chain(self.far.keys().copied())
+    }
+
     /// Every entry, in no order between queues.
     pub fn entries(&self) -> impl Iterator<Item = (K, V)> {
-        let near = self.nodes.get(self.near as usize).map(|head| head.key);
-        near.into_iter()
-            .chain(self.far.keys().copied())
-            .flat_map(|key| self.iter(key).map(move |value| (key, value)))
+        self.keys().flat_map(|key| self.iter(key).map(move |value| (key, value)))
+    }
+
+    /// The first entry of each queue.
+    pub fn firsts(&self) -> impl Iterator<Item = (K, V)> {
+        self.keys().filter_map(|key| Some((key, self.iter(key).next()?)))
     }
 
     #[inline(always)]

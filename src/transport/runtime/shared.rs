@@ -76,13 +76,13 @@ impl Locked<'_> {
     /// Does what can be done without waiting for a peer or a GPU, and says whether there was anything.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        self.round(false)
+        self.round(|state| state.round(false))
     }
 
-    /// See [`State::round`]. It then runs the round's long copies, and releases the lock during each.
-    #[inline]
-    pub fn round(&mut self, return_early: bool) -> bool {
-        State::round(self, return_early) | (self.has_tasks() && self.run_tasks())
+    /// Makes one of [`State`]'s kinds of round. It then runs the round's long copies, and releases the lock during each.
+    #[inline(always)]
+    pub fn round(&mut self, round: impl FnOnce(&mut State) -> bool) -> bool {
+        round(self) | (self.has_tasks() && self.run_tasks())
     }
 
     #[inline(never)]
@@ -149,7 +149,7 @@ impl Shared {
     /// Progresses the worker, unless another thread is at it.
     pub fn help(&self) -> bool {
         self.polled.store(true, Ordering::Relaxed);
-        self.try_lock(true).is_some_and(|mut state| state.progress())
+        self.try_lock(true).is_some_and(|mut state| state.round(State::test_round))
     }
 
     pub fn add_sibling(&self, sibling: &Arc<Self>) {
@@ -195,7 +195,7 @@ impl Shared {
         mut check: impl FnMut(&mut State) -> Option<T>,
         mut register: impl FnMut(&mut State, &Waker, bool),
     ) -> Option<T> {
-        state.progress();
+        state.round(|state| state.short_round(false));
         if let Some(result) = check(&mut state) {
             return Some(result);
         }
@@ -239,7 +239,7 @@ impl Shared {
                 busy |= self.help_siblings();
                 let Some(mut state) = self.try_lock(true) else { continue };
                 for _ in 0..ROUNDS_PER_LOCK {
-                    was_idle = !state.round(was_idle);
+                    was_idle = !state.round(|state| state.short_round(was_idle));
                     busy |= !was_idle;
                     if let Some(result) = check(&mut state) {
                         return Some(result);
@@ -252,7 +252,9 @@ impl Shared {
             let now = Instant::now();
             let quiet = now - *quiet_since.insert(quiet_since.filter(|_| !busy).unwrap_or(now));
             if quiet >= self.info.config.spin || deadline.is_some_and(|deadline| deadline <= now) {
-                return check(&mut self.lock());
+                let mut state = self.lock();
+                state.progress();
+                return check(&mut state);
             }
             if quiet > YIELD_AFTER {
                 std::thread::yield_now();
@@ -263,7 +265,7 @@ impl Shared {
     /// Fails the ops of a scope or a stream group, and waits until nothing can touch their memory.
     pub fn recall<T>(&self, group: &Arc<T>) {
         if !process::is_fork() {
-            let is_over = |state: &mut State| (!state.is_in_use(group)).then_some(());
+            let is_over = |state: &mut State| state.end_recall(group).then_some(());
             if self.lock().recall(group, true) {
                 self.wait(Some(deadline_after(GRACE)), is_over, State::watch);
                 self.lock().recall(group, false);

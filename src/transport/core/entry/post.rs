@@ -11,7 +11,7 @@ use crate::transport::core::state::{
 use crate::transport::core::transfer::byte_stream::StreamReader;
 use crate::transport::core::transfer::rma_owner::RegionOwner;
 use crate::transport::core::transfer::{eager, matching, send};
-use crate::transport::core::{followup, polling, progress};
+use crate::transport::core::{followup, polling};
 use crate::transport::protocol::TagFilter;
 use crate::transport::protocol::frame::{Channel, Status};
 
@@ -41,7 +41,7 @@ impl State {
         data: Option<&[u8]>,
     ) -> bool {
         if self.progress.count_send() {
-            progress::round(self, false);
+            self.short_round(false);
         }
         data.is_some_and(|data| eager::send_at_once(&mut self.transfer(), conn, channel, tag, header, data))
     }
@@ -187,10 +187,10 @@ impl State {
         id
     }
 
-    pub fn probe(&self, filter: TagFilter, endpoint: Option<ConnId>) -> Option<Outcome> {
+    pub fn probe(&mut self, filter: TagFilter, endpoint: Option<ConnId>) -> Option<Outcome> {
         let message = self
             .inbox
-            .matcher(Channel::Tag)
+            .matcher_mut(Channel::Tag)
             .message_for(filter, endpoint.map(|conn| self.conns[conn].source))?;
         Some(Outcome { message, ..self.inbox[message].outcome() })
     }
@@ -206,7 +206,7 @@ impl State {
 
     /// Posts a stream group's op. A receive within this process may then queue its copy on the group's stream.
     pub fn committing<T>(&mut self, post: impl FnOnce(&mut Self) -> T) -> T {
-        progress::round(self, false);
+        self.short_round(false);
         self.order.set_committing(true);
         let result = post(self);
         followup::drain(self);

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use crate::Error;
 use crate::memory::{Lender, RegionHold};
-use crate::transport::core::progress::Rest;
+use crate::transport::core::progress::{Rest, Sweep};
 use crate::transport::core::state::{
     AfterUnlock, Collected, Finished, Op, OpId, Outcome, Phase, Role, State, Task, TaskResult, unwire,
 };
@@ -16,7 +16,24 @@ impl State {
     /// See [`progress::round`].
     #[inline]
     pub fn round(&mut self, return_early: bool) -> bool {
-        progress::round(self, return_early)
+        progress::round(self, return_early, Sweep::All)
+    }
+
+    /// The same for a caller that makes one round after another. Among many connections, the idle ones take turns.
+    #[inline]
+    pub fn short_round(&mut self, return_early: bool) -> bool {
+        progress::round(self, return_early, Sweep::Some)
+    }
+
+    /// The same for a caller that may or may not be polling in a loop.
+    #[inline]
+    pub fn test_round(&mut self) -> bool {
+        if !self.conns.are_many() {
+            return self.round(false);
+        }
+        let busy = if self.progress.was_just_tested() { self.short_round(false) } else { self.round(false) };
+        self.progress.note_test();
+        busy
     }
 
     /// See [`progress::rest`].
@@ -54,12 +71,18 @@ impl State {
     /// their data, and says whether there are any.
     pub fn recall<G>(&mut self, group: &Arc<G>, spares: bool) -> bool {
         let is_spared = |op: &Op| spares && op.orphan && op.has_taken();
-        let any = self.requests.iter().any(|op| op.belongs_to(group) && is_spared(op));
-        for id in self.requests.select(|op| op.belongs_to(group) && !is_spared(op)) {
+        let any = self.members(group).any(|(_, op)| is_spared(op));
+        for id in Vec::from_iter(self.members(group).filter(|(_, op)| !is_spared(op)).map(|(id, _)| id)) {
             cancel::give_up(self, id, Error::Cancelled);
             followup::drain(self);
         }
         any
+    }
+
+    /// The ops of a scope or a stream group.
+    fn members<G>(&self, group: &Arc<G>) -> impl Iterator<Item = (OpId, &Op)> {
+        let candidates = self.requests.loans_of(group).iter().copied().chain(self.order.grouped());
+        candidates.filter_map(|id| Some((id, self.requests.get(id).filter(|op| op.belongs_to(group))?)))
     }
 
     /// See [`Borrower::wind_down`](crate::memory::Borrower::wind_down).
@@ -105,9 +128,13 @@ impl State {
         if self.requests[id].has_taken() { None } else { self.collect(id) }
     }
 
-    /// Whether an op of this scope or stream group may still touch its buffer.
-    pub fn is_in_use<G>(&self, group: &Arc<G>) -> bool {
-        self.requests.any_in_use(|op| op.belongs_to(group))
+    /// Whether no op of a scope or stream group that was recalled can touch its buffer any more. If so, it is forgotten.
+    pub fn end_recall<G>(&mut self, group: &Arc<G>) -> bool {
+        let is_over = self.members(group).all(|(_, op)| op.phase() == Phase::Done);
+        if is_over {
+            self.requests.forget_loans(group);
+        }
+        is_over
     }
 
     pub fn set_waker(&mut self, id: OpId, waker: Option<&Waker>) {

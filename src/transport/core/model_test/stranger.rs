@@ -87,7 +87,7 @@ impl Victim {
                 self.node.call(|state| state.post_recv(Op::new(Role::Recv, buffer), TagFilter::ANY, None));
             assert!(matches!(self.node.state.collect(op), Some(Collected::Done(_))));
         }
-        while self.node.state.inbox.matcher(Channel::Active).message_for(TagFilter::ANY, None).is_some() {
+        while self.node.state.inbox.matcher_mut(Channel::Active).message_for(TagFilter::ANY, None).is_some() {
             self.act(8);
         }
         self.node.call(|state| {

@@ -228,7 +228,7 @@ impl World {
                     && self.nodes[node]
                         .state
                         .inbox
-                        .matcher(Channel::Active)
+                        .matcher_mut(Channel::Active)
                         .message_for(TagFilter::ANY, None)
                         .is_some()
                 {

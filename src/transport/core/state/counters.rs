@@ -41,6 +41,10 @@ counters! {
     atomics,
     /// Requests that failed or were cancelled.
     failures,
+    /// Allocations of the peer that were mapped here. It stops rising once a program reuses its buffers.
+    mappings_opened,
+    /// Mappings, of any peer, that were closed to make room for those. See `GPULANE_IMPORT_CACHE`.
+    mappings_evicted,
 }
 
 impl Counters {

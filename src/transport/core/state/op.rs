@@ -70,7 +70,8 @@ pub(crate) struct Op {
     pub(in crate::transport::core) message: MessageId,
     /// Whose tagged or active message it has taken. Giving the message back needs this and `order`.
     pub(in crate::transport::core) source: Option<Source>,
-    /// That message's place among the arrivals. For a read, it is the stream's position at its first byte.
+    /// That message's place among the arrivals. For a read, it is the stream's position at its first byte. For a send that
+    /// has to wait, it is its place in the backlog or among the stalled sends.
     pub(in crate::transport::core) order: u64,
     pub(in crate::transport::core) outcome: Outcome,
     pub(in crate::transport::core) error: Option<Box<Error>>,

@@ -9,6 +9,8 @@ use crate::memory;
 pub const TICK: Duration = Duration::from_millis(200);
 /// A program that only sends still has to read its credits, so every so many sends make a round of progress.
 const SENDS_PER_ROUND: u32 = 256;
+/// Tests of requests that follow each other this closely are taken for a loop.
+const TEST_LOOP: Duration = Duration::from_micros(20);
 
 pub struct Progress {
     /// The frame that is being handled.
@@ -17,12 +19,29 @@ pub struct Progress {
     /// The last value of [`memory::retirements`] that was acted on.
     retirements: u64,
     last_tick: Instant,
+    last_test: Option<Instant>,
     is_shut_down: bool,
 }
 
 impl Progress {
     pub fn new() -> Self {
-        Self { frame: Vec::new(), sends: 0, retirements: 0, last_tick: clock::now(), is_shut_down: false }
+        let (frame, sends, last_test, is_shut_down) = Default::default();
+        Self {
+            frame,
+            sends,
+            retirements: memory::retirements(),
+            last_tick: clock::now(),
+            last_test,
+            is_shut_down,
+        }
+    }
+
+    pub fn was_just_tested(&self) -> bool {
+        self.last_test.is_some_and(|last| clock::now() - last < TEST_LOOP)
+    }
+
+    pub fn note_test(&mut self) {
+        self.last_test = Some(clock::now());
     }
 
     #[inline(always)]
@@ -43,9 +62,9 @@ impl Progress {
         memory::retirements() != self.retirements
     }
 
-    pub fn take_retirements(&mut self) -> bool {
-        let now = memory::retirements();
-        std::mem::replace(&mut self.retirements, now) != now
+    /// The ids of those allocations, or `None` if there were too many to list.
+    pub fn take_retirements(&mut self) -> Option<Vec<u64>> {
+        memory::retired_since(&mut self.retirements)
     }
 
     /// Whether the periodic work is due. If so, it counts as done.

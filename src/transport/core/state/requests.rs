@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -56,12 +57,39 @@ pub struct Requests {
     overdue: VecDeque<(Instant, OpId)>,
     /// What some ops give besides their outcome: a new vector, or a peer event. It outlasts an op that is collected.
     outputs: HashMap<OpId, Box<dyn Any + Send>>,
+    /// The ops that each scope has lent memory to, by the address of its lender. Some may be gone.
+    loans: HashMap<usize, Vec<OpId>>,
 }
 
 impl Requests {
     #[inline(always)]
     pub fn insert(&mut self, op: Op) -> OpId {
-        self.ops.insert_with(|| op)
+        let has_lender = op.lender().is_some();
+        let id = self.ops.insert_with(|| op);
+        if has_lender {
+            self.note_loan(id);
+        }
+        id
+    }
+
+    #[inline(never)]
+    fn note_loan(&mut self, id: OpId) {
+        let Some(scope) = self.ops[id].lender().filter(|lender| !lender.is_shared()) else { return };
+        let ops = self.loans.entry(Arc::as_ptr(scope).addr()).or_default();
+        if ops.len() == ops.capacity() {
+            ops.retain(|&op| self.ops.get(op).is_some());
+            ops.reserve(ops.len());
+        }
+        ops.push(id);
+    }
+
+    /// The ops that this scope has lent memory to. Some may be gone.
+    pub fn loans_of<G>(&self, scope: &Arc<G>) -> &[OpId] {
+        self.loans.get(&Arc::as_ptr(scope).addr()).map_or(&[], |ops| ops)
+    }
+
+    pub fn forget_loans<G>(&mut self, scope: &Arc<G>) {
+        self.loans.remove(&Arc::as_ptr(scope).addr());
     }
 
     /// As [`insert`](Self::insert), but builds the op in its slot, which is quicker than moving it there.
@@ -74,6 +102,7 @@ impl Requests {
         );
         if lender.is_some() {
             self.ops[id].rare().lender = lender;
+            self.note_loan(id);
         }
         if freed_on.is_some() {
             self.ops[id].freed_on = freed_on;

@@ -40,6 +40,11 @@ impl StreamOrder {
         self.next_deadline = Some(self.next_deadline.map_or(deadline, |next| next.min(deadline)));
     }
 
+    /// Every op of a stream group that is not done, and some that are.
+    pub fn grouped(&self) -> impl Iterator<Item = OpId> {
+        self.grouped.iter().map(|&(_, op)| op)
+    }
+
     #[inline]
     pub fn has_grouped(&self) -> bool {
         !self.grouped.is_empty()

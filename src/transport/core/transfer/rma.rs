@@ -81,5 +81,11 @@ pub fn on_attached(t: &mut Transfer<'_>, conn: ConnId, head: Attached) {
         (PeerMemory::None, _) | (_, None) => None,
         (memory, Some(device)) => Some(MappedRegion { memory, device, len, rights }),
     };
-    conn.attachments.answer(head.region, mapped);
+    let pin = match mapped {
+        Some(MappedRegion { memory: PeerMemory::Placed(place), .. }) => {
+            Some(conn.importer.imports().pin(place))
+        }
+        _ => None,
+    };
+    conn.attachments.answer(head.region, mapped, pin);
 }

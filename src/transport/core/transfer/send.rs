@@ -120,7 +120,7 @@ pub fn post_access(
 pub fn take_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> OpId {
     t.completion().attach(id, conn);
     if !t.conns[conn].backlog.is_empty() || !issue(t, conn, id) {
-        t.conns[conn].backlog.push_back(id);
+        t.requests[id].order = t.conns[conn].backlog.push_back(id);
     }
     id
 }
@@ -139,10 +139,11 @@ fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> bool {
     let (role, connection) = (t.requests[id].role, &mut t.conns[conn]);
     match role {
         Role::Fence | Role::Flush if connection.fenced > 0 => return false,
-        Role::Send { .. } if !connection.has_credit() => connection.stalled_sends.push(id, role),
-        Role::Flush if !connection.stalled_sends.is_empty() => connection.stalled_sends.push(id, role),
+        Role::Send { .. } if !connection.has_credit() => {}
+        Role::Flush if !connection.stalled_sends.is_empty() => {}
         _ => return issue_in_turn(t, conn, id),
     }
+    t.requests[id].order = connection.stalled_sends.push(id, role);
     true
 }
 

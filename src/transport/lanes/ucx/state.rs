@@ -65,14 +65,16 @@ pub(super) struct UcxState {
     /// end before it had taken the new one would give up on messages that are still to come.
     unanswered: Vec<(UcxConnId, WorkerId)>,
     flights: Vec<Flight>,
+    /// Whether a connection may have [`MAX_UNREAD`] messages.
+    is_congested: bool,
     /// Bulk transfers that have ended, and why if they failed.
     pub landed: Vec<(u64, Option<String>)>,
 }
 
 impl UcxState {
     pub fn new(mut ucp: UcpWorker) -> Result<Self> {
-        let (conns, endpoints, unanswered, flights, landed) = Default::default();
-        Ok(Self { address: ucp.address()?, ucp, conns, endpoints, unanswered, flights, landed })
+        let (conns, endpoints, unanswered, flights, is_congested, landed) = Default::default();
+        Ok(Self { address: ucp.address()?, ucp, conns, endpoints, unanswered, flights, is_congested, landed })
     }
 
     /// Sets aside the descriptors that UCX needs to reach this peer: over TCP, a socket each way on up to two devices.
@@ -190,7 +192,9 @@ impl UcxState {
 
     /// Says whether anything happened.
     pub fn progress(&mut self) -> bool {
-        self.conns.values().any(|conn| conn.inbox.len() >= MAX_UNREAD) || self.advance()
+        self.is_congested =
+            self.is_congested && self.conns.values().any(|conn| conn.inbox.len() >= MAX_UNREAD);
+        self.is_congested || self.advance()
     }
 
     fn advance(&mut self) -> bool {
@@ -236,7 +240,7 @@ impl UcxState {
         match self.conns[id].file(number, item) {
             Ok(true) => self.end(id, Broken::Lost(GONE.into())),
             Ok(false) if self.conns[id].closing.is_some() => self.discard_inbox(id),
-            Ok(false) => {}
+            Ok(false) => self.is_congested |= self.conns[id].inbox.len() >= MAX_UNREAD,
             Err(item) => {
                 self.discard(item);
                 self.end(id, Broken::Violation("a message out of sequence"));

@@ -3,6 +3,7 @@
 use hashbrown::HashMap;
 
 use crate::backoff::Backoff;
+use crate::cuda_ipc::Pin;
 use crate::topology::PeerSysDevice;
 use crate::transport::core::state::peer_memory::PeerMemory;
 use crate::transport::core::state::rights::Rights;
@@ -25,9 +26,10 @@ pub enum Attachment {
     Mapped(MappedRegion),
 }
 
-/// By region. The back-off says when to ask again after a failure to map, which may be temporary.
+/// By region. The back-off says when to ask again after a failure to map, which may be temporary. The pin keeps the
+/// region mapped until it is revoked.
 #[derive(Default)]
-pub struct Attachments(HashMap<u64, (Attachment, Backoff)>);
+pub struct Attachments(HashMap<u64, (Attachment, Backoff, Option<Pin>)>);
 
 impl Attachments {
     /// After [`Attachment::NotAsked`], the caller must send `Attach`.
@@ -42,7 +44,7 @@ impl Attachments {
     /// Notes that a region could not be mapped. Now and then, the next access asks again.
     #[cold]
     pub fn failed(&mut self, region: u64) {
-        if let Some((attachment, next_try)) = self.0.get_mut(&region)
+        if let Some((attachment, next_try, _)) = self.0.get_mut(&region)
             && next_try.is_due()
         {
             next_try.failed();
@@ -51,9 +53,9 @@ impl Attachments {
     }
 
     /// Takes the owner's answer, unless the region has been revoked since we asked.
-    pub fn answer(&mut self, region: u64, mapped: Option<MappedRegion>) {
-        if let Some((known @ Attachment::Awaited, _)) = self.0.get_mut(&region) {
-            *known = mapped.map_or(Attachment::Unmappable, Attachment::Mapped);
+    pub fn answer(&mut self, region: u64, mapped: Option<MappedRegion>, pin: Option<Pin>) {
+        if let Some((known @ Attachment::Awaited, _, pinned)) = self.0.get_mut(&region) {
+            (*known, *pinned) = (mapped.map_or(Attachment::Unmappable, Attachment::Mapped), pin);
         }
     }
 

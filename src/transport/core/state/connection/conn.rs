@@ -1,11 +1,11 @@
 //! The record of one connection.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 
 use super::attachments::Attachments;
+use super::backlog::Backlog;
 use super::departure::{Departure, Pair};
 use super::exporter::Exporter;
 use super::importer::Importer;
@@ -64,8 +64,7 @@ pub struct Conn {
     pub credits: Credits,
     /// For puts, gets and atomics, which end without the help of the peer's user.
     pub access_credits: Credits,
-    /// Ops that wait their turn, in the order that they were posted.
-    pub backlog: VecDeque<OpId>,
+    pub backlog: Backlog,
     pub stalled_sends: StalledSends,
     pub want_list: WantList,
     pub pipeline: Pipeline,
@@ -129,7 +128,7 @@ impl Conn {
             attachments: Attachments::default(),
             credits: Credits::new(config.receive_window),
             access_credits: Credits::new(config.receive_window),
-            backlog: VecDeque::new(),
+            backlog: Backlog::default(),
             stalled_sends: StalledSends::default(),
             want_list: WantList::default(),
             pipeline: Pipeline::default(),
@@ -229,9 +228,18 @@ impl Conn {
             && self.departure.pair.ours != Leave::Abandoned
     }
 
-    /// Where an op waits its turn, or waits for credit.
-    pub fn waiting_entry(&mut self, op: OpId) -> Option<&mut OpId> {
-        self.backlog.iter_mut().find(|entry| **entry == op).or_else(|| self.stalled_sends.entry(op))
+    /// Where an op with this `place` waits its turn, or waits for credit.
+    pub fn waiting_entry(&mut self, op: OpId, place: u64) -> Option<&mut OpId> {
+        [self.backlog.entry(place), self.stalled_sends.entry(place)]
+            .into_iter()
+            .flatten()
+            .find(|entry| **entry == op)
+    }
+
+    /// Its [`counters`](Self::counters), with those that its parts keep.
+    pub fn all_counters(&self) -> Counters {
+        let (mappings_opened, mappings_evicted) = self.importer.opened_and_evicted();
+        Counters { mappings_opened, mappings_evicted, ..self.counters }
     }
 
     #[inline]

@@ -49,6 +49,11 @@ impl Importer {
         &mut self.imports
     }
 
+    /// See [`Imports::opened_and_evicted`].
+    pub fn opened_and_evicted(&self) -> (u64, u64) {
+        self.imports.opened_and_evicted()
+    }
+
     /// Whether another thread is unmapping something, of which the peer must be told afterwards.
     #[inline]
     pub fn is_closing(&self) -> bool {

@@ -1,6 +1,7 @@
 //! One connection, and its parts.
 
 mod attachments;
+mod backlog;
 mod conn;
 mod departure;
 mod exporter;

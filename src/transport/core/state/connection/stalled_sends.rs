@@ -58,7 +58,8 @@ impl StalledSends {
         self.line.values().map(|&(op, _)| op)
     }
 
-    pub fn push(&mut self, op: OpId, role: Role) {
+    /// Returns its place.
+    pub fn push(&mut self, op: OpId, role: Role) -> u64 {
         let name = match role {
             Role::Send { channel: Channel::Stream, .. } => Some((Channel::Stream as u8, 0)),
             Role::Send { channel, tag } => Some((channel as u8, tag)),
@@ -70,6 +71,7 @@ impl StalledSends {
         let fitting =
             name.and_then(|name| self.wants.range(..self.searched).position(|&want| fits(want, name)));
         self.searched = fitting.unwrap_or(self.searched);
+        self.places
     }
 
     pub fn remove(&mut self, place: u64) {
@@ -79,9 +81,8 @@ impl StalledSends {
         (self.moved_at, self.is_logged) = (None, self.is_logged && !self.line.is_empty());
     }
 
-    /// The entry of an op that is in line.
-    pub fn entry(&mut self, op: OpId) -> Option<&mut OpId> {
-        self.line.values_mut().map(|(entry, _)| entry).find(|entry| **entry == op)
+    pub fn entry(&mut self, place: u64) -> Option<&mut OpId> {
+        self.line.get_mut(&place).map(|(entry, _)| entry)
     }
 
     pub fn is_proposed(&self, op: OpId) -> bool {

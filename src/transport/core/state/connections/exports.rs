@@ -16,9 +16,14 @@ impl Connections {
         }
     }
 
-    /// Asks every peer to unmap the allocations that were freed: those of gpulane's allocator, or any.
-    pub fn withdraw_freed(&mut self, ours_only: bool) {
-        self.withdraw(|exports| exports.withdraw_freed(ours_only));
+    /// Asks every peer to unmap the allocations that were freed. It looks at every export.
+    pub fn withdraw_freed(&mut self) {
+        self.withdraw(Exports::withdraw_freed);
+    }
+
+    /// The same for these allocations of gpulane's own.
+    pub fn withdraw_retired(&mut self, ids: &[u64]) {
+        self.withdraw(|exports| exports.withdraw_retired(ids));
     }
 
     /// Asks every peer to unmap this memory, and says whether any still has it mapped.

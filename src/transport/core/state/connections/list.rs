@@ -7,6 +7,7 @@ use hashbrown::{HashMap, HashSet};
 use slotmap::SlotMap;
 use zerocopy::IntoBytes;
 
+use super::turns::Turns;
 use crate::Error;
 use crate::cuda::reclaim;
 use crate::cuda_ipc::Exports;
@@ -29,6 +30,7 @@ pub struct Connections {
     pub(super) conns: SlotMap<ConnId, Conn>,
     /// Those that have not ended.
     pub(super) live: Vec<ConnId>,
+    pub(super) turns: Turns,
     /// Those that were written to since their peer was last woken.
     uncommitted: Vec<ConnId>,
     /// Those whose peer has no credit, and has a list of the receives that wait.
@@ -74,7 +76,7 @@ impl Connections {
     pub fn remove(&mut self, id: ConnId) {
         if let (Some(paired), Some(conn)) = (self.paired(id), self.conns.remove(id)) {
             let paired = &mut self.conns[paired];
-            paired.counters = paired.counters.plus(&conn.counters);
+            paired.counters = paired.counters.plus(&conn.all_counters());
             paired.fallback = paired.fallback.take().or(conn.fallback);
         }
     }
@@ -165,6 +167,7 @@ impl Connections {
     fn wake_peers(&mut self) {
         while let Some(id) = self.uncommitted.pop() {
             self.conns.get_mut(id).into_iter().for_each(|conn| conn.link.commit());
+            self.note_active(id);
         }
     }
 

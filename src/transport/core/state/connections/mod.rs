@@ -3,6 +3,7 @@
 mod exports;
 mod list;
 mod pairs;
+mod turns;
 mod wants;
 
 pub use list::Connections;

@@ -80,7 +80,7 @@ impl Connections {
 
     /// The sum over its pair.
     pub fn counters(&self, id: ConnId) -> Counters {
-        self.pair(id).fold(Counters::default(), |sum, conn| sum.plus(&conn.counters))
+        self.pair(id).fold(Counters::default(), |sum, conn| sum.plus(&conn.all_counters()))
     }
 
     /// Why a transfer of its pair last had to be staged.
