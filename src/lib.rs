@@ -60,6 +60,6 @@ pub use cudarc;
 pub use error::{BatchEnd, BatchFault, Error, Refusal, Result};
 pub use memory::{
     After, DeviceBuffer, GpuBuffer, Layout, Loan, LoanMut, MemoryKind, PinnedBuffer, RawBuffer, RecvBuffer,
-    Scattered, Scope, SendBuffer, scope,
+    Scattered, Scope, SendBuffer, SharedBuffer, scope,
 };
 pub use transport::*;

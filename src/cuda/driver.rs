@@ -110,7 +110,7 @@ impl<const REST: usize> Properties<REST> {
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
-pub(crate) struct AccessRights([c_int; 3]);
+pub(crate) struct AccessRights(pub [c_int; 3]);
 
 impl AccessRights {
     pub fn read_write(ordinal: usize) -> Self {
@@ -238,6 +238,9 @@ entry_points! {
 
     cuMemPoolCreate(pool: *mut Opaque, properties: *const PoolProperties);
     cuMemPoolDestroy(pool: Opaque);
+    cuDeviceGetMemPool(pool: *mut Opaque, device: c_int);
+    cuDeviceSetMemPool(device: c_int, pool: Opaque);
+    cuMemPoolGetAccess(rights: *mut c_int, pool: Opaque, location: *const [c_int; 2]);
     cuMemPoolSetAccess(pool: Opaque, access: *const AccessRights, count: usize);
     cuMemAllocFromPoolAsync(ptr: *mut u64, size: usize, pool: Opaque, stream: RawStream);
     cuMemFreeAsync(ptr: u64, stream: RawStream);

@@ -66,6 +66,17 @@ pub(crate) fn plain(
     Ok((ptr, release(device, move || unsafe { driver.cuMemFree_v2(ptr) })))
 }
 
+/// Waits for the work that is queued on the GPU. `cuCtxSynchronize` would invalidate any graph capture. A free waits for
+/// the same work and leaves captures alone.
+pub(crate) fn wait_for_kernels(device: &'static Device) -> Result<(), CudaError> {
+    let _current = device.enter()?;
+    // SAFETY: `out` supplies the place for the result.
+    let byte = out(|ptr| unsafe { device.driver.cuMemAlloc_v2(ptr, 1) })?;
+    let _draining = device.drain();
+    // SAFETY: the byte was just allocated.
+    unsafe { device.driver.cuMemFree_v2(byte) }
+}
+
 /// The driver's handle for physical memory. A mapping keeps the memory alive without it.
 pub(crate) struct Physical {
     pub(super) driver: &'static Driver,
@@ -97,8 +108,7 @@ pub(crate) fn vmm(device: &'static Device, size: usize) -> Result<(u64, Release)
 /// Allocates VMM memory whose release first waits for the program's kernels, as `cuMemFree` does. Unmapping alone would
 /// not wait.
 ///
-/// `cuCtxSynchronize` would invalidate any graph capture. A free waits for the same work and leaves captures alone, so
-/// one byte is allocated here, only to be freed then.
+/// It does so as [`wait_for_kernels`] does, with a byte that is allocated now, so that the release cannot fail.
 pub(crate) fn vmm_for_kernels(device: &'static Device, size: usize) -> Result<(u64, Release), CudaError> {
     let (ptr, unmap) = vmm(device, size)?;
     match plain(device, 1, false) {

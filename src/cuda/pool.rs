@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::device::Device;
-use super::driver::{CudaError, Opaque, Properties, out};
+use super::driver::{AccessRights, CudaError, Opaque, Properties, out};
 use super::memory::{Release, log_failure};
 use super::per_device::PerDevice;
 use super::pooled_event::PooledEvent;
@@ -23,6 +23,8 @@ const SHARED_BYTES: usize = 1 << 30;
 
 /// The oldest comes first.
 static POOLS: PerDevice<Mutex<Vec<Pool>>> = PerDevice::new();
+/// The handle and name of the pool that [`share_current`] has made. It is never destroyed.
+static CURRENT: PerDevice<Mutex<Option<(Opaque, u64)>>> = PerDevice::new();
 
 struct Pool {
     raw: Opaque,
@@ -160,8 +162,38 @@ pub(crate) fn trim(device: &Device) -> bool {
     any
 }
 
+/// Gives the GPU a current pool that can be exported, once. `cuMemAllocAsync`, and so every `CudaSlice`, allocates there.
+pub(crate) fn share_current(device: &Device) -> Result<(), CudaError> {
+    let mut current = CURRENT.of(device).lock();
+    if current.is_some() {
+        return Ok(());
+    }
+    let (driver, handle, _context) = (device.driver, device.driver.device(device.ordinal)?, device.enter()?);
+    let Pool { raw, name, .. } = Pool::new(device, true)?;
+    // SAFETY: both pools are alive, and `out` supplies the places for the results.
+    let replace = || unsafe {
+        let earlier = out(|pool| driver.cuDeviceGetMemPool(pool, handle))?;
+        // The program's kernels on other GPUs keep the access that it had given them.
+        for other in (0..Device::count()).filter(|&other| other != device.ordinal) {
+            let AccessRights([kind, id, _]) = AccessRights::read_write(other);
+            if let Ok(rights @ 1..) = out(|rights| driver.cuMemPoolGetAccess(rights, earlier, &[kind, id])) {
+                driver.cuMemPoolSetAccess(raw, &AccessRights([kind, id, rights]), 1)?;
+            }
+        }
+        driver.cuDeviceSetMemPool(handle, raw)
+    };
+    // SAFETY: nothing has allocated from a pool that did not become current.
+    replace().inspect_err(|_| log_failure(unsafe { driver.cuMemPoolDestroy(raw) }))?;
+    *current = Some((raw, name));
+    Ok(())
+}
+
 /// The name of one of gpulane's pools, which no other pool ever has. `None` for a pool of the program's.
 pub(crate) fn name(pool: Opaque) -> Option<u64> {
     Device::all()
-        .find_map(|device| POOLS.of(device).lock().iter().find(|ours| ours.raw == pool).map(|ours| ours.name))
+        .find_map(|device| {
+            let (pools, current) = (POOLS.of(device).lock(), *CURRENT.of(device).lock());
+            pools.iter().map(|ours| (ours.raw, ours.name)).chain(current).find(|&(raw, _)| raw == pool)
+        })
+        .map(|(_, name)| name)
 }

@@ -52,7 +52,8 @@ pub(crate) struct Export {
 
 impl Export {
     fn of(span: &Span) -> Option<Self> {
-        let (class, device, own) = (span.class, span.device, span.allocation.clone());
+        let (class, device, own) =
+            (span.class, span.device, span.allocation.as_ref().map(|own| own.whole().clone()));
         let chunks = match (&own, class) {
             (_, Class::Managed | Class::Pinned) => return None,
             (_, Class::Pool { exportable: false, .. } | Class::Vmm { exportable: false }) => return None,
@@ -160,7 +161,7 @@ impl Exports {
     #[inline(always)]
     pub fn known(&self, span: &Span) -> Option<Place> {
         let own = span.allocation.as_ref()?;
-        self.exported.contains_key(&own.id).then(|| Place { export: own.id, offset: span.ptr - own.ptr })
+        self.exported.contains_key(&own.id).then(|| Place { export: own.id, offset: span.ptr - own.base })
     }
 
     /// Where `span` is, or `None` if it cannot be shared.

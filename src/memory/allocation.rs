@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
+use super::arena::Arenas;
 use super::kind::MemoryKind;
 use super::retired;
 use super::shared::SharedMemory;
@@ -20,6 +21,8 @@ use crate::{Error, Result, process};
 
 /// Marks the ids of shared host memory, which no buffer id of the driver's reaches.
 const HOST_ID: u64 = 1 << 62;
+/// How long to wait for frees that wait for peers or streams.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Allocations that their owner has dropped and that a peer still maps.
 static AWAITING_PEERS: AtomicUsize = AtomicUsize::new(0);
@@ -32,8 +35,11 @@ pub(crate) struct Allocation {
     pub ptr: u64,
     pub size: usize,
     pub class: Class,
-    /// Unique in this process.
+    /// Unique in this process. The parts of an arena have the arena's.
     pub id: u64,
+    /// Where the memory with that id begins.
+    pub base: u64,
+    arena: Option<Arc<Allocation>>,
     /// `None` for host memory.
     pub device: Option<&'static Device>,
     /// For shared host memory that we made.
@@ -64,6 +70,8 @@ impl Allocation {
             size,
             class,
             id: 0,
+            base: ptr,
+            arena: None,
             device,
             fd,
             retired,
@@ -91,6 +99,23 @@ impl Allocation {
         Ok(allocation)
     }
 
+    /// `size` bytes of an arena.
+    ///
+    /// # Safety
+    /// They lie in the arena, and nothing else uses them until `give_back` is called.
+    pub(super) unsafe fn part(arena: &Arc<Self>, offset: usize, size: usize, give_back: Release) -> Self {
+        // SAFETY: the part keeps its arena.
+        let mut part =
+            unsafe { Self::mapped(arena.device, arena.class, size, (arena.ptr + offset as u64, give_back)) };
+        (part.id, part.base, part.arena) = (arena.id, arena.ptr, Some(arena.clone()));
+        part
+    }
+
+    /// What a peer has to map to reach it: its arena, or else itself.
+    pub fn whole(self: &Arc<Self>) -> &Arc<Self> {
+        self.arena.as_ref().unwrap_or(self)
+    }
+
     /// GPU memory that `stream` fills with zeros.
     ///
     /// # Safety
@@ -101,8 +126,22 @@ impl Allocation {
         size: usize,
         owner: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Self> {
+        // SAFETY: the caller vouches for the stream.
+        Self::patiently(stream.device, || unsafe { Self::zeroed_now(stream, kind, size, owner) })
+    }
+
+    /// The same, with no second try if memory is short.
+    ///
+    /// # Safety
+    /// As for [`zeroed`](Self::zeroed).
+    pub(super) unsafe fn zeroed_now(
+        stream: Stream,
+        kind: MemoryKind,
+        size: usize,
+        owner: &Arc<impl Send + Sync + 'static>,
+    ) -> Result<Self> {
         let (device, reserved) = (stream.device, size.max(1));
-        let memory = Self::patiently(device, || match kind {
+        let memory = match kind {
             MemoryKind::Cuda if stream.is_primary() => Ok(memory::plain(device, reserved, false)?),
             // Kernels of another context do not reach the primary one's `cuMemAlloc` memory.
             MemoryKind::Cuda | MemoryKind::CudaVmm => Ok(memory::vmm_for_kernels(device, reserved)?),
@@ -110,7 +149,7 @@ impl Allocation {
             // SAFETY: the caller vouches that `owner` keeps the stream alive.
             MemoryKind::CudaAsync => Ok(unsafe { pool::allocate(stream, reserved, false, owner.clone()) }?),
             _ => Err(Error::invalid(format!("{kind} is not GPU memory; use a Vec or alloc_pinned"))),
-        })?;
+        }?;
         // SAFETY: it was just allocated, with at least this size.
         let allocation = unsafe { Self::on_gpu(device, size, memory) }?;
         // SAFETY: the memory was just allocated, and a free waits for the stream.
@@ -169,25 +208,42 @@ impl Allocation {
         allocation
     }
 
-    /// Calls `allocate` again while memory runs short only because frees are waiting for peers or streams.
-    fn patiently<T>(device: &Device, allocate: impl Fn() -> Result<T>) -> Result<T> {
-        let deadline = Instant::now() + Duration::from_secs(1);
+    /// Calls `allocate` again while memory runs short only because some is kept for later, or because frees are waiting
+    /// for peers or streams.
+    pub(super) fn patiently<T>(device: &'static Device, allocate: impl Fn() -> Result<T>) -> Result<T> {
+        let deadline = Instant::now() + PATIENCE;
         loop {
             let awaiting = AWAITING_PEERS.load(Ordering::Relaxed) > 0;
             let result = allocate();
             let short =
                 matches!(&result, Err(Error::Cuda(error)) if error.code() == Some(code::OUT_OF_MEMORY));
-            if !short || Instant::now() > deadline || !(pool::trim(device) | reclaim::catch_up() || awaiting)
-            {
+            let trimmed = || (Arenas::trim(Some(device)) > 0) | pool::trim(device) | reclaim::catch_up();
+            if !short || Instant::now() > deadline || !(trimmed() || awaiting) {
                 return result;
             }
             std::thread::sleep(Duration::from_millis(5));
         }
     }
 
+    /// Frees what is kept for later buffers on the host and on `device`, and waits a while for that to be done.
+    pub fn trim(device: Option<&'static Device>) {
+        let deadline = Instant::now() + PATIENCE;
+        Arenas::trim(None);
+        if let Some(device) = device {
+            Arenas::trim(Some(device));
+            pool::trim(device);
+        }
+        while AWAITING_PEERS.load(Ordering::Relaxed) > 0 && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        reclaim::catch_up();
+    }
+
     /// Pins shared host memory on first use, and says whether GPUs can address it.
+    ///
+    /// A user's buffer stays pageable. cudarc takes a slice for that, and would not wait for its copies.
     pub fn pin(&self, device: &'static Device) -> bool {
-        if self.pinned.get().is_none() {
+        if self.pinned.get().is_none() && self.arena.is_none() {
             let mut next_pin = self.next_pin.lock();
             if self.pinned.get().is_none() && next_pin.is_due() {
                 // SAFETY: `drop` unpins the range before it unmaps it.
@@ -208,11 +264,16 @@ impl Allocation {
     pub fn retire(this: Arc<Self>) {
         match Arc::try_unwrap(this) {
             Ok(mut allocation) => allocation.release(reclaim::run_or_defer),
-            Err(shared) => {
-                AWAITING_PEERS.fetch_add(1, Ordering::Relaxed);
-                shared.retired.store(true, Ordering::Release);
-                retired::note(shared.id);
-            }
+            Err(shared) => shared.mark_retired(),
+        }
+    }
+
+    /// Has peers close their mappings. Those of a part are its arena's, and stay.
+    pub(super) fn mark_retired(&self) {
+        if self.arena.is_none() && !process::is_fork() {
+            AWAITING_PEERS.fetch_add(1, Ordering::Relaxed);
+            self.retired.store(true, Ordering::Release);
+            retired::note(self.id);
         }
     }
 
@@ -227,8 +288,8 @@ impl Allocation {
                 unpin();
                 release();
             })),
-            // Our own stream-ordered frees, and unmapping host memory, never wait.
-            None if self.class == Class::Pageable => release(),
+            // Our own stream-ordered frees, unmapping host memory and returning to an arena never wait.
+            None if self.class == Class::Pageable || self.arena.is_some() => release(),
             None if self.id != 0 && matches!(self.class, Class::Pool { .. }) => release(),
             None => run(release),
         }

@@ -13,6 +13,7 @@ use cudarc::driver::{
 };
 
 use super::allocation::Allocation;
+use super::arena::Arenas;
 use super::buffer::{Description, GpuBuffer, Plain, RecvBuffer, SendBuffer, ready_to_read, ready_to_write};
 use super::kind::MemoryKind;
 use super::span::Span;
@@ -51,7 +52,7 @@ impl Drop for Owner {
 /// GPU memory that peers can map, so that transfers need no staging.
 ///
 /// It works in cudarc's copies and launches as a `CudaSlice` does, and dereferences to one for reading. When it is
-/// dropped, the free waits until peers have closed their mappings.
+/// dropped, its memory is reused or freed only once no kernel and no peer can touch it.
 ///
 /// ```no_run
 /// let context = gpulane::Context::open(0)?;
@@ -71,21 +72,42 @@ pub struct DeviceBuffer<T> {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    pub(crate) fn zeroed(on: &Arc<CudaStream>, kind: MemoryKind, len: usize) -> Result<Self> {
+    /// `limit` bounds what the `arenas` keep unused.
+    pub(crate) fn zeroed(
+        on: &Arc<CudaStream>,
+        kind: MemoryKind,
+        len: usize,
+        (arenas, limit): (&Arc<Arenas>, usize),
+    ) -> Result<Self> {
         // SAFETY: it is borrowed for this call, and pool memory keeps `on`.
-        let stream = unsafe { Stream::of(on) }?;
+        let (stream, size) = (unsafe { Stream::of(on) }?, bytes_for::<T>(len)?);
         let _current = stream.enter_outside_capture()?;
-        // SAFETY: `on` is the stream.
-        let allocation = unsafe { Allocation::zeroed(stream, kind, bytes_for::<T>(len)?, on) }?;
+        let suits_arena = kind == MemoryKind::Cuda && stream.is_primary();
+        let (allocation, is_busy) = Allocation::patiently(stream.device, || {
+            match suits_arena.then(|| arenas.take_gpu(size, limit)).flatten() {
+                Some((part, Some(zeroed))) => Ok(zeroed.precede(stream).map(|()| (part, true))?),
+                Some((part, None)) => Ok((part, false)),
+                // SAFETY: `on` is the stream.
+                None => unsafe { Allocation::zeroed_now(stream, kind, size, on) }.map(|own| (own, true)),
+            }
+        })?;
         let owner = Arc::new(Owner::new(allocation));
         owner.list();
         // SAFETY: the allocation has `len` elements, and no other buffer has any of them.
-        unsafe { Self::part(owner, on, 0, len) }
+        unsafe { Self::part(owner, on, 0, len, is_busy) }
     }
 
+    /// `is_busy` says whether work on those elements may be queued on `stream`.
+    ///
     /// # Safety
     /// The `len` elements from byte `offset` lie in the allocation, and no other buffer will use them.
-    unsafe fn part(owner: Arc<Owner>, stream: &Arc<CudaStream>, offset: u64, len: usize) -> Result<Self> {
+    unsafe fn part(
+        owner: Arc<Owner>,
+        stream: &Arc<CudaStream>,
+        offset: u64,
+        len: usize,
+        is_busy: bool,
+    ) -> Result<Self> {
         // SAFETY: it is borrowed for this call.
         let _current = unsafe { Stream::of(stream) }?.enter()?;
         // cudarc panics below if it cannot make an event, as after a GPU fault.
@@ -93,9 +115,11 @@ impl<T: Pod> DeviceBuffer<T> {
         drop(probe);
         // SAFETY: the caller vouches for the range, any bytes are a valid `T`, and the slice never frees it.
         let mut slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(owner.ptr + offset, len) });
-        // Tells cudarc that the stream has been writing it, so that other streams wait.
-        tracked(stream.context(), || drop(slice.device_ptr_mut(stream))).1?;
-        Ok(Self { slice: Box::new(slice), offset, touched: AtomicBool::new(true), owner })
+        if is_busy {
+            // Tells cudarc that the stream has been writing it, so that other streams wait.
+            tracked(stream.context(), || drop(slice.device_ptr_mut(stream))).1?;
+        }
+        Ok(Self { slice: Box::new(slice), offset, touched: AtomicBool::new(is_busy), owner })
     }
 
     /// Cuts it into buffers of `len` elements (the last may be shorter) that share the allocation.
@@ -110,7 +134,7 @@ impl<T: Pod> DeviceBuffer<T> {
         let offset = |start: usize| self.offset + (start * size_of::<T>()) as u64;
         // SAFETY: the chunks lie side by side within this buffer, which they replace.
         let chunk = |start: usize| unsafe {
-            Self::part(self.owner.clone(), stream, offset(start), len.min(total - start))
+            Self::part(self.owner.clone(), stream, offset(start), len.min(total - start), true)
         };
         (0..total).step_by(len).map(chunk).collect()
     }

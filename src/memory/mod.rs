@@ -1,6 +1,7 @@
 //! Buffers, kinds of memory, allocators and staging.
 
 mod allocation;
+mod arena;
 mod buffer;
 mod bytes;
 mod device_buffer;
@@ -14,10 +15,12 @@ mod pinned;
 mod raw;
 mod retired;
 mod shared;
+mod shared_buffer;
 mod span;
 mod staging;
 
 pub(crate) use allocation::Allocation;
+pub(crate) use arena::Arenas;
 pub(crate) use buffer::Description;
 pub(crate) use buffer::Plain;
 pub use buffer::{After, GpuBuffer, RecvBuffer, Scattered, SendBuffer};
@@ -32,5 +35,6 @@ pub use pinned::PinnedBuffer;
 pub use raw::RawBuffer;
 pub(crate) use retired::{retired_since, retirements};
 pub(crate) use shared::SharedMemory;
+pub use shared_buffer::SharedBuffer;
 pub(crate) use span::{Parts, Scatter, Span};
 pub(crate) use staging::{Slot, Staging};

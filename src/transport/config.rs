@@ -178,10 +178,21 @@ settings! {
     device_staging: usize = 64 << 20, "GPULANE_DEVICE_STAGING", 0..=LOTS;
     /// The most shared host memory that the process takes for staging, on first use. 32 MiB by default.
     host_staging: usize = 32 << 20, "GPULANE_HOST_STAGING", 0..=LOTS;
+    /// The most that [`Context::alloc`](crate::Context::alloc) keeps unused on each GPU for later buffers, and
+    /// `alloc_shared` on the host. 256 MiB by default. With 0, each buffer is an allocation of its own.
+    arena_limit: usize = 256 << 20, "GPULANE_ARENA_LIMIT", 0..=LOTS;
+    /// Makes ordinary `CudaSlice`s zero copy between processes. Opening the context gives its GPU, for the rest of the
+    /// process, a current memory pool that peers can map. Slices that were allocated earlier are still staged.
+    ///
+    /// It is off by default: such a pool never gives memory back, and a peer that is sent one slice can reach the others.
+    share_pool: bool = false, "GPULANE_SHARE_POOL", ();
+    /// Whether large host messages are copied straight between two processes of one host, where the kernel allows that
+    /// (cross-memory attach). On by default. Turn it off under a seccomp filter that kills for `process_vm_readv`.
+    cma: bool = true, "GPULANE_CMA", ();
     /// The size of each direction's ring, for endpoints that this side opens. It is rounded up to a power of two, and
     /// an endpoint takes 2.5 times as much. 128 KiB by default, from 64 KiB to 16 MiB.
     ring: usize = 128 << 10, "GPULANE_RING", RING_SIZES;
-    /// How many allocations of peers stay mapped. 1,024 by default.
+    /// How many allocations of peers stay mapped, besides those of their live regions. 1,024 by default.
     import_cache: usize = 1024, "GPULANE_IMPORT_CACHE", 1..=LOTS;
     /// The most memory that one connection's unreceived messages take. Past it, the sender waits. 32 MiB by default.
     receive_window: usize = 32 << 20, "GPULANE_RECEIVE_WINDOW", 64 << 10..=1 << 30;

@@ -13,20 +13,22 @@ use super::lanes::ucx::UcxInfo;
 use super::path::{Carrier, Path};
 use super::worker::Worker;
 use crate::cuda::driver::{code, driver};
-use crate::cuda::{Device, keeping_context};
-use crate::memory::{DeviceBuffer, MemoryKind, PinnedBuffer};
+use crate::cuda::{Device, keeping_context, pool};
+use crate::memory::{Allocation, Arenas, DeviceBuffer, MemoryKind, PinnedBuffer, SharedBuffer};
 use crate::topology::{Gpu, Topology};
 use crate::{Error, Result, process};
 
 /// The communication context of one GPU, or of the host. It makes workers, and memory that needs no staging.
 ///
 /// Contexts are cheap: those of a process share one topology, one import cache and one staging budget. Opening one
-/// creates no CUDA context; the first use of GPU memory does. No call depends on the thread's current CUDA context, or
-/// changes it. A worker takes buffers of any GPU, and its context says which one its estimates and address are about.
+/// creates no CUDA context, unless it [shares the pool](ContextBuilder::share_pool). No call depends on the thread's current
+/// CUDA context, or changes it. A worker takes buffers of any GPU, and its context says which one its estimates and address are about.
 #[derive(Clone)]
 pub struct Context {
     pub(super) info: Arc<ContextInfo>,
     cuda: Arc<Cudarc>,
+    /// Those of the host and of its GPU, once it has allocated from them.
+    arenas: Arc<[OnceLock<Arc<Arenas>>; 2]>,
 }
 
 #[derive(Default)]
@@ -53,7 +55,10 @@ fn visible_gpus() -> Result<&'static [Gpu]> {
 impl ContextBuilder {
     fn build(&self, gpu: Option<&'static Gpu>) -> Result<Context> {
         let info = ContextInfo { config: self.config()?, machine: Machine::get()?, gpu };
-        Ok(Context { info: Arc::new(info), cuda: Arc::default() })
+        if let Some(ordinal) = gpu.and_then(Gpu::cuda_ordinal).filter(|_| info.config.share_pool) {
+            pool::share_current(Device::get(ordinal)?)?;
+        }
+        Ok(Context { info: Arc::new(info), cuda: Arc::default(), arenas: Arc::default() })
     }
 
     /// As [`Context::open`].
@@ -170,7 +175,15 @@ impl Context {
         Ok(self.cuda.0.get_or_init(|| cuda))
     }
 
+    fn arenas(&self, device: Option<&'static Device>) -> (&Arc<Arenas>, usize) {
+        let arenas = self.arenas[usize::from(device.is_some())].get_or_init(|| Arenas::of(device));
+        (arenas, self.info.config.arena_limit)
+    }
+
     /// `len` zeros in `cuMemAlloc` memory, on the default stream.
+    ///
+    /// Buffers are cut from larger allocations that stay mapped in peers, so a new one is as quick to send as an old one.
+    /// A peer on this host that is sent one can reach its neighbours. See [`ContextBuilder::arena_limit`].
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         self.alloc_kind(MemoryKind::Cuda, len)
     }
@@ -187,13 +200,31 @@ impl Context {
         kind: MemoryKind,
         len: usize,
     ) -> Result<DeviceBuffer<T>> {
-        let (ours, theirs) = (self.device()?.ordinal, stream.context().ordinal());
+        let device = self.device()?;
+        let (ours, theirs) = (device.ordinal, stream.context().ordinal());
         if ours != theirs {
             return Err(Error::invalid(format!(
                 "the stream is on GPU {theirs}, but the context is on GPU {ours}"
             )));
         }
-        DeviceBuffer::zeroed(stream, kind, len)
+        DeviceBuffer::zeroed(stream, kind, len, self.arenas(Some(device)))
+    }
+
+    /// `len` zeros in host memory that the other processes of this host can map.
+    pub fn alloc_shared<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        process::refuse_fork()?;
+        SharedBuffer::zeroed(len, self.arenas(None))
+    }
+
+    /// Frees the memory that gpulane's allocators keep for later buffers, on this GPU and on the host.
+    ///
+    /// They do that by themselves when they run short. Call it before another allocator needs the memory. It waits up to
+    /// a second for the frees, and for the peers that have to close their mappings first.
+    pub fn trim(&self) -> Result<()> {
+        process::refuse_fork()?;
+        let ordinal = self.info.gpu.and_then(Gpu::cuda_ordinal);
+        Allocation::trim(Device::all().find(|device| Some(device.ordinal) == ordinal));
+        Ok(())
     }
 
     /// `len` zeros in pinned host memory.

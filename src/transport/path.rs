@@ -16,6 +16,8 @@ use crate::{Error, Result, process};
 
 /// What an H100 takes to turn from one process's work to another's.
 const PROCESS_SWITCH_NS: u32 = 145_000;
+/// Below this, copies through the host are as quick as two kernels even where nothing switches, as under MPS.
+const SMALLEST_BOUNCE: usize = 256 << 10;
 
 /// What carries a connection's frames.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -205,7 +207,9 @@ impl Path {
         for (memory, mappable) in [("exportable GPU", true), ("other GPU", local)] {
             for len in (0..usize::BITS).map(|log| 1usize << log) {
                 let (reach, obstacle) = (reach.as_ref().map_err(|&why| why), Why::NotExportable);
-                let case = Case { len, reach, can_pull: mappable, can_push: false, leads: true, obstacle };
+                let (messages, is_answer, can_push, leads) = (1, false, false, true);
+                let case =
+                    Case { len, messages, is_answer, reach, can_pull: mappable, can_push, leads, obstacle };
                 let (protocol, reason) = match case.route() {
                     Route::Pull | Route::Fetch(Mode::Push, _) => {
                         (Protocol::ZeroCopy, "one side maps the other's buffer".into())
@@ -232,7 +236,9 @@ impl Path {
         match (denial(self.carrier, self.detour, self.maps, pair.as_ref()), pair) {
             (Some(why), _) => Err(why),
             (None, Some(pair)) if theirs != Some(ours) => Ok(Reach::Peer(pair)),
-            (None, _) => Ok(Reach::Same),
+            (None, pair) => {
+                Ok(Reach::Same { bounce_from: [2, 1].map(|switches| bounce_from(pair, switches)) })
+            }
         }
     }
 
@@ -240,6 +246,20 @@ impl Path {
         let detail = self.pair.filter(|_| why == Why::NoPeerAccess).and_then(|pair| pair.reason());
         detail.unwrap_or_else(|| why.describe().into())
     }
+}
+
+/// The size from which two processes on one GPU are quicker with a bounce buffer than through the host.
+///
+/// Each makes one of the two copies, so a GPU that is time-sliced has to switch between them. Copies to and from the host
+/// switch nothing.
+fn bounce_from(pair: Option<Pair>, switches: u32) -> usize {
+    if let Ok(x) = std::env::var("GPULANE_X_BOUNCE") {
+        return x.parse().unwrap();
+    }
+    let Some(pair) = pair.filter(|_| !is_mps_client()) else { return SMALLEST_BOUNCE };
+    let ns_per_byte = |protocol| 1.0 / pair.estimate(protocol).bandwidth().gbps();
+    let saved = ns_per_byte(Protocol::HostStaging) - ns_per_byte(Protocol::DeviceBounce);
+    ((f64::from(switches * PROCESS_SWITCH_NS) / saved) as usize).max(SMALLEST_BOUNCE)
 }
 
 fn denial(carrier: Carrier, detour: bool, maps: bool, pair: Option<&Pair>) -> Option<Why> {

@@ -97,13 +97,16 @@ fn visit_some(state: &mut State, return_early: bool, tally: &mut Tally) -> Optio
 /// Reads and services one connection, and says whether it had anything. It gives `None` to end the round early.
 #[inline(always)]
 fn visit(state: &mut State, conn: ConnId, return_early: bool, tally: &mut Tally) -> Option<bool> {
-    let frames = read_frames(state, conn, return_early && !tally.busy);
+    let Some(frames) = read_frames(state, conn, return_early && !tally.busy) else {
+        state.conns.note_active(conn);
+        return None;
+    };
     let has_work = state.conns.get(conn).is_some_and(|conn| conn.has_work() && conn.ended().is_none());
-    let mut busy = frames != Some(0);
+    let mut busy = frames > 0;
     if busy || has_work {
         state.conns.note_active(conn);
     }
-    tally.more |= frames? == FRAMES_PER_ROUND;
+    tally.more |= frames == FRAMES_PER_ROUND;
     if has_work {
         busy |= service::service(state, conn) | followup::drain(state);
     }

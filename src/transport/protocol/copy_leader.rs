@@ -3,7 +3,7 @@
 //! If one does them all, the GPU need not switch between the two. The receiver of the first GPU message leads, as
 //! pulling takes fewer frames than being pushed to. If both sent before they received, the lower id leads.
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -20,11 +20,12 @@ const FOLLOWING: u8 = 4;
 pub(crate) struct CopyLeader {
     state: AtomicU8,
     wins_ties: bool,
+    has_sent: AtomicBool,
 }
 
 impl CopyLeader {
     fn new(wins_ties: bool) -> Self {
-        Self { state: AtomicU8::new(OPEN), wins_ties }
+        Self { state: AtomicU8::new(OPEN), wins_ties, has_sent: AtomicBool::new(false) }
     }
 
     pub fn with(process: u64) -> Arc<Self> {
@@ -44,6 +45,9 @@ impl CopyLeader {
     /// Notes an offer of GPU memory, and says whether it should claim the lead.
     #[inline]
     pub fn on_send(&self) -> bool {
+        if !self.has_sent.load(Relaxed) {
+            self.has_sent.store(true, Relaxed);
+        }
         let step = |state| (state == OPEN).then_some(SENT);
         self.state.fetch_update(Relaxed, Relaxed, step) == Err(CLAIMED)
     }
@@ -58,6 +62,12 @@ impl CopyLeader {
             _ => None,
         };
         let _ = self.state.fetch_update(Relaxed, Relaxed, step);
+    }
+
+    /// Whether GPU memory has been offered to the peer since the last call.
+    #[inline]
+    pub fn take_sent(&self) -> bool {
+        self.has_sent.load(Relaxed) && self.has_sent.swap(false, Relaxed)
     }
 
     #[inline]

@@ -4,10 +4,6 @@ use super::Violation;
 use super::frame::{Mode, codes};
 use crate::topology::{Pair, Protocol};
 
-/// On a shared GPU, copies to and from the host switch no process, which costs 140 µs. Up to here they are quicker,
-/// under MPS too.
-const SHARED_STAGING_BYTES: usize = 256 << 10;
-
 codes! {
     /// Why data is staged.
     Why { Natural, Quicker, NotExportable, Batch, NoPeerAccess, UnknownGpu, LaneOff, LostWrites, MapFailed, NoRoom, NoSocket }
@@ -26,7 +22,9 @@ impl Why {
             Self::Quicker => "the pair's peer copies are slower than copies through the host",
             Self::NotExportable => {
                 "the send buffer cannot be exported, and the receive buffer cannot be exported or is borrowed; \
-                 Context::alloc gives memory that can, unless it is a pool allocation of over 5 GiB"
+                 use Context::alloc, or for an ordinary CudaSlice open the context with \
+                 Context::builder().share_pool(true) or GPULANE_SHARE_POOL=1 before allocating it. \
+                 A pool allocation of over 5 GiB is never exported"
             }
             Self::Batch => "a batch is one copy only where the peer's regions can be mapped",
             Self::NoPeerAccess => "the two GPUs have no peer access",
@@ -48,7 +46,11 @@ impl Why {
 /// How one GPU reaches the memory of another.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Reach {
-    Same,
+    /// With the bytes from which unmappable memory is quicker through a bounce buffer than through the host: for
+    /// messages that follow each other, and for one that answers ours.
+    Same {
+        bounce_from: [usize; 2],
+    },
     Peer(Pair),
 }
 
@@ -62,6 +64,10 @@ impl Reach {
 /// What the receiver knows when it chooses.
 pub(crate) struct Case<'a> {
     pub len: usize,
+    /// How many messages of the sender wait or move, with this one. They share the cost of bouncing.
+    pub messages: usize,
+    /// Whether this side has sent GPU memory since it last received some.
+    pub is_answer: bool,
     pub reach: Result<&'a Reach, Why>,
     pub can_pull: bool,
     pub can_push: bool,
@@ -87,14 +93,16 @@ impl Case<'_> {
             Ok(reach) => reach,
             Err(why) => return Route::Fetch(Mode::Stage, why),
         };
-        let shared = matches!(reach, Reach::Same);
+        let shared = matches!(reach, Reach::Same { .. });
         if reach.prefers_host(self.len, self.can_pull || self.can_push) {
             Route::Fetch(Mode::Stage, Why::Quicker)
         } else if self.can_push && (!self.can_pull || (shared && !self.leads)) {
             Route::Fetch(Mode::Push, Why::Natural)
         } else if self.can_pull {
             Route::Pull
-        } else if shared && self.len <= SHARED_STAGING_BYTES {
+        } else if let Reach::Same { bounce_from } = reach
+            && self.len.saturating_mul(self.messages) < bounce_from[usize::from(self.is_answer)]
+        {
             Route::Fetch(Mode::Stage, self.obstacle)
         } else {
             Route::Fetch(if shared { Mode::SharedBounce } else { Mode::Bounce }, self.obstacle)
@@ -106,8 +114,19 @@ impl Case<'_> {
 mod tests {
     use super::*;
 
+    const ONE: Case = Case {
+        len: 8,
+        messages: 1,
+        is_answer: false,
+        reach: Ok(&Reach::Same { bounce_from: [8 << 20, 4 << 20] }),
+        can_pull: false,
+        can_push: false,
+        leads: true,
+        obstacle: Why::NotExportable,
+    };
+
     fn shared(len: usize, can_pull: bool, can_push: bool, leads: bool) -> Route {
-        Case { len, reach: Ok(&Reach::Same), can_pull, can_push, leads, obstacle: Why::NotExportable }.route()
+        Case { len, can_pull, can_push, leads, ..ONE }.route()
     }
 
     #[test]
@@ -119,8 +138,11 @@ mod tests {
     }
 
     #[test]
-    fn on_a_shared_gpu_only_large_unmappable_messages_bounce() {
-        assert_eq!(shared(8, false, false, true), Route::Fetch(Mode::Stage, Why::NotExportable));
-        assert_eq!(shared(1 << 20, false, false, true), Route::Fetch(Mode::SharedBounce, Why::NotExportable));
+    fn on_a_shared_gpu_unmappable_messages_bounce_only_if_together_they_pay_for_the_switches() {
+        let [staged, bounced] =
+            [Mode::Stage, Mode::SharedBounce].map(|mode| Route::Fetch(mode, Why::NotExportable));
+        assert_eq!([8, 4 << 20, 8 << 20].map(|len| Case { len, ..ONE }.route()), [staged, staged, bounced]);
+        assert_eq!(Case { len: 1 << 20, messages: 8, ..ONE }.route(), bounced);
+        assert_eq!(Case { len: 4 << 20, is_answer: true, ..ONE }.route(), bounced);
     }
 }

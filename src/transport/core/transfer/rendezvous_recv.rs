@@ -31,6 +31,8 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
     };
     let mut case = Case {
         len: op.segment,
+        messages: conn.offers.len(),
+        is_answer: conn.copy_leader.take_sent(),
         reach: Err(Why::Natural),
         can_pull: !matches!(offered.memory, PeerMemory::None),
         // Only memory that we can keep from the user for as long as it takes is exposed to a peer's writes.
