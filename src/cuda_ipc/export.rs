@@ -26,6 +26,11 @@ pub(crate) struct Place {
     pub offset: u64,
 }
 
+impl Place {
+    /// Stands for all of a process's memory, as cross-memory attach reaches it. The offset is an address there.
+    pub const PROCESS: u64 = u64::MAX;
+}
+
 /// What a peer needs to map an allocation.
 pub(crate) struct Announcement {
     pub id: u64,

@@ -19,8 +19,6 @@ use crate::cuda::{Device, reclaim};
 use crate::memory::{Allocation, SharedMemory, Span};
 use crate::{Error, Result, descriptors};
 
-/// More host staging than a peer has reason to export in one piece.
-const MAX_HOST_SEGMENT: usize = 64 << 20;
 /// More than any GPU holds, and small enough that sums of sizes cannot overflow.
 const MAX_ALLOCATION: u64 = 1 << 44;
 
@@ -119,7 +117,7 @@ impl Imports {
                 }
             }
             method::HOST => {
-                let map = |fd| SharedMemory::open(&fd, MAX_HOST_SEGMENT);
+                let map = |fd| SharedMemory::open(&fd, size as usize);
                 fds.pop().ok_or_else(lost).and_then(map).map(|memory| Opener::Host(memory.into()))
             }
             _ => return Err("an unknown kind of export"),

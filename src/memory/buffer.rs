@@ -44,6 +44,17 @@ pub struct Plain<'a> {
 }
 
 impl Plain<'_> {
+    /// Copies `bytes` to its start, if it is ordinary host memory with room for them, and says whether it did.
+    #[inline(always)]
+    pub(crate) fn fill_on_host(self, bytes: &[u8]) -> bool {
+        let fits = self.allocation.is_none() && bytes.len() <= self.len;
+        if fits {
+            // SAFETY: it borrows its buffer exclusively, and any bytes are valid there.
+            unsafe { super::bytes::copy_bytes(bytes, self.at as *mut u8) };
+        }
+        fits
+    }
+
     #[inline(always)]
     pub(crate) fn span(self) -> Span {
         match self.allocation {

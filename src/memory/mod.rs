@@ -4,6 +4,7 @@ mod allocation;
 mod arena;
 mod buffer;
 mod bytes;
+pub(crate) mod cma;
 mod device_buffer;
 mod disposal;
 pub(crate) use disposal::drop_later;

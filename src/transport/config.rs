@@ -178,6 +178,9 @@ settings! {
     device_staging: usize = 64 << 20, "GPULANE_DEVICE_STAGING", 0..=LOTS;
     /// The most shared host memory that the process takes for staging, on first use. 32 MiB by default.
     host_staging: usize = 32 << 20, "GPULANE_HOST_STAGING", 0..=LOTS;
+    /// On a GPU that two processes share, unmappable messages go through a bounce buffer once this many bytes are under
+    /// way, and otherwise through the host. By default, which is 0, the estimated costs decide.
+    bounce_threshold: usize = 0, "GPULANE_BOUNCE_THRESHOLD", 0..=LOTS;
     /// The most that [`Context::alloc`](crate::Context::alloc) keeps unused on each GPU for later buffers, and
     /// `alloc_shared` on the host. 256 MiB by default. With 0, each buffer is an allocation of its own.
     arena_limit: usize = 256 << 20, "GPULANE_ARENA_LIMIT", 0..=LOTS;

@@ -4,7 +4,7 @@ use super::core::{MessageId, Op, Outcome, Role};
 use super::endpoint::Endpoint;
 use super::protocol::WorkerId;
 use super::protocol::frame::MAX_HEADER;
-use super::request::RecvRequest;
+use super::request::{RecvRequest, Request};
 use super::worker::Worker;
 use crate::memory::RecvBuffer;
 use crate::topology::Protocol;
@@ -65,18 +65,29 @@ impl Received {
 #[derive(Debug)]
 pub struct ActiveMessage {
     worker: Worker,
-    message: Option<MessageId>,
+    /// Gone once it is being received.
+    payload: Option<Payload>,
     received: Received,
     header: Vec<u8>,
 }
+
+enum Payload {
+    /// A small one came with the header, and the worker is done with it.
+    Here(Vec<u8>),
+    Claimed(MessageId),
+}
+
+opaque_debug!(Payload);
 
 impl ActiveMessage {
     /// The size of the longest header, and of the longest notification of a put.
     pub const MAX_HEADER: usize = MAX_HEADER;
 
+    #[inline]
     pub(super) fn claim((): (), outcome: Outcome, worker: &Worker) -> Self {
-        let header = worker.shared().lock().take_header(outcome.message);
-        Self { worker: worker.clone(), message: Some(outcome.message), received: Received(outcome), header }
+        let (header, bytes) = worker.shared().lock().open_active(outcome.message);
+        let payload = Some(bytes.map_or(Payload::Claimed(outcome.message), Payload::Here));
+        Self { worker: worker.clone(), payload, received: Received(outcome), header }
     }
 
     /// The id that it was sent with.
@@ -107,16 +118,29 @@ impl ActiveMessage {
     /// Moves the payload into `buffer`. If that is too short, the message is declined.
     ///
     /// Not cancel-safe: this uses up the message, so its payload goes with a dropped request. Poll it by `&mut` instead.
-    pub fn receive<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
+    #[inline]
+    pub fn receive<B: RecvBuffer>(mut self, mut buffer: B) -> RecvRequest<B> {
+        if let Some(Payload::Here(bytes)) = &self.payload
+            && buffer.plain_sink().is_some_and(|sink| !process::is_fork() && sink.fill_on_host(bytes))
+        {
+            return Request::done((buffer, self.received));
+        }
         self.worker.post_sink(buffer, Received::with, |state, sink| {
-            Ok(self.message.take().map(|message| state.post_payload(Op::new(Role::Recv, sink), message)))
+            let message = self.payload.take().map(|payload| match payload {
+                Payload::Here(bytes) => state.restore_active(&self.received.0, bytes),
+                Payload::Claimed(message) => message,
+            });
+            Ok(message.map(|message| state.post_payload(Op::new(Role::Recv, sink), message)))
         })
     }
 }
 
 impl Drop for ActiveMessage {
+    #[inline]
     fn drop(&mut self) {
-        if let Some(message) = self.message.filter(|_| !process::is_fork()) {
+        if let Some(Payload::Claimed(message)) = self.payload
+            && !process::is_fork()
+        {
             self.worker.shared().lock().unclaim(message);
         }
     }

@@ -30,6 +30,7 @@ mod rma;
 mod runtime;
 mod secret;
 mod signal;
+mod thread_workers;
 mod unsized_recv;
 mod wait_many;
 mod wakeup;

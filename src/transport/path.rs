@@ -78,6 +78,8 @@ pub struct Path {
     denial: Option<Why>,
     estimate: Estimate,
     eager_limit: usize,
+    bounce_threshold: usize,
+    cma: bool,
 }
 
 impl Path {
@@ -116,6 +118,8 @@ impl Path {
             denial,
             estimate,
             eager_limit,
+            bounce_threshold: info.config.bounce_threshold,
+            cma: info.config.cma,
         }
     }
 
@@ -198,9 +202,15 @@ impl Path {
         let (limit, local) = (self.eager_limit, self.carrier == Carrier::Process);
         let large = limit + 1..=usize::MAX;
         let mut rows = vec![row("host", 0..=limit, Protocol::Eager, "the data fits in the announcement")];
-        rows.push(match local {
-            true => row("host", large, Protocol::ZeroCopy, "both buffers are in this process"),
-            false => row("host", large, Protocol::HostStaging, "another process cannot map the buffer"),
+        rows.push(match self.carrier {
+            Carrier::Process => row("host", large, Protocol::ZeroCopy, "both buffers are in this process"),
+            Carrier::Socket if self.cma => row(
+                "host",
+                large,
+                Protocol::ZeroCopy,
+                "the kernel copies between the processes, where it allows that",
+            ),
+            _ => row("host", large, Protocol::HostStaging, "another process cannot map the buffer"),
         });
         let (Some(ours), Some(theirs)) = (self.gpu, self.peer.gpu()) else { return rows };
         let reach = self.reach(ours.sys_device(), theirs.sys_device());
@@ -236,6 +246,9 @@ impl Path {
         match (denial(self.carrier, self.detour, self.maps, pair.as_ref()), pair) {
             (Some(why), _) => Err(why),
             (None, Some(pair)) if theirs != Some(ours) => Ok(Reach::Peer(pair)),
+            (None, _) if self.bounce_threshold > 0 => {
+                Ok(Reach::Same { bounce_from: [self.bounce_threshold; 2] })
+            }
             (None, pair) => {
                 Ok(Reach::Same { bounce_from: [2, 1].map(|switches| bounce_from(pair, switches)) })
             }
@@ -253,9 +266,6 @@ impl Path {
 /// Each makes one of the two copies, so a GPU that is time-sliced has to switch between them. Copies to and from the host
 /// switch nothing.
 fn bounce_from(pair: Option<Pair>, switches: u32) -> usize {
-    if let Ok(x) = std::env::var("GPULANE_X_BOUNCE") {
-        return x.parse().unwrap();
-    }
     let Some(pair) = pair.filter(|_| !is_mps_client()) else { return SMALLEST_BOUNCE };
     let ns_per_byte = |protocol| 1.0 / pair.estimate(protocol).bandwidth().gbps();
     let saved = ns_per_byte(Protocol::HostStaging) - ns_per_byte(Protocol::DeviceBounce);

@@ -1,13 +1,13 @@
 //! An endpoint's puts, gets and atomics.
 
-use super::core::{Op, OpBuffer, Outcome, Rights, Role, Target};
+use super::core::{Direct, Op, OpBuffer, Outcome, Rights, Role, State, Target};
 use super::endpoint::Endpoint;
 use super::key::RemoteKey;
 use super::request::Request;
 use super::worker::{Worker, give_back};
 use crate::cuda::AtomicEntry;
-use crate::memory::{Layout, RecvBuffer, SendBuffer};
-use crate::{Error, Refusal, Result};
+use crate::memory::{Description, Layout, RecvBuffer, SendBuffer};
+use crate::{Error, Refusal, Result, process};
 
 /// Which bytes of a region: a `usize` converts to those from that offset on, and a [`&Layout`](Layout) to its pieces.
 #[derive(Debug, Clone)]
@@ -136,6 +136,42 @@ impl Endpoint {
         Ok(Op::new(self.role(&local, key, &at, needed)?, local).with_pieces(at.layout.map(Into::into)))
     }
 
+    /// Posts a put or get: on this thread's own worker if threads share ours and that is possible.
+    ///
+    /// # Safety
+    /// As for [`Worker::post`].
+    #[inline(always)]
+    unsafe fn post_access<B: Send + 'static>(
+        &self,
+        mut buffer: B,
+        describe: impl FnOnce(&mut B) -> Result<Description>,
+        key: &RemoteKey,
+        at: At,
+        needed: Rights,
+    ) -> Request<B> {
+        let mut local = match process::refuse_fork().and_then(|()| describe(&mut buffer)) {
+            Ok(local) => local,
+            Err(error) => return Request::failed(error, buffer),
+        };
+        if key.on_gpu
+            && at.layout.is_none()
+            && let Some(own) = self.worker().for_this_thread()
+            && let Ok(target) = self.target(key, needed, at.offset, local.span.len)
+        {
+            // SAFETY: the request below keeps the buffer until it has collected the op, or hands it to the op.
+            match unsafe { self.worker().post_on(own, Direct { conn: self.conn(), target, needed }, local) } {
+                Ok(op) => return Request::running(own, op, buffer, give_back),
+                Err(unused) => local = unused,
+            }
+        }
+        let start = |state: &mut State, local: OpBuffer| {
+            let role = self.role(&local, key, &at, needed)?;
+            state.post_access(self.conn(), role, at.layout, local)
+        };
+        // SAFETY: the caller vouches for the description.
+        unsafe { self.worker().post(buffer, |_| Ok(local), give_back, start) }
+    }
+
     /// Writes `buffer` into the peer's region. When the request completes, the bytes are there.
     ///
     /// Puts, gets and atomics take effect in any order, unless a [`fence`](Self::fence) is between them.
@@ -143,11 +179,8 @@ impl Endpoint {
     /// Not cancel-safe: a dropped request still writes.
     #[inline]
     pub fn put<B: SendBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
-        let at = at.into();
-        self.worker().post_source(buffer, give_back, |state, source| {
-            let role = self.role(&source, key, &at, Rights::WRITE)?;
-            state.post_access(self.conn(), role, at.layout, source).map(Some)
-        })
+        // SAFETY: a `SendBuffer` describes memory that it keeps.
+        unsafe { self.post_access(buffer, B::source_exclusive, key, at.into(), Rights::WRITE) }
     }
 
     /// A [`put`](Self::put), and once its bytes are in the region, a message with this `tag` and these bytes.
@@ -176,11 +209,8 @@ impl Endpoint {
     /// Cancel-safe: it changes nothing at the peer.
     #[inline]
     pub fn get<B: RecvBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
-        let at = at.into();
-        self.worker().post_sink(buffer, give_back, |state, sink| {
-            let role = self.role(&sink, key, &at, Rights::READ)?;
-            state.post_access(self.conn(), role, at.layout, sink).map(Some)
-        })
+        // SAFETY: a `RecvBuffer` describes memory that it keeps.
+        unsafe { self.post_access(buffer, B::sink, key, at.into(), Rights::READ) }
     }
 
     /// A [`get`](Self::get), and once its bytes are in `buffer`, a message as that of [`put_notify`](Self::put_notify).
@@ -204,8 +234,8 @@ impl Endpoint {
 
     /// Applies `operation` to the word `offset` bytes into the peer's region, and gives the word's earlier value.
     ///
-    /// The region's owner does it, on the CPU for host memory and on the GPU for GPU memory. So it is atomic with every
-    /// other peer's, whatever their lanes, and with the atomics of the owner's own kernels.
+    /// A CPU does it for host memory, and the owner's GPU for GPU memory. So it is atomic with every other peer's,
+    /// whatever their lanes, and with the atomics of the owner's own kernels.
     ///
     /// Not cancel-safe: a dropped request still takes effect, and the earlier value is lost.
     pub fn atomic<W: AtomicWord>(
@@ -214,6 +244,14 @@ impl Endpoint {
         offset: usize,
         operation: Atomic<W>,
     ) -> Request<(), W> {
+        if !key.on_gpu
+            && !process::is_fork()
+            && let Ok(target) = self.target(key, Rights::READ_WRITE, offset, size_of::<W>())
+            && let Some(value) =
+                self.worker().shared().lock().atomic_at_once(self.conn(), target, operation.entry())
+        {
+            return Request::done(W::truncate(value));
+        }
         let finish = |(), outcome: Outcome, _: &Worker| W::truncate(outcome.value);
         self.worker().post_sink((), finish, |state, _| {
             let target = self.target(key, Rights::READ_WRITE, offset, size_of::<W>())?;

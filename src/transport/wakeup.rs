@@ -31,6 +31,8 @@ impl Worker {
     /// A new descriptor to wait on.
     pub fn wakeup(&self) -> Result<Wakeup> {
         process::refuse_fork()?;
+        // It hears only of the requests that this worker has itself.
+        self.thread_workers().disable();
         let bell = Arc::new(Bell(event_descriptor()?));
         Ok(Wakeup { worker: self.clone(), waker: bell.clone().into(), bell })
     }

@@ -20,6 +20,7 @@ use super::protocol::{TagFilter, WorkerId};
 use super::region_slice::RegionsByAddress;
 use super::request::{Finish, RecvRequest, Request};
 use super::runtime::{Shared, progress_thread};
+use super::thread_workers::ThreadWorkers;
 use crate::memory::{Description, RecvBuffer, SendBuffer};
 use crate::{Error, Result, process};
 
@@ -48,6 +49,7 @@ struct Handle {
     /// Where peers with the key connect from any host, and the address that says so.
     tcp: Mutex<Option<(TcpAcceptor, Address)>>,
     regions: RegionsByAddress,
+    thread_workers: ThreadWorkers,
 }
 
 impl Drop for Handle {
@@ -84,6 +86,7 @@ impl Worker {
             context: context.clone(),
             tcp: Mutex::default(),
             regions: RegionsByAddress::default(),
+            thread_workers: ThreadWorkers::default(),
         })))
     }
 
@@ -94,6 +97,11 @@ impl Worker {
 
     pub(super) fn regions(&self) -> &RegionsByAddress {
         &self.0.regions
+    }
+
+    #[inline]
+    pub(super) fn thread_workers(&self) -> &ThreadWorkers {
+        &self.0.thread_workers
     }
 
     /// Makes a request that reads `buffer`. `start` returns its op, or `None` if it has succeeded without one.

@@ -36,6 +36,12 @@ pub enum Test {
     StreamBw,
     /// Fetch-and-add on a word of 8 bytes
     Atomic,
+    /// A window of tagged messages each way at once
+    TagBibw,
+    /// A window of puts each way at once
+    PutBibw,
+    /// A window of gets each way at once
+    GetBibw,
 }
 
 impl Test {
@@ -47,6 +53,12 @@ impl Test {
     /// Whether it keeps many requests in flight by default.
     pub fn is_bandwidth(self) -> bool {
         matches!(self, Self::TagBw | Self::PutBw | Self::GetBw | Self::AmBw | Self::StreamBw)
+            || self.is_both_ways()
+    }
+
+    /// Whether an iteration is one transfer in each direction, at the same time.
+    pub fn is_both_ways(self) -> bool {
+        matches!(self, Self::TagBibw | Self::PutBibw | Self::GetBibw)
     }
 }
 
@@ -60,7 +72,7 @@ pub enum Memory {
     HostPinned,
     /// From cuMemAlloc
     Cuda,
-    /// An ordinary CudaSlice. It comes from the default pool, which peers cannot map
+    /// An ordinary CudaSlice. It comes from the default pool, which peers cannot map unless GPULANE_SHARE_POOL=1
     CudaAsync,
     /// From gpulane's stream-ordered pool, which peers can map
     CudaPool,
@@ -68,12 +80,19 @@ pub enum Memory {
     CudaVmm,
     /// From cuMemAllocManaged
     CudaManaged,
+    /// Host memory that peers can map
+    HostShared,
 }
 
 impl Memory {
-    /// Whether it is pageable or pinned host memory.
+    /// Whether it is host memory.
     pub fn is_host(self) -> bool {
-        matches!(self, Self::Host | Self::HostPinned)
+        matches!(self, Self::Host | Self::HostPinned | Self::HostShared)
+    }
+
+    /// Whether allocating it takes a GPU.
+    pub fn needs_gpu(self) -> bool {
+        !matches!(self, Self::Host | Self::HostShared)
     }
 }
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::clock::Clock;
 use crate::expect::Expectation;
 use crate::matmul::{Matmul, MatmulTimes};
-use crate::{Case, Client, Memory, Session, Test};
+use crate::{Case, Client, Session, Test};
 
 /// A long run is cut into rounds of about this length, between which it reports progress.
 const ROUND: Duration = Duration::from_millis(500);
@@ -93,7 +93,7 @@ impl Client {
         };
 
         let (peer, bytes) = (session.peer()?, case.bytes() as f64);
-        let messages = if case.test.is_ping_pong() { 2.0 } else { 1.0 };
+        let messages = if case.test.is_ping_pong() || case.test.is_both_ways() { 2.0 } else { 1.0 };
         let mean_us = clock.elapsed().as_secs_f64() * 1e6 / iterations as f64 / messages;
         let [min, median, p90, p99, max] = clock
             .percentiles([0.0, 0.5, 0.9, 0.99, 1.0])
@@ -102,7 +102,7 @@ impl Client {
         let expected = Expectation::new(case, peer.path(), protocol);
         // The figure that is shown beside the estimate.
         let shown_us = if window == 1 { median } else { mean_us };
-        let [gpu, peer_gpu] = case.gpus.map(|gpu| (case.memory != Memory::Host).then_some(gpu));
+        let [gpu, peer_gpu] = case.gpus.map(|gpu| case.memory.needs_gpu().then_some(gpu));
         let measurement = Measurement {
             test: case.test,
             memory: case.memory,

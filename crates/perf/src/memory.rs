@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, bail};
 use gpulane::cudarc::driver::{CudaSlice, DevicePtrMut};
-use gpulane::{Context, DeviceBuffer, Layout, MemoryKind, PinnedBuffer, RecvBuffer, Scattered};
+use gpulane::{Context, DeviceBuffer, Layout, MemoryKind, PinnedBuffer, RecvBuffer, Scattered, SharedBuffer};
 
 use crate::case::Memory;
 use crate::kernels::Step;
@@ -60,7 +60,7 @@ macro_rules! gpu_bytes {
     )*};
 }
 
-host_bytes!(Vec<u8>, PinnedBuffer<u8>);
+host_bytes!(Vec<u8>, PinnedBuffer<u8>, SharedBuffer<u8>);
 gpu_bytes!(CudaSlice<u8>, DeviceBuffer<u8>);
 
 /// Makes one kind of buffer.
@@ -80,6 +80,12 @@ impl Allocate for Vec<u8> {
 impl Allocate for PinnedBuffer<u8> {
     fn zeros(context: &Context, _: Memory, len: usize) -> Result<Self> {
         Ok(context.alloc_pinned(len)?)
+    }
+}
+
+impl Allocate for SharedBuffer<u8> {
+    fn zeros(context: &Context, _: Memory, len: usize) -> Result<Self> {
+        Ok(context.alloc_shared(len)?)
     }
 }
 
@@ -111,6 +117,10 @@ macro_rules! with_buffer_type {
             }
             $crate::Memory::HostPinned => {
                 type $buffer = gpulane::PinnedBuffer<u8>;
+                $body
+            }
+            $crate::Memory::HostShared => {
+                type $buffer = gpulane::SharedBuffer<u8>;
                 $body
             }
             $crate::Memory::CudaAsync => {

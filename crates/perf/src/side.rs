@@ -71,10 +71,8 @@ impl Seat {
         if let Some(lane) = &case.lane {
             builder = builder.lanes([lane.parse::<Lane>()?]);
         }
-        let allocator = match case.memory {
-            Memory::Host => builder.host()?,
-            _ => builder.open(case.gpus[role as usize])?,
-        };
+        let allocator =
+            if case.memory.needs_gpu() { builder.open(case.gpus[role as usize])? } else { builder.host()? };
         // The worker's context decides what the lane and the estimate are about.
         let worker = if case.memory.is_host() { builder.host()?.worker()? } else { allocator.worker()? };
         Ok(Self { worker, allocator, role, pin })
@@ -98,7 +96,7 @@ pub struct Side {
 }
 
 impl Side {
-    /// Each is an allocation of its own.
+    /// Each is allocated by itself.
     pub fn buffers<P: Payload>(&self, count: usize) -> Result<VecDeque<P>> {
         let (memory, len) = (self.case.memory, self.case.extent());
         let buffers = (0..count).map(|_| P::allocate(&self.allocator, memory, len, &self.layout));
@@ -139,6 +137,11 @@ impl Side {
     /// Lets the other side's [`wait`](Self::wait) return.
     pub fn signal(&self) -> Result<()> {
         Ok(self.peer.send_am(TALK, &[], ()).wait()?)
+    }
+
+    /// Returns once both sides have called it.
+    pub fn meet(&self) -> Result<()> {
+        self.signal().and_then(|()| self.wait())
     }
 
     pub fn wait(&self) -> Result<()> {

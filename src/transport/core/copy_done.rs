@@ -1,11 +1,11 @@
 //! What follows a copy that has ended, whichever processor did it.
 
 use super::cancel;
-use super::state::{Job, Role, State, Step};
-use super::transfer::{keeper, landing, rendezvous_send, staged_send};
+use super::state::{Job, OpId, Role, State, Step};
+use super::transfer::{keeper, landing, rendezvous_recv, rendezvous_send, staged_send};
 use crate::topology::Protocol;
 use crate::transport::protocol::Why;
-use crate::transport::protocol::frame::{ChunkDone, Finish, Pushed, Status};
+use crate::transport::protocol::frame::{ChunkDone, Fetch, Finish, Pushed, Status};
 use crate::{Error, Result};
 
 /// Takes the job's next step. `result` is an atomic's value, or why the copy failed.
@@ -16,6 +16,21 @@ pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
     if let Some(access) = access {
         state.conns[conn].end_access(access);
     }
+    let step = match step {
+        Step::Across(push) => {
+            state.conns.get_mut(conn).into_iter().for_each(|conn| conn.cross_memory.record(result.is_ok()));
+            if let Err(error @ Error::Io { .. }) = &result {
+                tracing::debug!(%error, "host memory is staged");
+                state.requests.end_copy(token);
+                return stage_instead(state, id, push);
+            }
+            push.map_or(Step::Landed { chunk: 0 }, |fetch| Step::Pushed {
+                reader: fetch.reader,
+                len: fetch.len as usize,
+            })
+        }
+        step => step,
+    };
     let (value, error) = match result {
         Ok(value) => (value, None),
         Err(error) => (0, Some(error)),
@@ -56,6 +71,18 @@ pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
             }
             return state.completion().succeed(id);
         }
+        Step::Leased(conn) => {
+            let moved = running.then_some((role, len));
+            state
+                .leased
+                .end_copy(conn, moved)
+                .into_iter()
+                .for_each(|over| state.waiters.drop_after_unlock(over));
+            if running {
+                return state.completion().succeed(id);
+            }
+        }
+        Step::LeaseEnded if running => return state.completion().succeed(id),
         Step::Atomic if running => {
             if let Role::Serve(op) = role {
                 state.conns.send(conn, Finish { status: Status::Eager as u8, op, value });
@@ -68,5 +95,16 @@ pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
         landing::check_arrival(&mut state.transfer(), id)
     } else {
         state.completion().try_complete(id)
+    }
+}
+
+/// The kernel has refused a copy between two processes, or the peer's memory is gone. In the latter case its `Revoke`, or
+/// the connection's end, fails the op later.
+#[cold]
+fn stage_instead(state: &mut State, id: OpId, push: Option<Box<Fetch>>) {
+    match push {
+        _ if !state.requests.is_running(id) => state.completion().try_complete(id),
+        Some(fetch) => rendezvous_send::stage_instead(&mut state.transfer(), id, *fetch),
+        None => rendezvous_recv::stage_instead(&mut state.transfer(), id),
     }
 }

@@ -80,8 +80,11 @@ fn handle(state: &mut State, conn: ConnId, bytes: &[u8]) -> Result<(), Violation
         Frame::Attach(&head) => RegionOwner::of(state).on_attach(conn, head.region),
         Frame::Attached(&head) => rma::on_attached(&mut state.transfer(), conn, head),
         Frame::Export(&head) => state.conns[conn].on_export(head, payload)?,
-        Frame::Probe(&head) => state.conns[conn].importer.on_probe(head)?,
-        Frame::Release(&head) => state.conns[conn].importer.imports().close(head.export),
+        Frame::Probe(&head) => state.conns[conn].on_probe(head)?,
+        Frame::Release(&head) => {
+            state.conns[conn].recall_leases();
+            state.conns[conn].importer.imports().close(head.export)
+        }
         Frame::Released(&head) => state.conns[conn].exporter.on_released(head.export),
         Frame::Credit(&head) => {
             state.conns[conn].credits.earn(head.bytes);

@@ -132,6 +132,11 @@ pub(crate) trait Link: Send {
         None
     }
 
+    /// The id of the peer's process, if that is on this host and in our PID namespace.
+    fn peer_pid(&self) -> Option<i32> {
+        None
+    }
+
     /// Passes descriptors ahead of the frame that names `id`.
     fn send_descriptors(&mut self, _id: u64, _descriptors: &[OwnedFd]) -> bool {
         false

@@ -56,6 +56,12 @@ impl RevocationEpoch {
         u64::MAX
     }
 
+    /// Whether the peer has made exactly this many revocations.
+    #[inline]
+    pub fn is_at(&self, revocations: u64) -> bool {
+        self.theirs(Word::Revocations) == revocations
+    }
+
     /// Whether the peer has revoked everything.
     pub fn is_closed(&self) -> bool {
         self.theirs(Word::Revocations) & CLOSED != 0
@@ -116,7 +122,7 @@ impl AccessEpochs {
     pub fn is_current(&self, epoch: &RevocationEpoch) -> bool {
         // The reads of a copy must not be put off until after this one.
         fence(Ordering::Acquire);
-        epoch.theirs(Word::Revocations) == self.seen
+        epoch.is_at(self.seen)
     }
 
     /// Begins an access, unless there are frames to read first.

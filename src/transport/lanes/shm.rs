@@ -102,6 +102,10 @@ impl Link for ShmLink {
         Some(RevocationEpoch::new(&self.ring, self.process.clone()))
     }
 
+    fn peer_pid(&self) -> Option<i32> {
+        Some(socket::peer_pid(&self.socket)).filter(|&pid| pid > 0)
+    }
+
     fn send_descriptors(&mut self, id: u64, descriptors: &[OwnedFd]) -> bool {
         socket::send(&self.socket, &[&[packet::DESCRIPTORS][..], &id.to_le_bytes()].concat(), descriptors)
             .is_ok()

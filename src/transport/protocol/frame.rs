@@ -1,7 +1,8 @@
 //! The frames that two workers exchange: a kind byte, a packed little-endian head, and for some a payload.
 //!
 //! `op` names a request of the side that sends data or asks for something, and `reader` one of the side that receives.
-//! `export` and `offset` name mapped memory, and export 0 is none. `device` is the frame's sender's sys_device.
+//! `export` and `offset` name mapped memory, and export 0 is none. With the highest, `offset` is an address in the process
+//! of the frame's sender. `device` is the frame's sender's sys_device.
 //!
 //! In UCX's terms, `Offer` is a rendezvous request to send (RTS), `Fetch` ready to receive (RTR), `Finish` the
 //! acknowledgement to the sender (ATS), and `Pushed` that of a put (ATP). docs/architecture.md draws their sequences.
@@ -261,7 +262,8 @@ frames! {
     15 Attached { rights: u8, device: u16, region: u64, len: u64, export: u64, offset: u64 }
     /// Describes an allocation. The driver's handle follows, and its descriptors went ahead on the socket.
     16 Export { method: u8, descriptors: u8, id: u64, size: u64, pool: u64 }
-    /// Where the scratch memory of a GPU is, for the check that peer copies arrive.
+    /// Where the scratch memory of a GPU is, for the check that peer copies arrive. For the host it is the marker of
+    /// cross-memory attach.
     17 Probe { device: u16, export: u64, offset: u64 }
     /// Asks the peer to unmap an allocation.
     18 Release { export: u64 }
@@ -286,11 +288,10 @@ frames! {
 }
 
 impl Eager {
-    /// The tag and data, if the frame is a whole tagged message.
+    /// The head and the payload, if the frame is one.
     #[inline(always)]
-    pub fn as_tagged(frame: &[u8]) -> Option<(u64, &[u8])> {
-        let (head, data) = Self::read_from_prefix(frame.strip_prefix(&[Self::KIND])?).ok()?;
-        (head.channel == Channel::Tag as u8 && head.header == 0).then_some((head.tag, data))
+    pub fn of(frame: &[u8]) -> Option<(Self, &[u8])> {
+        Self::read_from_prefix(frame.strip_prefix(&[Self::KIND])?).ok()
     }
 }
 

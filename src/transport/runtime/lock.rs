@@ -2,9 +2,13 @@
 //!
 //! Unlocking is a plain store. An ordinary mutex unlocks with an atomic instruction, which waits until the frame that
 //! was just written has crossed to the peer's core. In return a contender is not woken, but polls.
+//!
+//! Each time that the lock changes threads, the worker's state follows it through the caches, which takes as long as ten
+//! requests. So a thread that makes one call after another keeps the lock for a while. A contender takes it once it has
+//! lain unused for a moment, or when its patience has run out.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::lock_api::{self, GuardNoSend, RawMutex};
 
@@ -14,68 +18,100 @@ use crate::may_block;
 const SPINS: u32 = 200;
 const YIELDS: u32 = 400;
 const NAP: Duration = Duration::from_micros(50);
+/// The first and the longest pause between a contender's looks. Each look costs the holder a cache miss.
+const PAUSES: [Duration; 2] = [Duration::from_nanos(150), Duration::from_micros(2)];
+const PATIENCE: Duration = Duration::from_micros(20);
 
 pub(crate) type Mutex<T> = lock_api::Mutex<RawLock, T>;
 pub(crate) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 
 pub(crate) struct RawLock {
-    locked: AtomicBool,
+    /// It is odd while the lock is held, and rises with each locking and unlocking.
+    turns: AtomicU32,
+    /// Threads that wait for it, and those of them whose patience has run out.
     contenders: AtomicU32,
+    starving: AtomicU32,
 }
 
 impl RawLock {
     #[inline]
     fn take(&self) -> bool {
-        let is_taken = !self.locked.swap(true, Ordering::Acquire);
+        let is_taken = self.turns.fetch_or(1, Ordering::Acquire) & 1 == 0;
         if is_taken {
             may_block::note_lock(true);
         }
         is_taken
     }
 
+    #[inline]
+    fn is_held(&self) -> bool {
+        self.turns.load(Ordering::Relaxed) & 1 != 0
+    }
+
     #[cold]
     fn contend(&self) {
         self.contenders.fetch_add(1, Ordering::Relaxed);
-        let mut tries = 0u32;
-        while self.locked.load(Ordering::Relaxed) || !self.take() {
-            tries = tries.saturating_add(1);
-            match tries {
-                ..SPINS => std::hint::spin_loop(),
-                SPINS..YIELDS => std::thread::yield_now(),
-                _ => std::thread::sleep(NAP),
+        if !self.take_when_unused() {
+            self.starving.fetch_add(1, Ordering::Relaxed);
+            let mut tries = 0u32;
+            while self.is_held() || !self.take() {
+                tries = tries.saturating_add(1);
+                match tries {
+                    ..SPINS => std::hint::spin_loop(),
+                    SPINS..YIELDS => std::thread::yield_now(),
+                    _ => std::thread::sleep(NAP),
+                }
             }
+            self.starving.fetch_sub(1, Ordering::Relaxed);
         }
         self.contenders.fetch_sub(1, Ordering::Relaxed);
     }
 
-    #[inline]
-    fn is_contended(&self) -> bool {
-        self.contenders.load(Ordering::Relaxed) != 0
+    /// Takes the lock if it stays unused from one look to the next, within [`PATIENCE`].
+    fn take_when_unused(&self) -> bool {
+        let (start, mut pause, mut seen) = (Instant::now(), PAUSES[0], self.turns.load(Ordering::Relaxed));
+        let mut due = start + pause;
+        while due < start + PATIENCE {
+            while Instant::now() < due {
+                std::hint::spin_loop();
+            }
+            let now = self.turns.load(Ordering::Relaxed);
+            if now == seen && now & 1 == 0 && self.take() {
+                return true;
+            }
+            // Only a holder that comes back again and again is left alone for longer.
+            if now.wrapping_sub(seen) > 1 {
+                pause = PAUSES[1].min(2 * pause);
+            }
+            (seen, due) = (now, due + pause);
+        }
+        false
     }
 
-    /// Lets those who were waiting go first, so that a thread which locks in a loop cannot starve them.
+    /// Lets a starving thread go first, and then waits as any other contender does.
     #[cold]
     fn give_way(&self) {
         for tries in 0..YIELDS {
-            if !self.is_contended() || self.locked.load(Ordering::Relaxed) {
-                return;
+            if self.starving.load(Ordering::Relaxed) == 0 || self.is_held() {
+                break;
             }
             if tries < SPINS { std::hint::spin_loop() } else { std::thread::yield_now() }
         }
+        self.contend();
     }
 }
 
-// SAFETY: only the thread that changed `locked` from false to true holds the lock, with acquire and release ordering.
+// SAFETY: only the thread that made `turns` odd holds the lock, with acquire and release ordering.
 unsafe impl RawMutex for RawLock {
-    const INIT: Self = Self { locked: AtomicBool::new(false), contenders: AtomicU32::new(0) };
+    const INIT: Self =
+        Self { turns: AtomicU32::new(0), contenders: AtomicU32::new(0), starving: AtomicU32::new(0) };
     type GuardMarker = GuardNoSend;
 
     #[inline]
     fn lock(&self) {
-        if self.is_contended() {
+        if self.starving.load(Ordering::Relaxed) != 0 {
             self.give_way();
-        }
-        if !self.take() {
+        } else if !self.take() {
             self.contend();
         }
     }
@@ -83,12 +119,12 @@ unsafe impl RawMutex for RawLock {
     /// It is for threads that poll, and fails while another thread waits.
     #[inline]
     fn try_lock(&self) -> bool {
-        !self.is_contended() && !self.locked.load(Ordering::Relaxed) && self.take()
+        self.contenders.load(Ordering::Relaxed) == 0 && !self.is_held() && self.take()
     }
 
     #[inline]
     unsafe fn unlock(&self) {
         may_block::note_lock(false);
-        self.locked.store(false, Ordering::Release);
+        self.turns.store(self.turns.load(Ordering::Relaxed).wrapping_add(1), Ordering::Release);
     }
 }

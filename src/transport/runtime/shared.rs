@@ -2,12 +2,13 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use super::lock::{Mutex, MutexGuard};
+use super::thread_slot::{THREAD_SLOTS, thread_slot};
 use crate::cuda::keeping_context;
 use crate::memory::{Borrower, Lender, RegionHold};
 use crate::transport::address::Address;
@@ -39,6 +40,9 @@ pub(crate) struct Shared {
     pub wanted: AtomicBool,
     /// Connected workers of this process. A waiter progresses them too, so that one thread can drive both ends.
     siblings: parking_lot::Mutex<Vec<Weak<Shared>>>,
+    /// The hidden workers of the threads that share this one, by their slots. A waiter progresses its own.
+    thread_workers: [OnceLock<Arc<Shared>>; THREAD_SLOTS],
+    /// Whether it has any of either.
     has_siblings: AtomicBool,
 }
 
@@ -122,9 +126,21 @@ impl Locked<'_> {
 impl Shared {
     pub fn new(info: Arc<ContextInfo>) -> Result<Self> {
         let (id, signal) = (WorkerId(process::random()), Arc::new(Signal::new()?));
-        let (touched, polled, spinners, wanted, siblings, has_siblings) = Default::default();
+        let (touched, polled, spinners, wanted, siblings, thread_workers, has_siblings) = Default::default();
         let (address, state) = (info.address(id), Mutex::new(State::new(info.clone(), id, signal.clone())));
-        Ok(Self { info, address, signal, state, touched, polled, spinners, wanted, siblings, has_siblings })
+        Ok(Self {
+            info,
+            address,
+            signal,
+            state,
+            touched,
+            polled,
+            spinners,
+            wanted,
+            siblings,
+            thread_workers,
+            has_siblings,
+        })
     }
 
     /// The caller has made sure that this process is no fork.
@@ -159,16 +175,36 @@ impl Shared {
         self.has_siblings.store(true, Ordering::Relaxed);
     }
 
+    pub fn add_thread_worker(self: &Arc<Self>, slot: usize, worker: &Arc<Self>) {
+        self.thread_workers[slot].get_or_init(|| worker.clone());
+        self.has_siblings.store(true, Ordering::Relaxed);
+        worker.add_sibling(self);
+    }
+
     #[inline]
     pub fn help_siblings(&self) -> bool {
+        self.has_siblings.load(Ordering::Relaxed) && self.help_others()
+    }
+
+    fn help_others(&self) -> bool {
         let sibling = |index: usize| self.siblings.lock().get(index).map(Weak::upgrade);
-        let idle = |sibling: &Arc<Self>| sibling.spinners.load(Ordering::Relaxed) == 0;
-        self.has_siblings.load(Ordering::Relaxed)
-            && (0..)
-                .map_while(sibling)
-                .flatten()
-                .filter(idle)
-                .fold(false, |busy, sibling| busy | sibling.help())
+        let help = |other: &Self| other.spinners.load(Ordering::Relaxed) == 0 && other.help();
+        let is_shared = self.thread_workers.iter().any(|worker| worker.get().is_some());
+        let own = is_shared.then(|| self.thread_workers[thread_slot()].get()).flatten();
+        (0..)
+            .map_while(sibling)
+            .flatten()
+            .fold(own.is_some_and(|own| help(own)), |busy, sibling| busy | help(&sibling))
+    }
+
+    /// Progresses other threads' workers that have been left alone, as a flush may be waiting for their copies.
+    fn help_thread_workers(&self) -> bool {
+        let is_left = |worker: &&Arc<Self>| worker.spinners.load(Ordering::Relaxed) == 0;
+        self.thread_workers
+            .iter()
+            .filter_map(OnceLock::get)
+            .filter(is_left)
+            .fold(false, |busy, worker| busy | worker.help())
     }
 
     /// Makes progress until `check` has a result or the deadline passes. Before sleeping, it lets `register` arrange
@@ -234,10 +270,11 @@ impl Shared {
     ) -> Option<T> {
         let (mut quiet_since, mut was_idle) = (None, false);
         loop {
-            let mut busy = false;
+            let (mut busy, mut has_looked) = (false, false);
             for _ in 0..LOCKS_PER_LOOK {
                 busy |= self.help_siblings();
                 let Some(mut state) = self.try_lock(true) else { continue };
+                has_looked = true;
                 for _ in 0..ROUNDS_PER_LOCK {
                     was_idle = !state.round(|state| state.short_round(was_idle));
                     busy |= !was_idle;
@@ -249,6 +286,14 @@ impl Shared {
                 // Gives another thread a chance at the lock.
                 std::hint::spin_loop();
             }
+            // Other threads have the lock all the time, and may have completed the request.
+            if !has_looked {
+                let mut state = self.lock();
+                busy |= state.round(|state| state.short_round(false));
+                if let Some(result) = check(&mut state) {
+                    return Some(result);
+                }
+            }
             let now = Instant::now();
             let quiet = now - *quiet_since.insert(quiet_since.filter(|_| !busy).unwrap_or(now));
             if quiet >= self.info.config.spin || deadline.is_some_and(|deadline| deadline <= now) {
@@ -256,7 +301,7 @@ impl Shared {
                 state.progress();
                 return check(&mut state);
             }
-            if quiet > YIELD_AFTER {
+            if quiet > YIELD_AFTER && !self.help_thread_workers() {
                 std::thread::yield_now();
             }
         }

@@ -58,7 +58,7 @@ pub struct What {
     /// About how long to time each case: 500ms, or a number of seconds
     #[arg(long, default_value = "500ms", value_parser = time, conflicts_with = "iterations")]
     time: Duration,
-    /// Requests in flight, each with its own buffer [default: 1; for the _bw tests 256, or what fits in 1 GiB]
+    /// Requests in flight, each with its own buffer [default: 1; for the _bw and _bibw tests 256, or what fits in 1 GiB]
     #[arg(short = 'O', long)]
     window: Option<usize>,
     /// Move this many pieces at once, which each side has in a random order

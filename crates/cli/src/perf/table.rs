@@ -16,6 +16,7 @@ fn line([gpus, size, window, median, p90, p99, bandwidth, rate, estimate, way]: 
 pub fn heading(first: &Measurement) -> String {
     let meaning = match first.window {
         _ if first.test.is_ping_pong() => "one way",
+        _ if first.test.is_both_ways() => "between one operation and the next, of either side",
         1 => "for a whole operation",
         _ => "between one operation and the next",
     };

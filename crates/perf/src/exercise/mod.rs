@@ -1,5 +1,6 @@
 //! The timed loops. Each is compiled for its buffer type, allocates nothing, and reuses the buffers that come back.
 
+mod both_ways;
 mod channel;
 mod cold;
 mod flood;
@@ -10,6 +11,7 @@ mod window;
 use anyhow::Result;
 pub use window::Window;
 
+use self::both_ways::{Mutual, Swap};
 use self::channel::{Active, Stream, Tagged};
 use self::cold::Cold;
 use self::flood::Flood;
@@ -56,6 +58,8 @@ fn prepare_with<P: Payload>(side: &Side) -> Result<Box<dyn Exercise>> {
         Test::AmBw => Box::new(Flood::<Active, P>::new(side)?),
         Test::StreamBw => Box::new(Flood::<Stream, P>::new(side)?),
         Test::TagCold => Box::new(Cold::<P>::new()),
+        Test::TagBibw => Box::new(Swap::<P>::new(side)?),
+        Test::PutBibw | Test::GetBibw => Box::new(Mutual::<P>::new(side)?),
         _ if side.role == Role::Server => Box::new(Target::new(side)?),
         Test::Put | Test::PutBw | Test::Get | Test::GetBw => Box::new(Access::<P>::new(side)?),
         Test::Atomic => Box::new(Adder::new(side)?),

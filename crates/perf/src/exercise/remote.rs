@@ -11,7 +11,7 @@ use crate::memory::{Bytes, Payload, boxed_zeros};
 use crate::side::{Role, Side, hear, say};
 
 fn is_get(side: &Side) -> bool {
-    matches!(side.case.test, Test::Get | Test::GetBw)
+    matches!(side.case.test, Test::Get | Test::GetBw | Test::GetBibw)
 }
 
 fn slots(side: &Side, sender: Role) -> impl Iterator<Item = Slot> {
@@ -35,7 +35,7 @@ impl Target {
         let mut buffer = boxed_zeros(&side.allocator, memory, len)
             .with_context(|| format!("cannot allocate {len} bytes of {memory}"))?;
         if is_get(side) {
-            slots(side, Role::Server).try_for_each(|slot| side.data.fill(&mut *buffer, slot))?;
+            slots(side, side.role).try_for_each(|slot| side.data.fill(&mut *buffer, slot))?;
         }
         let region = side.peer.worker().register(buffer, Rights::READ_WRITE).map_err(gpulane::Error::from)?;
         say(&side.peer, &region.key().to_bytes())?;
@@ -62,7 +62,7 @@ impl Exercise for Target {
             let (sum, expected) = (u64::from_ne_bytes(word), self.operations);
             ensure!(sum == expected, "wrong data: {expected} additions of one made {sum}");
         } else if !is_get(side) {
-            let mut used = slots(side, Role::Client).take(tally.longest_round as usize);
+            let mut used = slots(side, side.role.other()).take(tally.longest_round as usize);
             used.try_for_each(|slot| side.data.check(&*buffer, slot, 0))?;
         }
         Ok(())
@@ -97,9 +97,9 @@ impl<P: Payload> Access<P> {
     pub fn new(side: &Side) -> Result<Self> {
         let part = |slot: Slot| match side.case.pieces {
             1 => Ok(slot.base.into()),
-            _ => side.data.layout(Role::Server, slot.base).map(|layout| At::from(&layout)),
+            _ => side.data.layout(side.role.other(), slot.base).map(|layout| At::from(&layout)),
         };
-        let parts = slots(side, Role::Server).map(part).collect::<Result<_>>()?;
+        let parts = slots(side, side.role.other()).map(part).collect::<Result<_>>()?;
         Ok(Self { window: Window::new(side.buffers(side.case.window())?), key: hear_key(side)?, parts })
     }
 }

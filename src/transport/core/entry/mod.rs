@@ -1,5 +1,6 @@
 //! What the public handles and the progress thread call, with the worker locked. The core itself calls none of it.
 
 mod connect;
+mod lease;
 mod post;
 mod wait;

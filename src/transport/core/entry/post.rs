@@ -3,17 +3,18 @@
 use std::time::Instant;
 
 use crate::Result;
-use crate::cuda::Device;
+use crate::cuda::{AtomicEntry, Device};
 use crate::memory::{Description, Layout, Plain, Span};
 use crate::transport::core::state::{
-    ConnId, Hold, MessageId, Op, OpBuffer, OpId, Outcome, Rights, Role, State, TestCopy,
+    Body, ConnId, Hold, Message, MessageId, Op, OpBuffer, OpId, Outcome, Rights, Role, State, Target,
+    TestCopy,
 };
 use crate::transport::core::transfer::byte_stream::StreamReader;
 use crate::transport::core::transfer::rma_owner::RegionOwner;
-use crate::transport::core::transfer::{eager, matching, send};
+use crate::transport::core::transfer::{eager, matching, rma_host, send};
 use crate::transport::core::{followup, polling};
-use crate::transport::protocol::TagFilter;
-use crate::transport::protocol::frame::{Channel, Status};
+use crate::transport::protocol::frame::{Channel, MAX_HEADER, Status};
+use crate::transport::protocol::{Source, TagFilter};
 
 impl State {
     /// Sends a tagged message from host memory that its request owns. It has an op only if it could not go at once.
@@ -40,9 +41,7 @@ impl State {
         header: &[u8],
         data: Option<&[u8]>,
     ) -> bool {
-        if self.progress.count_send() {
-            self.short_round(false);
-        }
+        self.count_send();
         data.is_some_and(|data| eager::send_at_once(&mut self.transfer(), conn, channel, tag, header, data))
     }
 
@@ -52,16 +51,41 @@ impl State {
         send::post_message(&mut self.transfer(), conn, role, header, source)
     }
 
-    /// See [`send::post_access`].
-    #[inline]
+    /// Posts a put or get. It has no op if it could be done at once.
+    #[inline(always)]
     pub fn post_access(
         &mut self,
         conn: ConnId,
         role: Role,
         layout: Option<Layout>,
         local: OpBuffer,
-    ) -> Result<OpId> {
-        send::post_access(&mut self.transfer(), conn, role, layout, local)
+    ) -> Result<Option<OpId>> {
+        let is_on_host = matches!(role, Role::Put(target) | Role::Get(target) if !target.on_gpu);
+        if is_on_host && layout.is_none() && self.copy_at_once(conn, role, &local) {
+            return Ok(None);
+        }
+        send::post_access(&mut self.transfer(), conn, role, layout, local).map(Some)
+    }
+
+    #[inline(never)]
+    fn copy_at_once(&mut self, conn: ConnId, role: Role, local: &OpBuffer) -> bool {
+        self.count_send();
+        rma_host::copy_at_once(&mut self.transfer(), conn, role, local)
+    }
+
+    /// See [`rma_host::atomic_at_once`].
+    #[inline(never)]
+    pub fn atomic_at_once(&mut self, conn: ConnId, target: Target, entry: AtomicEntry) -> Option<u64> {
+        self.count_send();
+        rma_host::atomic_at_once(&mut self.transfer(), conn, target, entry)
+    }
+
+    /// Makes a round of progress now and then, for a caller whose requests may never have to wait.
+    #[inline(always)]
+    fn count_send(&mut self) {
+        if self.progress.count_send() {
+            self.short_round(false);
+        }
     }
 
     /// Posts any op that goes to the peer.
@@ -166,6 +190,9 @@ impl State {
     /// The same for a tagged receive into any memory.
     #[inline(always)]
     pub fn post_tagged_recv(&mut self, sink: OpBuffer, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
+        if self.progress.count_receive(sink.span().len) {
+            self.short_round(false);
+        }
         let id = self.requests.create(Role::Recv, sink);
         self.match_recv(id, filter, endpoint)
     }
@@ -200,8 +227,29 @@ impl State {
         self.probe(filter, endpoint).inspect(|outcome| self.inbox.unqueue(outcome.message))
     }
 
-    pub fn take_header(&mut self, claimed: MessageId) -> Vec<u8> {
-        std::mem::take(&mut self.inbox[claimed].header)
+    /// The header of a claimed active message, and its payload if that is small and here. The message is then gone.
+    #[inline]
+    pub fn open_active(&mut self, claimed: MessageId) -> (Vec<u8>, Option<Vec<u8>>) {
+        let message = &mut self.inbox[claimed];
+        let header = std::mem::take(&mut message.header);
+        match &mut message.body {
+            Body::Bytes(bytes) if message.op == 0 && bytes.len() <= MAX_HEADER => {
+                let payload = std::mem::take(bytes);
+                self.completion().forget(claimed);
+                (header, Some(payload))
+            }
+            _ => (header, None),
+        }
+    }
+
+    /// Makes a claimed message again of a payload that [`open_active`](Self::open_active) has given.
+    pub fn restore_active(
+        &mut self,
+        &Outcome { conn, peer, tag, len, .. }: &Outcome,
+        payload: Vec<u8>,
+    ) -> MessageId {
+        let sender = (peer, Source::default());
+        self.inbox.insert_with(|| Message::new(conn, sender, Channel::Active, tag, len, Body::Bytes(payload)))
     }
 
     /// Posts a stream group's op. A receive within this process may then queue its copy on the group's stream.

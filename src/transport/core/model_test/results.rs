@@ -54,11 +54,13 @@ impl World {
             }
             Intent::Payload(claim) => self.ledger.received(claim, outcome, &bytes),
             Intent::Claim => {
-                let header = self.nodes[node].state.take_header(outcome.message);
+                let (header, payload) = self.nodes[node].state.open_active(outcome.message);
                 assert_eq!(header, pattern((outcome.tag >> 8) as usize, 1, 9));
                 let len = if self.faults && self.rng.u8(..8) == 0 { outcome.len / 2 } else { outcome.len };
                 self.start(node, Intent::Payload(number), &vec![0; len], |state, sink| {
-                    Some(state.post_payload(Op::new(Role::Recv, sink), outcome.message))
+                    let message =
+                        payload.map_or(outcome.message, |bytes| state.restore_active(&outcome, bytes));
+                    Some(state.post_payload(Op::new(Role::Recv, sink), message))
                 });
             }
             Intent::Write { flow, end } => {

@@ -6,6 +6,7 @@ use super::connection::Chunk;
 use super::keys::{ConnId, MessageId, OpId};
 use super::tokens::{CopyToken, Hold};
 use crate::memory::{Allocation, Scatter, Slot};
+use crate::transport::protocol::frame::Fetch;
 
 pub enum Step {
     /// Bytes of a message are in the receive buffer. They came from the sender's chunk, unless that is 0.
@@ -26,6 +27,12 @@ pub enum Step {
         reader: u64,
         len: usize,
     },
+    /// A message has been read from another process, or written there for this `Fetch`. If not, it is staged.
+    Across(Option<Box<Fetch>>),
+    /// A lease has ended, at the worker that gave it.
+    LeaseEnded,
+    /// A put or get under a lease on this connection of another worker.
+    Leased(ConnId),
     /// A chunk of a send is in its staging buffer.
     Filled(Box<Chunk>),
     /// A put or get on mapped regions. If there are several, their layout keeps them mapped.

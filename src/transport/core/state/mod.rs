@@ -14,6 +14,7 @@ mod env;
 mod inbox;
 mod job;
 mod keys;
+mod lease;
 mod message;
 mod op;
 mod op_buffer;
@@ -52,6 +53,7 @@ pub use env::Env;
 pub use inbox::Inbox;
 pub use job::{Job, Step};
 pub(crate) use keys::{ConnId, MessageId, OpId, unwire, wire};
+pub use lease::{Held, Lease, Leased, LeasedRegion};
 pub use message::{Body, Message, Offered};
 pub(crate) use op::Op;
 pub(crate) use op_buffer::OpBuffer;
@@ -84,6 +86,7 @@ pub(crate) struct State {
     pub(super) inbox: Inbox,
     pub(super) streams: ByteStreams,
     pub(super) regions: Regions,
+    pub(super) leased: Leased,
     pub(super) copies: Copies,
     pub(super) blocking: Blocking,
     pub(super) ucx: Ucx,
@@ -107,6 +110,7 @@ impl State {
             inbox: Inbox::default(),
             streams: ByteStreams::default(),
             regions: Regions::default(),
+            leased: Leased::default(),
             blocking: Blocking::default(),
             order: StreamOrder::default(),
             acceptors: Acceptors::default(),

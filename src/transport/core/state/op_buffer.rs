@@ -16,6 +16,10 @@ impl OpBuffer {
         Self(description)
     }
 
+    pub fn into_description(self) -> Description {
+        self.0
+    }
+
     /// Whether the op can keep the memory for as long as a peer might write it.
     pub fn is_owned(&self) -> bool {
         self.0.owned

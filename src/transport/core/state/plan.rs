@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use crate::Result;
 use crate::cuda::{AtomicEntry, Device, Engine, GpuWork, Piece, Via};
+use crate::memory::cma::CrossCopy;
 use crate::memory::{Span, pair_up};
 use crate::transport::config::Config;
+use crate::{Error, Result};
 
 enum Work {
     /// The driver only queues it, unless it `blocks`, as it does for pageable memory.
@@ -21,6 +22,7 @@ enum Work {
         skip: usize,
         len: usize,
     },
+    Across(CrossCopy),
 }
 
 /// What is common is kept out of the box, and simple enough to stay in registers. Moving a nested enum through the stack
@@ -89,6 +91,14 @@ impl Plan {
         }
     }
 
+    /// A copy to or from another process.
+    ///
+    /// # Safety
+    /// Our bytes stay valid until the plan has run.
+    pub unsafe fn across(copy: CrossCopy) -> Self {
+        Self(Kind::Boxed(Box::new(Work::Across(copy))))
+    }
+
     /// An atomic on a word of `device`, or of the host.
     ///
     /// # Safety
@@ -127,7 +137,7 @@ impl Plan {
                 Kind::Piece(_, via, piece) => engine.copy(piece, via, token),
                 Kind::Boxed(work) => match *work {
                     Work::Gpu { work, .. } => engine.add(work, token),
-                    Work::Cpu { .. } => unreachable!("it has no engine"),
+                    Work::Cpu { .. } | Work::Across(_) => unreachable!("it has no engine"),
                 },
                 Kind::CpuAtomic(_) => unreachable!("it has no engine"),
             }
@@ -151,6 +161,13 @@ impl Plan {
                     // SAFETY: the same.
                     unsafe { dst.copy_from(at, &src, skip, len) };
                     return Ok(0);
+                }
+                Work::Across(copy) => {
+                    // SAFETY: the same.
+                    let copied = unsafe { copy.run() };
+                    return copied
+                        .map(|()| 0)
+                        .map_err(|cause| Error::io("copy between two processes", cause));
                 }
             },
         };

@@ -9,6 +9,8 @@ use crate::memory;
 pub const TICK: Duration = Duration::from_millis(200);
 /// A program that only sends still has to read its credits, so every so many sends make a round of progress.
 const SENDS_PER_ROUND: u32 = 256;
+/// So does posting receives for so many bytes, so that a GPU starts on the first of a long list while the rest are posted.
+const BYTES_PER_ROUND: usize = 16 << 20;
 /// Tests of requests that follow each other this closely are taken for a loop.
 const TEST_LOOP: Duration = Duration::from_micros(20);
 
@@ -16,6 +18,7 @@ pub struct Progress {
     /// The frame that is being handled.
     frame: Vec<u8>,
     sends: u32,
+    posted_bytes: usize,
     /// The last value of [`memory::retirements`] that was acted on.
     retirements: u64,
     last_tick: Instant,
@@ -25,10 +28,11 @@ pub struct Progress {
 
 impl Progress {
     pub fn new() -> Self {
-        let (frame, sends, last_test, is_shut_down) = Default::default();
+        let (frame, sends, posted_bytes, last_test, is_shut_down) = Default::default();
         Self {
             frame,
             sends,
+            posted_bytes,
             retirements: memory::retirements(),
             last_tick: clock::now(),
             last_test,
@@ -54,6 +58,17 @@ impl Progress {
     pub fn count_send(&mut self) -> bool {
         self.sends = self.sends.wrapping_add(1);
         self.sends.is_multiple_of(SENDS_PER_ROUND)
+    }
+
+    /// Counts a receive of `len` bytes, and says whether a round of progress is due.
+    #[inline(always)]
+    pub fn count_receive(&mut self, len: usize) -> bool {
+        self.posted_bytes += len.min(BYTES_PER_ROUND / 2);
+        let is_due = self.posted_bytes >= BYTES_PER_ROUND;
+        if is_due {
+            self.posted_bytes = 0;
+        }
+        is_due
     }
 
     /// Whether an allocation of gpulane's has been dropped since [`take_retirements`](Self::take_retirements).

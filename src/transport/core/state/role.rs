@@ -43,6 +43,8 @@ pub(crate) enum Role {
     PeerEvent,
     /// Waits for a connection to the listener with this token.
     Accept(u64),
+    /// Stands for the puts and gets under a `Lease`.
+    Lease,
     /// Keeps a region's buffer.
     Region,
     /// Does a peer's atomic, for its op with this number.

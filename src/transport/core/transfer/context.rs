@@ -2,8 +2,8 @@
 
 use crate::transport::core::complete::Completion;
 use crate::transport::core::state::{
-    Blocking, ByteStreams, Connections, Copies, Deferred, Env, Inbox, Op, OpId, Progress, Regions, Requests,
-    State, StreamOrder, Ucx, Waiters,
+    Blocking, ByteStreams, Connections, Copies, Deferred, Env, Inbox, Leased, Op, OpId, Progress, Regions,
+    Requests, State, StreamOrder, Ucx, Waiters,
 };
 
 pub struct Transfer<'a> {
@@ -24,6 +24,7 @@ pub struct Others<'a> {
     pub regions: &'a mut Regions,
     pub streams: &'a mut ByteStreams,
     pub progress: &'a mut Progress,
+    pub leased: &'a mut Leased,
 }
 
 impl State {
@@ -48,11 +49,12 @@ impl State {
             regions,
             streams,
             progress,
+            leased,
             ..
         } = self;
         (
             Transfer { env, requests, conns, inbox, waiters, deferred, copies, blocking, ucx, order },
-            Others { regions, streams, progress },
+            Others { regions, streams, progress, leased },
         )
     }
 }

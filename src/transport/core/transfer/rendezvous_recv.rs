@@ -1,11 +1,12 @@
 //! The receiver's side of a rendezvous: choosing the route, then pulling the data or asking for it with `Fetch`.
 
 use super::context::Transfer;
-use super::{landing, launch};
+use super::{host_copy, landing, launch};
 use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    Body, ConnId, Job, Layouts, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, device_of, wire,
+    Body, ConnId, Job, Layouts, Message, Offered, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition,
+    device_of, wire,
 };
 use crate::transport::protocol::frame::{Channel, Fetch, Mode, flag};
 use crate::transport::protocol::{Case, Route, Violation, Why};
@@ -17,6 +18,9 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
     let Body::Offered(offered) = &t.inbox[op.message].body else { return };
     let conn = &mut t.conns[op.conn];
     let (Some(ours), Some(theirs)) = (op.span.device, offered.device) else {
+        if op.span.is_host() && offered.device.is_none() && !conn.local {
+            return route_on_host(t, id);
+        }
         // One end is host memory. Within a process, the CPU or a GPU reaches it unless it is pageable.
         let direct = matches!(&offered.memory, PeerMemory::Local(lent) if match (lent.span.device, op.span.device) {
             (Some(gpu), None) => op.span.is_pinned_for(gpu),
@@ -72,6 +76,42 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
             Route::Fetch(mode, why) => return fetch(t, id, mode, why, Place::default()),
         }
     }
+}
+
+/// The same for two host buffers in different processes.
+#[inline(never)]
+fn route_on_host(t: &mut Transfer<'_>, id: OpId) {
+    let (op, stage) = (&t.requests[id], |t| fetch(t, id, Mode::Stage, Why::Natural, Place::default()));
+    let Message { body: Body::Offered(Offered { memory, .. }), taken, .. } = &t.inbox[op.message] else {
+        return;
+    };
+    let (address, at, len) = (
+        host_copy::address(memory).map(|start| start.wrapping_add(*taken as u64)),
+        op.outcome.len,
+        op.segment,
+    );
+    if matches!(memory, PeerMemory::None) {
+        return stage(t);
+    }
+    let plan = address.and_then(|theirs| host_copy::plan(t, id, at, theirs, len, false));
+    if address.is_some() && plan.is_none() {
+        stage(t)
+    } else if let Some(place) = host_copy::expose(t, id) {
+        fetch(t, id, Mode::Push, Why::Natural, place)
+    } else if let Some(plan) = plan {
+        let op = &mut t.requests[id];
+        op.advance(Transition::Receive);
+        (op.left, op.has_read, op.outcome.protocol) = (0, true, Protocol::ZeroCopy);
+        host_copy::start(t, id, plan, None)
+    } else if pull(t, id).is_err() {
+        stage(t)
+    }
+}
+
+/// Has the sender stage a message that the kernel would not read.
+pub fn stage_instead(t: &mut Transfer<'_>, id: OpId) {
+    t.requests[id].left = t.requests[id].segment;
+    fetch(t, id, Mode::Stage, Why::Natural, Place::default());
 }
 
 /// Copies straight from the send buffer, or says why that cannot be done.

@@ -5,7 +5,7 @@
 use zerocopy::IntoBytes;
 
 use super::context::Transfer;
-use super::{launch, staged_send};
+use super::{host_copy, launch, staged_send};
 use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
@@ -33,12 +33,17 @@ pub fn offer(t: &mut Transfer<'_>, conn: ConnId, id: OpId, mut head: Offer, mut 
         if !op.span.is_host() && !connection.local && connection.copy_leader.on_send() {
             head.flags |= flag::LEADS;
         }
-        // Another worker's copy from a host region would race with ours.
-        if !op.span.is_host() || (connection.local && !op.has_slice()) {
-            // SAFETY: an offered op ends by the peer's answer, or else revokes its buffer.
-            let place = unsafe { connection.export(&op.span, op.latch_hold()) }.unwrap_or_default();
-            (head.export, head.offset) = (place.export, place.offset);
-        }
+        // SAFETY: an offered op ends by the peer's answer, or else revokes its buffer.
+        let place = unsafe {
+            match (op.span.is_host(), connection.local) {
+                (true, false) => connection.export_host(&op.span),
+                // Another worker's copy from a host region would race with ours.
+                (true, true) if op.has_slice() => None,
+                _ => connection.export(&op.span, op.latch_hold()),
+            }
+        };
+        let Place { export, offset } = place.unwrap_or_default();
+        (head.export, head.offset) = (export, offset);
         if op.span.layout.is_some() {
             if op.span.parts().is_some() {
                 head.flags |= flag::PARTS;
@@ -98,6 +103,9 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
     if op.would_block() {
         return t.deferred.retry(Retry::Push(id, Box::new((fetch, memory))));
     }
+    if let Some(address) = host_copy::address(&memory) {
+        return push_across(t, id, fetch, memory, address);
+    }
     let (conn, len) = (&mut t.conns[op.conn], fetch.len as usize);
     let sink = match conn.importer.import(
         &memory,
@@ -108,6 +116,7 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
     ) {
         Ok(Some(sink)) => sink,
         Ok(None) => return t.deferred.retry(Retry::Push(id, Box::new((fetch, memory)))),
+        Err(_) if op.span.is_host() => return stage_instead(t, id, fetch),
         Err(why) => return staged_send::stage(t, id, fetch, Way::Host, why),
     };
     let Some(access) = conn.begin_access() else {
@@ -117,6 +126,23 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
     let plan = unsafe { Plan::copy(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
     let job = t.requests.begin_copy(id, Step::Pushed { reader: fetch.reader, len });
     launch::start(t, plan, Job { access: Some(access), mapping: sink.allocation, ..job });
+}
+
+/// The same for a receive buffer that is ordinary host memory, at this address in the peer's process.
+#[inline(never)]
+fn push_across(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory, address: u64) {
+    let Some(plan) = host_copy::plan(t, id, fetch.from as usize, address, fetch.len as usize, true) else {
+        return stage_instead(t, id, fetch);
+    };
+    match t.conns[t.requests[id].conn].begin_access() {
+        Some(access) => host_copy::start(t, id, plan, Some((fetch, access))),
+        None => t.deferred.retry(Retry::Push(id, Box::new((fetch, memory)))),
+    }
+}
+
+/// Stages host memory that cannot be pushed.
+pub fn stage_instead(t: &mut Transfer<'_>, id: OpId, fetch: Fetch) {
+    staged_send::stage(t, id, fetch, Way::Host, Why::Natural);
 }
 
 /// Counts `len` more bytes that the receiver has of an offer. The send succeeds with the last.

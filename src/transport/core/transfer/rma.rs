@@ -1,7 +1,7 @@
 //! Puts, gets and atomics, at the side that begins them.
 //!
-//! A GPU region that can be mapped is copied to and from directly, in `rma_direct`. For any other, and for all atomics,
-//! the owner does the work.
+//! A region that can be mapped is copied to and from directly, in `rma_direct` and `rma_host`. For any other, and for
+//! atomics on a GPU, the owner does the work.
 
 use super::context::Transfer;
 use super::{rendezvous_send, rma_direct};
@@ -77,9 +77,9 @@ fn ask_owner(t: &mut Transfer<'_>, conn: ConnId, id: OpId, Target { region, at, 
 
 pub fn on_attached(t: &mut Transfer<'_>, conn: ConnId, head: Attached) {
     let (conn, len, rights) = (&mut t.conns[conn], head.len as usize, Rights(head.rights));
-    let mapped = match (conn.peer_memory(head.export, head.offset), frame::peer_device(head.device)) {
-        (PeerMemory::None, _) | (_, None) => None,
-        (memory, Some(device)) => Some(MappedRegion { memory, device, len, rights }),
+    let mapped = match conn.peer_memory(head.export, head.offset) {
+        PeerMemory::None => None,
+        memory => Some(MappedRegion { memory, device: frame::peer_device(head.device), len, rights }),
     };
     let pin = match mapped {
         Some(MappedRegion { memory: PeerMemory::Placed(place), .. }) => {

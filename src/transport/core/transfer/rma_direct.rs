@@ -1,4 +1,4 @@
-//! Puts and gets on GPU regions that can be mapped: one copy, with no help from their owner.
+//! Puts and gets on regions that can be mapped: one copy, with no help from their owner.
 
 use super::context::Transfer;
 use super::launch;
@@ -6,14 +6,15 @@ use crate::Refusal;
 use crate::cuda::Device;
 use crate::memory::{Parts, Span};
 use crate::transport::core::state::{
-    Attachment, BatchRegion, ConnId, Job, MappedRegion, OpId, Plan, RemotePieces, Rights, Role, Step, Target,
-    Transition,
+    Attachment, BatchRegion, Blocking, ConnId, Connections, Job, MappedRegion, OpId, Plan, RemotePieces,
+    Rights, Role, Step, Target, Transition,
 };
+use crate::transport::path::Carrier;
 use crate::transport::protocol::Why;
 use crate::transport::protocol::frame::Attach;
 
 /// Why no copy starts now.
-enum Obstacle {
+pub(super) enum Obstacle {
     Wait,
     /// The owner has to do it.
     Unmappable,
@@ -21,7 +22,7 @@ enum Obstacle {
     Refused(usize, Refusal),
 }
 
-/// The GPU that would copy between this memory and a mapped region.
+/// The GPU that would copy between this memory and a mapped GPU region.
 #[inline]
 fn copier(t: &Transfer<'_>, span: &Span) -> Option<&'static Device> {
     span.device.or_else(|| {
@@ -33,19 +34,20 @@ fn copier(t: &Transfer<'_>, span: &Span) -> Option<&'static Device> {
 /// Starts a copy to or from the mapped regions. It gives false if the op has to wait, and `None` if the owner has to do it.
 #[inline]
 pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> Option<bool> {
-    let op = &t.requests[id];
-    if !target.on_gpu || op.span.len == 0 || !t.conns[conn].path.maps {
-        return None;
-    }
-    let (ours, is_put) = (copier(t, &op.span)?, matches!(op.role, Role::Put(_)));
-    let access = Access { conn, id, ours, needed: if is_put { Rights::WRITE } else { Rights::READ } };
-    let remote = match op.remote_pieces().cloned() {
-        None => access.whole(t, target.region, 0).and_then(|whole| {
-            whole.slice(target.at, t.requests[id].span.len).ok_or(Obstacle::Refused(0, Refusal::OutOfBounds))
-        }),
-        Some(pieces) => access.pieces(t, target.region, &pieces),
+    let (op, path) = (&t.requests[id], &t.conns[conn].path);
+    let ours = match (op.role, target.on_gpu) {
+        _ if op.span.len == 0 => return None,
+        (Role::Put(_) | Role::Get(_), true) if path.maps => Some(copier(t, &op.span)?),
+        (Role::Put(_) | Role::Get(_), false) if op.span.is_host() && path.carrier == Carrier::Socket => None,
+        _ => return None,
     };
-    let op = &t.requests[id];
+    let (is_put, local) = (matches!(op.role, Role::Put(_)), &op.span);
+    let needed = if is_put { Rights::WRITE } else { Rights::READ };
+    let mut access = Access { conns: t.conns, blocking: t.blocking, conn, local, ours, needed };
+    let remote = match op.remote_pieces() {
+        None => access.range(target, local.len),
+        Some(pieces) => access.pieces(target.region, pieces),
+    };
     let remote = match remote {
         Ok(remote) => remote,
         Err(Obstacle::Wait) => return Some(false),
@@ -57,71 +59,79 @@ pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> Op
         }
     };
     let Some(access) = t.conns[conn].begin_access() else { return Some(false) };
-    let (dst, src) = if is_put { (&remote, &op.span) } else { (&op.span, &remote) };
+    let (dst, src) = if is_put { (&remote, local) } else { (local, &remote) };
     // SAFETY: the request keeps its memory valid. The job keeps the mappings, and its `access` the regions.
-    let plan = unsafe { Plan::copy(dst, 0, src, 0, op.span.len, Some(ours)) };
+    let plan = unsafe { Plan::copy(dst, 0, src, 0, local.len, ours) };
     t.requests[id].advance(Transition::Wait);
     let job = t.requests.begin_copy(id, Step::Direct(remote.layout));
     launch::start(t, plan, Job { access: Some(access), mapping: remote.allocation, ..job });
     Some(true)
 }
 
-/// A put or get that our GPU is to copy.
-struct Access {
-    conn: ConnId,
-    id: OpId,
-    ours: &'static Device,
-    needed: Rights,
+/// Finds the mapping for an access that one of our GPUs is to make, or the CPU if the region is host memory.
+pub(super) struct Access<'a> {
+    pub conns: &'a mut Connections,
+    pub blocking: &'a mut Blocking,
+    pub conn: ConnId,
+    pub local: &'a Span,
+    pub ours: Option<&'static Device>,
+    pub needed: Rights,
 }
 
-impl Access {
+impl Access<'_> {
     /// What the owner has said of a region. The first time, it asks.
+    ///
+    /// Most host regions cannot be mapped, so their accesses do not wait for the answer, nor ask again.
     #[inline(always)]
-    fn attached(&self, t: &mut Transfer<'_>, region: u64) -> Result<MappedRegion, Obstacle> {
-        match t.conns[self.conn].attachments.look_up(region) {
+    pub fn attached(&mut self, region: u64) -> Result<MappedRegion, Obstacle> {
+        let unknown = if self.ours.is_some() { Obstacle::Wait } else { Obstacle::Unmappable };
+        match self.conns[self.conn].attachments.look_up(region) {
             Attachment::Mapped(region) => Ok(region),
             Attachment::Unmappable => {
-                t.conns[self.conn].attachments.failed(region);
+                if self.ours.is_some() {
+                    self.conns[self.conn].attachments.failed(region);
+                }
                 Err(Obstacle::Unmappable)
             }
-            Attachment::Awaited => Err(Obstacle::Wait),
+            Attachment::Awaited => Err(unknown),
             Attachment::NotAsked => {
-                t.conns.send(self.conn, Attach { region });
-                Err(Obstacle::Wait)
+                self.conns.send(self.conn, Attach { region });
+                Err(unknown)
             }
         }
     }
 
-    /// All of a region, as our GPU addresses it.
+    /// `len` bytes of a region, as we address them.
     #[inline(always)]
-    fn whole(&self, t: &mut Transfer<'_>, region: u64, part: usize) -> Result<Span, Obstacle> {
-        let mapped = self.attached(t, region)?;
-        self.map(t, region, &mapped, part)
+    pub fn range(&mut self, target: Target, len: usize) -> Result<Span, Obstacle> {
+        self.whole(target.region)?.slice(target.at, len).ok_or(Obstacle::Refused(0, Refusal::OutOfBounds))
     }
 
     #[inline(always)]
-    fn map(
-        &self,
-        t: &mut Transfer<'_>,
-        region: u64,
-        mapped: &MappedRegion,
-        part: usize,
-    ) -> Result<Span, Obstacle> {
-        let (conn, local) = (&mut t.conns[self.conn], &t.requests[self.id].span);
-        if self.ours.is_draining() {
-            conn.link.set_needs_polling(true);
-            return Err(Obstacle::Wait);
+    fn whole(&mut self, region: u64) -> Result<Span, Obstacle> {
+        let mapped = self.attached(region)?;
+        self.map(region, &mapped, 0)
+    }
+
+    #[inline(always)]
+    pub fn map(&mut self, region: u64, mapped: &MappedRegion, part: usize) -> Result<Span, Obstacle> {
+        let (conn, local) = (&mut self.conns[self.conn], self.local);
+        match (self.ours, mapped.device) {
+            (None, None) => {}
+            (Some(ours), Some(_)) if ours.is_draining() => {
+                conn.link.set_needs_polling(true);
+                return Err(Obstacle::Wait);
+            }
+            (Some(ours), Some(theirs))
+                if conn
+                    .importer
+                    .reach(ours, theirs)
+                    .is_ok_and(|reach| !reach.prefers_host(local.len, true)) => {}
+            _ => return Err(Obstacle::Unmappable),
         }
-        if !conn
-            .importer
-            .reach(self.ours, mapped.device)
-            .is_ok_and(|reach| !reach.prefers_host(local.len, true))
-        {
-            return Err(Obstacle::Unmappable);
-        }
-        let tester = t.blocking.tester(self.conn);
-        match conn.importer.import(&mapped.memory, Some(mapped.device), mapped.len, Some(self.ours), tester) {
-            Ok(Some(whole)) if local.copies_with(&whole) => mapped
+        let tester = self.blocking.tester(self.conn);
+        match conn.importer.import(&mapped.memory, mapped.device, mapped.len, self.ours, tester) {
+            Ok(Some(whole)) if local.copies_with(&whole) && whole.is_host() == self.ours.is_none() => mapped
                 .rights
                 .check(self.needed)
                 .map(|()| whole)
@@ -140,25 +150,25 @@ impl Access {
 
     /// These pieces of `region`, or of a batch's own regions.
     #[inline(never)]
-    fn pieces(&self, t: &mut Transfer<'_>, region: u64, pieces: &RemotePieces) -> Result<Span, Obstacle> {
+    fn pieces(&mut self, region: u64, pieces: &RemotePieces) -> Result<Span, Obstacle> {
         let outside = |part| Obstacle::Refused(part, Refusal::OutOfBounds);
         match &pieces.regions {
-            None => self.whole(t, region, 0)?.select(&pieces.layout).ok_or(outside(0)),
+            None => self.whole(region)?.select(&pieces.layout).ok_or(outside(0)),
             Some(regions) => {
-                let parts = Parts::new(self.all(t, regions)?).map_err(|_| Obstacle::Unmappable)?;
+                let parts = Parts::new(self.all(regions)?).map_err(|_| Obstacle::Unmappable)?;
                 parts.select(&pieces.layout).map_err(outside)
             }
         }
     }
 
-    fn all(&self, t: &mut Transfer<'_>, regions: &[BatchRegion]) -> Result<Vec<Span>, Obstacle> {
+    fn all(&mut self, regions: &[BatchRegion]) -> Result<Vec<Span>, Obstacle> {
         // One round trip asks about them all.
-        let answers: Vec<_> = regions.iter().map(|region| self.attached(t, region.id)).collect();
+        let answers: Vec<_> = regions.iter().map(|region| self.attached(region.id)).collect();
         let mapped = answers.into_iter().collect::<Result<Vec<_>, _>>()?;
         if mapped.iter().any(|region| region.device != mapped[0].device) {
             return Err(Obstacle::Unmappable);
         }
         let parts = regions.iter().zip(&mapped).enumerate();
-        parts.map(|(part, (region, mapped))| self.map(t, region.id, mapped, part)).collect()
+        parts.map(|(part, (region, mapped))| self.map(region.id, mapped, part)).collect()
     }
 }

@@ -78,9 +78,10 @@ impl<'a> RegionOwner<'a> {
             let op = &self.t.requests[op];
             // A peer may map only a buffer that we can keep from the user for as long as it takes that peer to let go.
             let safe = op.owned && (conn.local || conn.epoch().is_some_and(|epoch| epoch.sees_exit()));
+            // Within a process, only the owner can keep the CPU's copies from racing with each other.
+            let would_race = op.span.is_host() && conn.path.peer().0.process == crate::process::id();
             // SAFETY: deregistering revokes the region from every peer that is attached to it.
-            let place =
-                (safe && !op.span.is_host()).then(|| unsafe { conn.export(&op.span, None) }).flatten();
+            let place = (safe && !would_race).then(|| unsafe { conn.export(&op.span, None) }).flatten();
             self.regions.attach(region, id, place.is_some());
             let (place, len) = (place.unwrap_or_default(), op.span.len as u64);
             (head.rights, head.device, head.len) = (rights.0, device_of(&op.span), len);

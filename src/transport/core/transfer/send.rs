@@ -121,6 +121,7 @@ pub fn take_turn(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> OpId {
     t.completion().attach(id, conn);
     if !t.conns[conn].backlog.is_empty() || !issue(t, conn, id) {
         t.requests[id].order = t.conns[conn].backlog.push_back(id);
+        t.conns[conn].recall_leases();
     }
     id
 }

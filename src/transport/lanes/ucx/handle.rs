@@ -39,6 +39,8 @@ pub(crate) struct UcxHandle {
     signal: Arc<Signal>,
     /// How long a dropped link may take to deliver its last frames.
     patience: Duration,
+    /// Whether frames may wait for the next progress, which takes a thread that is sure to make some.
+    gathers: bool,
 }
 
 impl UcxHandle {
@@ -50,7 +52,13 @@ impl UcxHandle {
         epoll::add(&bell, ucp.descriptor()?, EventData::new_u64(0), EventFlags::ONESHOT).map_err(failed)?;
         signal.watch(&bell)?;
         let (state, patience) = (Mutex::new(Some(UcxState::new(ucp)?)), info.config.connect_timeout);
-        let handle = Arc::new(Self { state, bell, signal: signal.clone(), patience });
+        let handle = Arc::new(Self {
+            state,
+            bell,
+            signal: signal.clone(),
+            patience,
+            gathers: info.config.progress_thread,
+        });
         static AT_EXIT: Once = Once::new();
         // SAFETY: the handler is a plain function. Coming after UCX has started, it runs before UCX's own.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(on_exit) });
@@ -210,7 +218,8 @@ impl Link for UcxLink {
     }
 
     fn commit(&mut self) {
-        self.handle.with(|state| state.flush(self.conn));
+        let flush = if self.handle.gathers { UcxState::flush_or_gather } else { UcxState::flush };
+        self.handle.with(|state| flush(state, self.conn));
     }
 
     fn recv(&mut self, frame: &mut Vec<u8>) -> Result<bool, Broken> {

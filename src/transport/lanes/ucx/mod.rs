@@ -4,6 +4,7 @@
 //! worker's first such connection, and never parses an address from a stranger. Frames and data then go through UCX.
 //! The control socket stays open: the peer's kernel answers its keep-alive probes however busy the process is.
 
+mod burst;
 mod connection;
 mod context;
 mod control_socket;

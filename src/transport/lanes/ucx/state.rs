@@ -11,6 +11,7 @@ use hashbrown::HashMap;
 use slotmap::{Key, KeyData, SlotMap};
 use zerocopy::FromBytes;
 
+use super::burst::Burst;
 use super::connection::{Envelope, Item, Pass, Remote, UcxConnection};
 use super::control_socket::{Contact, ControlSocket, record};
 use super::sys::{Status, UCS_OK};
@@ -67,14 +68,30 @@ pub(super) struct UcxState {
     flights: Vec<Flight>,
     /// Whether a connection may have [`MAX_UNREAD`] messages.
     is_congested: bool,
+    burst: Burst,
+    /// The connections whose frames a burst has held back.
+    held_back: Vec<UcxConnId>,
     /// Bulk transfers that have ended, and why if they failed.
     pub landed: Vec<(u64, Option<String>)>,
 }
 
 impl UcxState {
     pub fn new(mut ucp: UcpWorker) -> Result<Self> {
-        let (conns, endpoints, unanswered, flights, is_congested, landed) = Default::default();
-        Ok(Self { address: ucp.address()?, ucp, conns, endpoints, unanswered, flights, is_congested, landed })
+        let (conns, endpoints, unanswered, flights, is_congested, burst, held_back, landed) =
+            Default::default();
+        let address = ucp.address()?;
+        Ok(Self {
+            address,
+            ucp,
+            conns,
+            endpoints,
+            unanswered,
+            flights,
+            is_congested,
+            burst,
+            held_back,
+            landed,
+        })
     }
 
     /// Sets aside the descriptors that UCX needs to reach this peer: over TCP, a socket each way on up to two devices.
@@ -120,7 +137,24 @@ impl UcxState {
     }
 
     pub fn has_flights(&self) -> bool {
-        !self.flights.is_empty()
+        !self.flights.is_empty() || !self.held_back.is_empty()
+    }
+
+    /// As [`flush`](Self::flush), unless the frames are part of a burst.
+    pub fn flush_or_gather(&mut self, id: UcxConnId) {
+        if !self.burst.holds_back() {
+            self.flush(id);
+            self.flush_held_back();
+        } else if !self.held_back.contains(&id) {
+            self.held_back.push(id);
+        }
+        self.burst.note_time();
+    }
+
+    fn flush_held_back(&mut self) {
+        while let Some(id) = self.held_back.pop() {
+            self.flush(id);
+        }
     }
 
     pub fn flush(&mut self, id: UcxConnId) {
@@ -192,6 +226,8 @@ impl UcxState {
 
     /// Says whether anything happened.
     pub fn progress(&mut self) -> bool {
+        self.burst.end();
+        self.flush_held_back();
         self.is_congested =
             self.is_congested && self.conns.values().any(|conn| conn.inbox.len() >= MAX_UNREAD);
         self.is_congested || self.advance()

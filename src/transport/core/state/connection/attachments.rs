@@ -12,7 +12,8 @@ use crate::transport::core::state::rights::Rights;
 #[derive(Clone)]
 pub struct MappedRegion {
     pub memory: PeerMemory,
-    pub device: PeerSysDevice,
+    /// `None` for host memory.
+    pub device: Option<PeerSysDevice>,
     pub len: usize,
     pub rights: Rights,
 }

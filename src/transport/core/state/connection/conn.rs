@@ -6,6 +6,7 @@ use hashbrown::HashMap;
 
 use super::attachments::Attachments;
 use super::backlog::Backlog;
+use super::cross_memory::CrossMemory;
 use super::departure::{Departure, Pair};
 use super::exporter::Exporter;
 use super::importer::Importer;
@@ -20,11 +21,12 @@ use crate::transport::config::Config;
 use crate::transport::core::state::byte_streams::StreamKey;
 use crate::transport::core::state::counters::Counters;
 use crate::transport::core::state::keys::{MessageId, OpId};
+use crate::transport::core::state::lease::Lease;
 use crate::transport::core::state::peer_memory::PeerMemory;
 use crate::transport::group_latch::LatchHold;
 use crate::transport::lanes::{AccessEpochs, Link, RevocationEpoch};
 use crate::transport::path::{Carrier, Path};
-use crate::transport::protocol::frame::{Channel, Export, Leave};
+use crate::transport::protocol::frame::{Channel, Export, HOST, Leave, Probe};
 use crate::transport::protocol::{CopyLeader, Credits, Source, Violation, Why, WorkerId};
 use crate::{Error, Result};
 
@@ -59,6 +61,9 @@ pub struct Conn {
     pub exporter: Exporter,
     pub importer: Importer,
     pub attachments: Attachments,
+    pub cross_memory: CrossMemory,
+    /// Under which threads' own workers put and get on it.
+    pub leases: Vec<Arc<Lease>>,
 
     /// For messages, which take up the receiver's window until its user receives them.
     pub credits: Credits,
@@ -119,6 +124,8 @@ impl Conn {
             origin,
             local: path.carrier == Carrier::Process,
             copy_leader: CopyLeader::with(path.peer().0.process),
+            cross_memory: CrossMemory::new(link.peer_pid().filter(|_| config.cma)),
+            leases: Vec::new(),
             link: FrameLink::new(link),
             exporter: Exporter::new(path.clone(), epoch.is_some()),
             importer: Importer::new(path.clone(), config, epoch.as_ref()),
@@ -156,6 +163,7 @@ impl Conn {
         (self.ended, self.is_ending) = (Some(error), true);
         self.epoch.iter().for_each(|epoch| _ = epoch.close());
         self.link.close();
+        self.recall_leases();
         (self.backlog, self.stalled_sends, self.layouts, self.attachments) = Default::default();
         self.pipeline.clear();
         self.importer.imports().clear();
@@ -239,7 +247,19 @@ impl Conn {
     /// Its [`counters`](Self::counters), with those that its parts keep.
     pub fn all_counters(&self) -> Counters {
         let (mappings_opened, mappings_evicted) = self.importer.opened_and_evicted();
-        Counters { mappings_opened, mappings_evicted, ..self.counters }
+        let own = Counters { mappings_opened, mappings_evicted, ..self.counters };
+        self.leases.iter().fold(own, |sum, lease| sum.plus(&lease.counters()))
+    }
+
+    /// Sends all later puts and gets through the backlog.
+    pub fn recall_leases(&self) {
+        self.leases.iter().for_each(|lease| lease.recall());
+    }
+
+    /// Whether a put, get or atomic would overtake nothing if it were done now.
+    #[inline(always)]
+    pub fn is_clear(&self) -> bool {
+        self.backlog.is_empty() && self.ended.is_none() && !self.closing
     }
 
     #[inline]
@@ -266,6 +286,24 @@ impl Conn {
     pub unsafe fn export(&mut self, span: &Span, hold: Option<&Arc<LatchHold>>) -> Option<Place> {
         // SAFETY: the caller vouches for the memory.
         unsafe { self.exporter.export(&mut self.link, span, hold) }
+    }
+
+    /// The same for a message's host buffer and another process: it is mapped if it is shared, or else read in place.
+    ///
+    /// # Safety
+    /// As for [`export`](Self::export).
+    pub unsafe fn export_host(&mut self, span: &Span) -> Option<Place> {
+        // SAFETY: the caller vouches for the memory.
+        let mapped = span.allocation.as_ref().and_then(|_| unsafe { self.export(span, None) });
+        mapped.or_else(|| self.cross_memory.place(&mut self.link, span))
+    }
+
+    pub fn on_probe(&mut self, probe: Probe) -> Result<(), Violation> {
+        if (probe.device, probe.export) != (HOST, Place::PROCESS) {
+            return self.importer.on_probe(probe);
+        }
+        self.cross_memory.on_marker(self.path.peer().0.process, probe.offset);
+        Ok(())
     }
 
     /// What a frame's `export` and `offset` name. Call it once for each frame that has them.

@@ -3,6 +3,7 @@
 mod attachments;
 mod backlog;
 mod conn;
+mod cross_memory;
 mod departure;
 mod exporter;
 mod gpu_pairs;
