@@ -33,7 +33,7 @@ def ucx(steps: Steps, directory: Path, prefix: Path | None, rows: list[Row]) -> 
         raise Failed("it needs --ucx")
     output, figures = steps.output(["bash", str(directory / "ucx-baseline.sh"), str(prefix)], {}, LIMIT), {}
     for row in rows:
-        if isinstance(run := row.peer, Ucx):
+        if isinstance(run := row.peer, Ucx) and not row.mps:
             start = rf"^{run.test} +{run.memory} +{'tcp +' if row.over_tcp else ''}{run.size}: +([\d. ]+)$"
             if line := re.search(start, output, re.MULTILINE):
                 figures[run] = ucx_figures(line[1])

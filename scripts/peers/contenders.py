@@ -1,4 +1,4 @@
-"""Running gpulane, UCX, NIXL and the driver's floors, and reading their figures."""
+"""Running gpulane, UCX, NIXL, Mooncake and the driver's floors, and reading their figures."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .rows import MIB, Row, Ucx
-from .steps import Failed, Steps, scratch_file, started, text_of
+from .steps import Failed, Steps, scratch_file, text_of
 
 # A result by unit: "us", "GB/s" and "M/s".
 Figures = dict[str, float]
@@ -24,17 +24,26 @@ def in_front(name: str, directory: Path) -> dict[str, str]:
 
 def gpulane(steps: Steps, program: Path, rows: list[Row], flags: list[str], ucx: Path | None) -> list[dict[str, Any]]:
     """The JSON of rows that differ only in size."""
-    own, variables = rows[0].flags.split(), {}
+    own, variables = rows[0].flags.split(), dict(rows[0].variables)
     if "-n" not in own:
         own += ["--time", "250ms"]
     if rows[0].over_tcp:
-        variables = LOOPBACK | {"GPULANE_LANES": "ucx", "UCX_TLS": "tcp"}
+        variables |= LOOPBACK | {"GPULANE_LANES": "ucx", "UCX_TLS": "tcp"}
         if ucx:
             variables |= {"GPULANE_UCX_PATH": str(ucx)} | in_front("LD_LIBRARY_PATH", ucx / "lib")
     sizes = ",".join(str(row.size) for row in rows)
     words = [str(program), "perf", "--local", "--format", "json", "-s", sizes, *own, *flags]
     results = json.loads(steps.output(words, variables))
     return results if isinstance(results, list) else [results]
+
+
+def workloads(steps: Steps, gpulane_program: Path, rows: list[Row]) -> list[dict[str, Any]]:
+    """The figures of rows that differ only in their workload, in the form of `gpulane perf`'s."""
+    names = dict.fromkeys(row.workload.partition(".")[0] for row in rows)
+    words = [str(gpulane_program.with_name("gpulane-workloads")), *names]
+    found = json.loads(steps.output(words, dict(rows[0].variables), 3 * steps.each))
+    times = [found[row.workload.partition(".")[2]] for row in rows]
+    return [{"latency_us": time, "bandwidth_gbps": 0, "messages_per_s": 1e6 / time} for time in times]
 
 
 def gpulane_figures(result: dict[str, Any]) -> Figures:
@@ -65,7 +74,7 @@ def ucx(steps: Steps, prefix: Path | None, run: Ucx, cpus: list[int]) -> Figures
     client, server = ([program, "-p", str(port)] + (["-c", str(cpus[side])] if cpus else []) for side in (0, 1))
     client += ["127.0.0.1", "-f", "-w", "20", "-t", run.test, "-m", run.memory, "-s", str(run.size), "-n", str(run.iterations)]
     client += ["-O", str(run.window)] if run.window else []
-    with scratch_file() as log, started(server, variables, log, log) as process:
+    with scratch_file() as log, steps.started(server, variables, log, log) as process:
         deadline = steps.elapsed() + steps.each
         while not is_listening(port):
             if process.poll() is not None or steps.elapsed() > min(deadline, steps.budget):
@@ -80,6 +89,12 @@ def nixl(steps: Steps, packages: Path | None) -> Figures:
     # Scatter-gather lists are its quickest setting for pieces.
     variables = LOOPBACK | {"NIXL_UCX_SGL_ENABLE": "1"} | (in_front("PYTHONPATH", packages) if packages else {})
     output = steps.output([sys.executable, str(Path(__file__).with_name("nixl_pieces.py"))], variables)
+    return {"us": find(r"median (\S+) us", output)}
+
+
+def mooncake(steps: Steps, packages: Path | None) -> Figures:
+    variables = in_front("PYTHONPATH", packages) | in_front("LD_LIBRARY_PATH", packages / "lib") if packages else {}
+    output = steps.output([sys.executable, str(Path(__file__).with_name("mooncake_pieces.py"))], variables)
     return {"us": find(r"median (\S+) us", output)}
 
 

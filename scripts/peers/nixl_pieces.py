@@ -3,32 +3,18 @@
 The transfer is prepared once, and checked afterwards.
 """
 
-import ctypes
+
 import importlib
 import importlib.util
 import multiprocessing
-import random
+
 import statistics
 import sys
 import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-PIECES: int = 4096
-PIECE: int = 4 << 10
-PITCH: int = 128 << 10
-MARK: int = 0xA7
-WARM_UP: int = 3
-REPEATS: int = 12
-
-
-def load_runtime(major: str) -> None:
-    """NIXL's wheels link to the CUDA runtime, and count on a toolkit or on PyTorch to supply it."""
-    try:
-        ctypes.CDLL(f"libcudart.so.{major}")
-    except OSError:
-        if importlib.util.find_spec("torch"):
-            importlib.import_module("torch")
+from gpu_buffer import MARK, PIECE, REPEATS, WARM_UP, Buffer, load_runtime
 
 
 class Side:
@@ -39,33 +25,17 @@ class Side:
         if not package:
             sys.exit("NIXL is not installed; give --nixl")
         load_runtime(package.removeprefix("nixl").removeprefix("_cu"))
-        self.driver = ctypes.CDLL("libcuda.so.1")
-        context, address, size = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_size_t(PIECES * PITCH)
-        self.call("cuInit", 0)
-        self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
-        self.call("cuCtxSetCurrent", context)
-        self.call("cuMemAlloc_v2", ctypes.byref(address), size)
-        self.call("cuMemsetD8_v2", address, fill, size)
-        self.call("cuCtxSynchronize")
+        self.buffer = Buffer(fill)
         self.agent = importlib.import_module(f"{package}._api").nixl_agent(name)
-        self.agent.register_memory([(address.value, size.value, 0, "")], "VRAM")
-        self.pieces = [(address.value + place * PITCH, PIECE, 0) for place in random.sample(range(PIECES), PIECES)]
-
-    def call(self, function: str, *arguments: Any) -> None:
-        if status := getattr(self.driver, function)(*arguments):
-            sys.exit(f"{function} failed with {status}")
-
-    def holds_mark(self, address: int) -> bool:
-        piece = ctypes.create_string_buffer(PIECE)
-        self.call("cuMemcpyDtoH_v2", piece, ctypes.c_uint64(address), ctypes.c_size_t(PIECE))
-        return piece.raw == bytes([MARK]) * PIECE
+        self.agent.register_memory([(self.buffer.address, self.buffer.size, 0, "")], "VRAM")
+        self.pieces = [(address, PIECE, 0) for address in self.buffer.pieces]
 
 
 def own_the_target(writer: Connection) -> None:
     side = Side("owner", 0)
     writer.send((side.agent.get_agent_metadata(), side.pieces))
     writer.recv()
-    writer.send(all(side.holds_mark(address) for address, _, _ in side.pieces))
+    writer.send(side.buffer.is_marked())
 
 
 def write(agent: Any, transfer: Any) -> float:

@@ -17,18 +17,6 @@ class Failed(Exception):
     """A step gave no figure."""
 
 
-@contextlib.contextmanager
-def started(words: list[str], variables: dict[str, str], out: IO[str], err: IO[str]) -> Iterator[subprocess.Popen[bytes]]:
-    """A process that is killed at the end, with all that it started."""
-    environment = os.environ | variables
-    process = subprocess.Popen(words, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True)
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
 
 def text_of(file: IO[str]) -> str:
     file.seek(0)
@@ -45,6 +33,25 @@ class Steps:
     def __init__(self, budget: float, each: float) -> None:
         self.start, self.budget, self.each = time.monotonic(), budget, each
         self.failures: list[str] = []
+        self.environment: dict[str, str] = dict(os.environ)
+        # Killing a client of MPS that has work in flight can hang the others.
+        self.kills: bool = True
+
+    @contextlib.contextmanager
+    def started(self, words: list[str], variables: dict[str, str], out: IO[str], err: IO[str]) -> Iterator[subprocess.Popen[bytes]]:
+        """A process that is killed at the end, with all that it started. Under MPS it is left to end by itself."""
+        environment = self.environment | variables
+        process = subprocess.Popen(words, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True)
+        try:
+            yield process
+        finally:
+            if self.kills:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            try:
+                process.wait(self.each)
+            except subprocess.TimeoutExpired:
+                self.failures.append(f"process {process.pid} ({words[0]}) was left running under MPS")
 
     def elapsed(self) -> float:
         return time.monotonic() - self.start
@@ -63,7 +70,7 @@ class Steps:
         if limit <= 0:
             raise Failed(f"the {self.budget:g} s for the whole comparison were spent")
         with scratch_file() as out, scratch_file() as err:
-            with started(words, variables, out, err) as process:
+            with self.started(words, variables, out, err) as process:
                 try:
                     status = process.wait(limit)
                 except subprocess.TimeoutExpired:

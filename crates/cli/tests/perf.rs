@@ -6,7 +6,8 @@ use std::process::{Child, Command, Output, Stdio};
 use gpulane_testkit::{Network, Test, program, run, skip};
 use serde_json::{Value, json};
 
-const TESTS: &str = "tag_lat tag_bw tag_cold put put_bw get get_bw am_lat am_bw stream_lat stream_bw atomic";
+const TESTS: &str = "tag_lat tag_bw tag_cold put put_bw get get_bw am_lat am_bw stream_lat stream_bw atomic \
+                     tag_bibw put_bibw get_bibw";
 
 macro_rules! tests {
     ($constructor:ident $arguments:tt: $($body:ident),* $(,)?) => { [$(tests!(@one $constructor $arguments $body)),*] };
@@ -24,7 +25,8 @@ fn main() {
         a_client_fails_when_its_server_dies, a_connection_that_ucx_refuses_is_an_error);
     let apart = tests!(simulated("no-p2p-2"): all_pairs_show_which_are_staged, simulated_figures_are_labelled,
         a_failure_is_blamed_on_its_side,
-        a_server_on_another_host_is_reached_over_ucx, the_comparison_goes_on_after_a_failed_step);
+        a_server_on_another_host_is_reached_over_ucx, the_comparison_goes_on_after_a_failed_step,
+        the_comparison_times_every_workload);
     run(each_test.chain(any).chain(none).chain(apart))
 }
 
@@ -63,11 +65,12 @@ fn number(value: &Value) -> f64 {
 
 /// The command fails unless the right bytes arrived. 7 iterations leave a window of 3 partly used.
 fn verifies(test: &str) {
-    let window = if test.ends_with("_bw") || test == "atomic" { 3 } else { 1 };
+    let window = if test.ends_with("bw") || test == "atomic" { 3 } else { 1 };
     let shapes =
         if test == "atomic" { &["-s 8"][..] } else { &["-s 100003", "-s 100 --pieces 37 --pitch 333"] };
-    for (memory, shape) in
-        ["host", "cuda"].into_iter().flat_map(|memory| shapes.iter().map(move |shape| (memory, shape)))
+    for (memory, shape) in ["host", "host-shared", "cuda"]
+        .into_iter()
+        .flat_map(|memory| shapes.iter().map(move |shape| (memory, shape)))
     {
         let result = local(&format!("-t {test} -m {memory} {shape} -O {window} -n 7"));
         assert_eq!(
@@ -79,7 +82,7 @@ fn verifies(test: &str) {
 
 fn each_memory_takes_its_protocol() {
     let memories = [
-        ("host-pinned", "host staging"),
+        ("host-shared", "zero copy"),
         ("cuda", "zero copy"),
         ("cuda-pool", "zero copy"),
         ("cuda-vmm", "zero copy"),
@@ -87,7 +90,7 @@ fn each_memory_takes_its_protocol() {
         ("cuda-managed", "device bounce"),
     ];
     for (memory, protocol) in memories {
-        let result = local(&format!("-t tag_bw -m {memory} -s 2MiB -O 2 -n 4"));
+        let result = local(&format!("-t tag_bw -m {memory} -s 16MiB -O 2 -n 4"));
         assert!(result["protocol"].as_str().unwrap().starts_with(protocol), "{result}");
     }
 }
@@ -287,11 +290,26 @@ fn a_failure_is_blamed_on_its_side() {
     fails("--local -t put -m cuda -s 512GiB", "on cuda: cannot allocate");
 }
 
-fn the_comparison_goes_on_after_a_failed_step() {
+fn comparison() -> Command {
     let script = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/compare-peers"));
     if !script.exists() {
         skip("the source tree is not here");
     }
+    Command::new(script)
+}
+
+fn the_comparison_times_every_workload() {
+    let flags = ["--rows=growth,buffers,weights,pages,threads,host-threads", "--step-limit=60", "--gpulane"];
+    let output = comparison().args(flags).arg(program("gpulane")).output().unwrap();
+    let (report, log) = (text(&output.stdout), text(&output.stderr));
+    assert!(report.contains(", 0 not measured") && !report.contains("Failed"), "{report}{log}");
+    assert!(
+        report.contains("| a round trip, 1,000 idle endpoints |") && report.contains("four workers: "),
+        "{report}"
+    );
+}
+
+fn the_comparison_goes_on_after_a_failed_step() {
     // A directory with no UCX in it.
     let flags = [
         "--rows=get,compute",
@@ -301,7 +319,7 @@ fn the_comparison_goes_on_after_a_failed_step() {
         env!("CARGO_MANIFEST_DIR"),
         "--gpulane",
     ];
-    let output = Command::new(script).args(flags).arg(program("gpulane")).output().unwrap();
+    let output = comparison().args(flags).arg(program("gpulane")).output().unwrap();
     let (report, log) = (text(&output.stdout), text(&output.stderr));
     let rows: Vec<Vec<_>> = report
         .lines()

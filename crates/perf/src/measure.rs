@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::clock::Clock;
 use crate::expect::Expectation;
 use crate::matmul::{Matmul, MatmulTimes};
-use crate::{Case, Client, Session, Test};
+use crate::{Case, Client, Memory, Session, Test};
 
 /// A long run is cut into rounds of about this length, between which it reports progress.
 const ROUND: Duration = Duration::from_millis(500);

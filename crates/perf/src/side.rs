@@ -8,7 +8,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::case::{Case, Memory};
+use crate::case::Case;
 use crate::data::{Data, Slot};
 use crate::memory::{Bytes, Payload};
 
