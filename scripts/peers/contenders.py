@@ -25,7 +25,7 @@ def in_front(name: str, directory: Path) -> dict[str, str]:
 def gpulane(steps: Steps, program: Path, rows: list[Row], flags: list[str], ucx: Path | None) -> list[dict[str, Any]]:
     """The JSON of rows that differ only in size."""
     own, variables = rows[0].flags.split(), dict(rows[0].variables)
-    if "-n" not in own:
+    if not {"-n", "--time"} & set(own):
         own += ["--time", "250ms"]
     if rows[0].over_tcp:
         variables |= LOOPBACK | {"GPULANE_LANES": "ucx", "UCX_TLS": "tcp"}

@@ -13,7 +13,11 @@ pub fn tests() -> Vec<Test> {
             .timeout(Duration::from_secs(240))
             .alone()
     };
-    [8, 64].map(test).into()
+    let burst = Test::no_driver("the_end_of_a_burst_arrives_while_its_sender_sleeps", the_end_of_a_burst_arrives_while_its_sender_sleeps);
+    [8, 64]
+        .map(test)
+        .into_iter()
+        .chain([burst.env("GPULANE_LANES", "ucx")]).collect()
 }
 
 fn private_kib() -> f64 {
@@ -59,4 +63,27 @@ fn all_to_all(count: usize) {
     let (time, cpu_ms, kib) = (start.elapsed(), cpu * 1e3 / endpoints, kib / endpoints);
     println!("{count} ranks: {time:.2?} in all; per endpoint {cpu_ms:.2} ms of CPU and {kib:.0} KiB");
     ranks.iter_mut().for_each(|rank| rank.barrier());
+}
+
+/// The end of a burst waits for more frames, and must leave although the sender never calls again.
+fn the_end_of_a_burst_arrives_while_its_sender_sleeps() {
+    const COUNT: u32 = 1013;
+    gpulane_testkit::need_ucx();
+    let mut sender = gpulane_testkit::Peer::spawn(|parent| {
+        let worker = Context::host().unwrap().worker().unwrap();
+        let peer = worker.connect(&crate::support::swap_addresses(parent, &worker)).unwrap();
+        peer.send(0, ()).wait().and(peer.flush().wait()).unwrap();
+        let numbers = Vec::from_iter((0..COUNT).map(|number| vec![number]));
+        numbers.into_iter().for_each(|number| drop(peer.send(1, number)));
+        parent.barrier();
+    });
+    let worker = Context::host().unwrap().worker().unwrap();
+    crate::support::swap_addresses(&mut sender, &worker);
+    for number in 0..COUNT {
+        assert_eq!(
+            worker.recv(1, vec![0u32]).wait_timeout(std::time::Duration::from_secs(10)).unwrap().0,
+            [number]
+        );
+    }
+    sender.barrier();
 }

@@ -165,5 +165,5 @@ fn a_buffer_may_be_dropped_while_its_stream_captures() {
         std::thread::sleep(A_WHILE);
     };
     assert_eq!(capturing(stream.cu_stream(), GLOBAL, dropping).1, 0);
-    crate::support::eventually("they were freed", || !pointers.into_iter().any(crate::frees::is_allocated));
+    crate::support::eventually("they were freed", || crate::frees::are_freed(&context, &pointers));
 }

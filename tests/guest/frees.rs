@@ -34,6 +34,12 @@ pub fn is_allocated(ptr: u64) -> bool {
     raw::attribute(ptr, CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID) != 0
 }
 
+/// An arena stays allocated until it is trimmed.
+pub fn are_freed(context: &Context, pointers: &[u64]) -> bool {
+    context.trim().unwrap();
+    !pointers.iter().copied().any(is_allocated)
+}
+
 fn a_group_keeps_our_buffer_until_it_has_ended() {
     let context = Context::open(0).unwrap();
     let (peer, stream) = (looped(&context), context.cuda().unwrap().new_stream().unwrap());
@@ -77,6 +83,7 @@ fn our_buffer_outlives_a_peers_mapping_however_it_was_sent() {
     // Nor does the end of the connection close the peer's mappings.
     peer.abort();
     drop(owned);
+    context.trim().unwrap();
     std::thread::sleep(Duration::from_millis(300));
     assert_eq!(pointers.map(is_allocated), [true; 3]);
     other.resume();
@@ -194,7 +201,7 @@ fn a_panic_in_a_buffers_drop_stops_no_later_free() {
     // SAFETY: the owner holds the memory.
     drop(peer.recv(1, unsafe { RawBuffer::with_owner(pointers[0], LEN, (first, Bomb)) }.unwrap()));
     drop(peer.recv(1, second));
-    eventually("both were freed", || !pointers.into_iter().any(is_allocated));
+    eventually("both were freed", || are_freed(&context, &pointers));
 }
 
 fn too_large(side: &Side) {

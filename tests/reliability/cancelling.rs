@@ -29,7 +29,9 @@ pub fn tests() -> Vec<Test> {
     );
     tests.push(
         Test::no_driver("cancelling::timeouts_outlast_a_sender_that_pauses", paused_sender)
-            .env("GPULANE_LANES", "shm"),
+            .env("GPULANE_LANES", "shm")
+            // Otherwise the receiver needs no help from it.
+            .env("GPULANE_CMA", "0"),
     );
     tests.push(Test::simulated(
         "cancelling::timeouts_shorter_than_a_copy_get_the_message",

@@ -197,6 +197,7 @@ fn storm() {
         }
         baseline.get_or_insert_with(|| {
             std::thread::sleep(Duration::from_millis(300));
+            context.trim().unwrap();
             (descriptors(), free_gpu_memory(context))
         });
         if !is_simulated() {
@@ -223,6 +224,7 @@ fn storm() {
             free_gpu_memory(context) >> 20
         )
     };
+    context.trim().unwrap();
     report();
     if descriptors() > open {
         let target = |entry: std::fs::DirEntry| std::fs::read_link(entry.path()).ok();
@@ -234,7 +236,7 @@ fn storm() {
     eventually("the descriptors were closed", || descriptors() <= open + 1);
     eventually("the imports were closed", || !is_simulated() || sim_control::open_imports() == 0);
     let slack = if is_simulated() { STAGING } else { 4 * STAGING };
-    eventually("GPU memory returned", || free_gpu_memory(context) + slack >= free);
+    eventually("GPU memory returned", || context.trim().is_ok() && free_gpu_memory(context) + slack >= free);
     report();
     assert!(verified > 0 && median < Duration::from_millis(100));
 }

@@ -23,7 +23,8 @@ pub fn tests() -> Vec<Test> {
         Test::any_gpu("stopped::d3_a_reader_that_resumes_does_not_trust_a_reused_buffer", while_reading),
         on_lane("stopped", "shm", "d3_deadlines_catch_an_idle_peer", true, while_idle),
         on_lane("stopped", "ucx", "d3_deadlines_catch_an_idle_peer", true, while_idle),
-        on_lane("stopped", "shm", "many_receives_share_one_time_of_grace", true, many_receives),
+        on_lane("stopped", "shm", "many_receives_share_one_time_of_grace", true, many_receives)
+            .env("GPULANE_CMA", "0"),
         pushing("buffers_that_it_may_write_are_kept_until_it_resumes", |mut victim| {
             victim.resume();
             victim.barrier();

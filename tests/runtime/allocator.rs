@@ -19,7 +19,14 @@ pub fn tests() -> Vec<Test> {
     tests.push(
         Way::IPC
             .test("the_import_cache_is_bounded", the_import_cache_is_bounded)
-            .env("GPULANE_IMPORT_CACHE", "4"),
+            .env("GPULANE_IMPORT_CACHE", "4")
+            .env("GPULANE_ARENA_LIMIT", "0"),
+    );
+    tests.push(
+        Way::IPC
+            .test("live_regions_stay_mapped", live_regions_stay_mapped)
+            .env("GPULANE_IMPORT_CACHE", "4")
+            .env("GPULANE_ARENA_LIMIT", "0"),
     );
     tests
 }
@@ -99,6 +106,30 @@ fn the_import_cache_is_bounded(side: &Side) {
         assert!(!is_simulated() || imports() == 4);
         side.barrier();
     }
+    let counters = side.peer.counters();
+    assert_eq!((counters.mappings_opened, counters.mappings_evicted), (24, 20));
     drop(sources);
     eventually("freed buffers are closed", || imports() == 0);
+}
+
+fn live_regions_stay_mapped(side: &Side) {
+    let register =
+        |seed| side.worker.register(side.holding(Kind::CUDA, &pattern(1000, seed)), gpulane::Rights::READ);
+    let regions = Vec::from_iter((0..12).map(|seed| register(seed).unwrap()));
+    let keys = Vec::from_iter(regions.iter().map(|region| side.swap_keys(region.key())));
+    let mut sink = side.zeros(Kind::Slice, 1000);
+    for (key, seed) in keys.iter().zip(0..).cycle().take(36) {
+        sink = side.peer.get(sink, key, 0).wait().unwrap();
+        assert_same(&sink.bytes(), &pattern(1000, seed), seed);
+    }
+    let counters = side.peer.counters();
+    assert_eq!((counters.mappings_opened, counters.mappings_evicted), (12, 0));
+    side.barrier();
+    // Once they are regions no longer, the next mapping brings the cache back within its bound.
+    let _kept = Vec::from_iter(regions.into_iter().map(|region| region.deregister().wait().unwrap()));
+    side.barrier();
+    let send = side.peer.send(1, side.zeros(Kind::CUDA, 1000));
+    side.peer.recv(1, sink).wait().and(send.wait()).unwrap();
+    assert_eq!(side.peer.counters().mappings_evicted, 9);
+    side.barrier();
 }

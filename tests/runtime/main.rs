@@ -5,13 +5,16 @@
 mod support;
 
 mod allocator;
+mod arenas;
 mod held_streams;
+mod host_memory;
 mod kernels;
 mod long_copies;
 mod many;
 mod model;
 mod on_stream;
 mod seeing;
+mod shared_pool;
 mod strides;
 mod threads;
 mod twins;
@@ -27,6 +30,9 @@ fn main() {
         on_stream::tests,
         seeing::tests,
         allocator::tests,
+        arenas::tests,
+        shared_pool::tests,
+        host_memory::tests,
         kernels::tests,
         strides::tests,
         twins::tests,

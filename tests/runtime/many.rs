@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         a_queue_never_looks_at_idle_requests,
         a_queue_wakes_for_other_workers_and_in_async_code,
         a_pair_has_one_event_at_each_end_of_its_life,
+        an_idle_endpoint_among_many_is_heard,
         a_pair_that_has_ended_is_not_reported_as_connected,
         a_killed_peer_is_reported_to_a_worker_with_no_request_on_it,
     )
@@ -159,4 +160,37 @@ fn a_killed_peer_is_reported_to_a_worker_with_no_request_on_it() {
     let event = worker.peer_event();
     victim.kill();
     assert_error!(event.wait_timeout(PATIENCE).unwrap(), PeerEvent::Lost(_, Error::PeerLost { .. }));
+}
+
+/// A waiter looks at idle endpoints only in turn.
+fn an_idle_endpoint_among_many_is_heard() {
+    let context = Context::builder().progress_thread(false).host().unwrap();
+    let mut sender = gpulane_testkit::Peer::spawn(|parent| {
+        let worker = Context::host().unwrap().worker().unwrap();
+        let address = crate::support::swap_addresses(parent, &worker);
+        let peers = Vec::from_iter((0..100).map(|_| worker.connect(&address).unwrap()));
+        peers.iter().for_each(|peer| peer.send(0, ()).wait().unwrap());
+        while let Some(nth) = parent.recv::<Option<usize>>() {
+            peers[nth].send(1, vec![nth]).wait().unwrap();
+            parent.send(&());
+        }
+    });
+    let worker = context.worker().unwrap();
+    crate::support::swap_addresses(&mut sender, &worker);
+    (0..100).for_each(|_| drop(worker.recv(0, ()).wait().unwrap()));
+    for nth in (0..100usize).map(|step| step * 37 % 100) {
+        let mut receive = (nth % 4 != 0).then(|| worker.recv(1, vec![0usize]));
+        sender.send(&Some(nth));
+        sender.recv::<()>();
+        std::thread::sleep(Duration::from_millis(1));
+        // One look is enough for whatever has arrived.
+        match (nth % 4, &mut receive) {
+            (0, _) => assert!(worker.probe(1).is_some()),
+            (1, Some(receive)) => assert!(receive.test()),
+            (2, Some(receive)) => assert!(receive.test_for(Duration::ZERO)),
+            _ => {}
+        }
+        assert_eq!(receive.unwrap_or_else(|| worker.recv(1, vec![0usize])).wait().unwrap().0, [nth]);
+    }
+    sender.send(&None::<usize>);
 }

@@ -54,7 +54,7 @@ fn run(side: &Side, seed: u8) {
     let peer = &side.peer;
     let region = side
         .worker
-        .register(side.zeros(Kind::ALL[usize::from(seed) % 6], REGION), Rights::READ_WRITE)
+        .register(side.zeros(Kind::ALL[usize::from(seed) % Kind::ALL.len()], REGION), Rights::READ_WRITE)
         .unwrap();
     let key = side.swap_keys(region.key());
     let (mut tags, mut active, mut stream) = (VecDeque::new(), VecDeque::new(), Vec::new());

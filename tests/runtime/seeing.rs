@@ -55,7 +55,10 @@ fn counters_add_up(side: &Side) {
     side.peer.atomic(&key, 0, Atomic::Add(1u64)).wait().unwrap();
     side.peer.recv(3, ()).wait_timeout(Duration::ZERO).unwrap_err();
     (expected.atomics, expected.failures) = (1, 1);
-    assert_eq!(side.peer.counters(), expected);
+    let after = side.peer.counters();
+    assert_eq!(after.mappings_opened > 0, !side.way.same_process && side.way.lane != gpulane::Lane::Ucx);
+    expected.mappings_opened = after.mappings_opened;
+    assert_eq!(after, expected);
     side.peer.send(2, ()).wait().unwrap();
 }
 

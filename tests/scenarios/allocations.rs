@@ -194,20 +194,40 @@ fn borrow_regions(owner: &mut Peer, kind: Kind) -> [RemoteKey; 2] {
     [(); 2].map(|()| RemoteKey::from_bytes(&owner.recv_bytes()).unwrap())
 }
 
+/// Makes two allocations of the kind that the parent names, and sends them in the order that it asks for.
+fn send_in_turn(parent: &mut Channel) {
+    let worker = Context::builder().arena_limit(0).open(0).unwrap().worker().unwrap();
+    let peer = worker.connect(&swap_addresses(parent, &worker)).unwrap();
+    while let Some(kind) = parent.recv::<Option<usize>>() {
+        let region = |seed| Kind::ALL[kind].holding(worker.context(), &pattern(MIB, seed));
+        let regions = [0, 1].map(|seed| worker.register(region(seed), Rights::NONE).unwrap());
+        while let Some(order) = parent.recv::<Option<Vec<usize>>>() {
+            let sends = Vec::from_iter(order.into_iter().map(|nth| peer.send(1, regions[nth].as_slice())));
+            sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+        }
+    }
+}
+
+fn receive_in_turn(owner: &mut Peer, worker: &Worker, order: &[usize]) {
+    let receives =
+        Vec::from_iter(order.iter().map(|_| worker.recv(1, Kind::CUDA.zeros(worker.context(), MIB))));
+    owner.send(&Some(order));
+    for (receive, &nth) in receives.into_iter().zip(order) {
+        assert_same(&receive.wait().unwrap().0.bytes(), &pattern(MIB, nth as u64), nth);
+    }
+}
+
 fn evicted_memory_is_mapped_again() {
     let (mut owner, context) =
-        (Peer::spawn(lend_regions), Context::builder().import_cache(1).open(0).unwrap());
+        (Peer::spawn(send_in_turn), Context::builder().import_cache(1).open(0).unwrap());
     let worker = context.worker().unwrap();
     let peer = worker.connect(&swap_addresses(&mut owner, &worker)).unwrap();
     for kind in [Kind::CUDA, Kind::POOL, Kind::VMM] {
-        let keys = borrow_regions(&mut owner, kind);
-        let buffers = Vec::from_iter((0..40).map(|_| Kind::CUDA.zeros(&context, MIB)));
-        let gets =
-            Vec::from_iter(buffers.into_iter().enumerate().map(|(nth, to)| peer.get(to, &keys[nth % 2], 0)));
-        for (nth, get) in gets.into_iter().enumerate() {
-            assert_same(&get.wait().unwrap().bytes(), &pattern(MIB, nth as u64 % 2), (kind, nth));
-        }
-        owner.barrier();
+        let before = peer.counters().mappings_evicted;
+        owner.send(&Kind::ALL.iter().position(|&other| other == kind));
+        receive_in_turn(&mut owner, &worker, &[0, 1].repeat(20));
+        assert!(peer.counters().mappings_evicted > before, "{kind:?}");
+        owner.send(&None::<usize>);
     }
     owner.send(&None::<usize>);
 }
@@ -234,20 +254,21 @@ fn vmm_handles_outlive_their_mappings() {
 
 fn a_late_free_spares_a_new_import() {
     let (mut owner, context) =
-        (Peer::spawn(lend_regions), Context::builder().import_cache(1).open(0).unwrap());
+        (Peer::spawn(send_in_turn), Context::builder().import_cache(1).open(0).unwrap());
     let (worker, stream) = (context.worker().unwrap(), context.cuda().unwrap().new_stream().unwrap());
-    let peer = worker.connect(&swap_addresses(&mut owner, &worker)).unwrap();
-    let (keys, mut idle) = (borrow_regions(&mut owner, Kind::POOL), stream.alloc_zeros::<u8>(8).unwrap());
-    let get = |nth: usize, sink| peer.get(sink, &keys[nth], 0).wait().unwrap();
-    let sink = get(0, Kind::CUDA.zeros(&context, MIB));
+    let _peer = worker.connect(&swap_addresses(&mut owner, &worker)).unwrap();
+    let mut idle = stream.alloc_zeros::<u8>(8).unwrap();
+    owner.send(&Kind::ALL.iter().position(|&other| other == Kind::POOL));
+    receive_in_turn(&mut owner, &worker, &[0]);
     // Nothing is freed while a stream waits.
     let looped = worker.connect(&worker.address().unwrap()).unwrap();
     let mut waiting = StreamGroup::new(&stream).recv(&looped, 1, &mut idle).commit().unwrap();
-    drop(get(0, get(1, sink)));
+    receive_in_turn(&mut owner, &worker, &[1]);
+    receive_in_turn(&mut owner, &worker, &[0]);
     let imports = sim_control::open_imports();
     waiting.cancel();
     eventually("the evicted allocation is freed", || sim_control::open_imports() < imports);
-    assert_same(&get(0, Kind::CUDA.zeros(&context, MIB)).bytes(), &pattern(MIB, 0), "the cached import");
-    owner.barrier();
+    receive_in_turn(&mut owner, &worker, &[0]);
+    owner.send(&None::<usize>);
     owner.send(&None::<usize>);
 }

@@ -7,6 +7,7 @@ use gpulane::{Context, DeviceBuffer, MemoryKind, PinnedBuffer, RecvBuffer};
 pub enum Kind {
     Host,
     Pinned,
+    Shared,
     /// An ordinary `CudaSlice`, from the default pool.
     Slice,
     Ours(MemoryKind),
@@ -19,13 +20,14 @@ impl Kind {
     /// Only for tests of managed memory.
     pub const MANAGED: Self = Self::Ours(MemoryKind::CudaManaged);
     /// All but managed memory.
-    pub const ALL: [Self; 6] = [Self::Host, Self::Pinned, Self::Slice, Self::CUDA, Self::POOL, Self::VMM];
+    pub const ALL: [Self; 7] =
+        [Self::Host, Self::Pinned, Self::Slice, Self::CUDA, Self::POOL, Self::VMM, Self::Shared];
     pub const GPU: [Self; 4] = [Self::Slice, Self::CUDA, Self::POOL, Self::VMM];
     /// One kind for each way in which the transport treats memory.
     pub const FEW: [Self; 3] = [Self::Host, Self::Slice, Self::CUDA];
 
     pub fn is_host(self) -> bool {
-        matches!(self, Self::Host | Self::Pinned)
+        matches!(self, Self::Host | Self::Pinned | Self::Shared)
     }
 
     pub fn is_exportable(self) -> bool {
@@ -37,6 +39,11 @@ impl Kind {
             Self::Host => Box::new(bytes.to_vec()),
             Self::Pinned => {
                 let mut buffer = context.alloc_pinned(bytes.len()).unwrap();
+                buffer.copy_from_slice(bytes);
+                Box::new(buffer)
+            }
+            Self::Shared => {
+                let mut buffer = context.alloc_shared(bytes.len()).unwrap();
                 buffer.copy_from_slice(bytes);
                 Box::new(buffer)
             }
@@ -75,6 +82,12 @@ impl Memory for Vec<u8> {
 }
 
 impl Memory for PinnedBuffer<u8> {
+    fn bytes(&self) -> Vec<u8> {
+        self.to_vec()
+    }
+}
+
+impl Memory for gpulane::SharedBuffer<u8> {
     fn bytes(&self) -> Vec<u8> {
         self.to_vec()
     }

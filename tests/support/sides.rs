@@ -201,9 +201,12 @@ impl Side {
 
     /// Pairs of kinds: every one on one GPU, and between two GPUs each kind with itself and with two others.
     pub fn kind_pairs(&self) -> Vec<(Kind, Kind)> {
-        let steps = if self.way.machine.is_none() { &[0, 1, 2, 3, 4, 5][..] } else { &[0, 1, 3] };
-        (0..6)
-            .flat_map(|from| steps.iter().map(move |step| (Kind::ALL[from], Kind::ALL[(from + step) % 6])))
+        let count = Kind::ALL.len();
+        let steps = if self.way.machine.is_none() { &[0, 1, 2, 3, 4, 5, 6][..] } else { &[0, 1, 3] };
+        (0..count)
+            .flat_map(|from| {
+                steps.iter().map(move |step| (Kind::ALL[from], Kind::ALL[(from + step) % count]))
+            })
             .collect()
     }
 

@@ -87,8 +87,7 @@ fn visit_some(state: &mut State, return_early: bool, tally: &mut Tally) -> Optio
     // Where one has woken, more may have, so the turns go on for as long as they find work.
     let mut idle = 0;
     for _ in 0..state.conns.live().len() {
-        let Some(conn) = state.conns.next_in_turn().filter(|_| idle < IDLE_PER_ROUND) else { break };
-        state.conns.pass_turn();
+        let Some(conn) = (idle < IDLE_PER_ROUND).then(|| state.conns.next_in_turn()).flatten() else { break };
         idle = if visit(state, conn, false, tally)? { 0 } else { idle + 1 };
     }
     Some(())

@@ -30,7 +30,7 @@ pub struct Connections {
     pub(super) conns: SlotMap<ConnId, Conn>,
     /// Those that have not ended.
     pub(super) live: Vec<ConnId>,
-    pub(super) turns: Turns,
+    turns: Turns,
     /// Those that were written to since their peer was last woken.
     uncommitted: Vec<ConnId>,
     /// Those whose peer has no credit, and has a list of the receives that wait.
@@ -109,6 +109,31 @@ impl Connections {
     #[cfg(any(test, fuzzing))]
     pub fn sizes(&self) -> [(&'static str, usize); 3] {
         [("conns", self.conns.len()), ("live", self.live.len()), ("want lists", self.with_want_list.len())]
+    }
+}
+
+/// Polling, if there are many.
+impl Connections {
+    #[inline(always)]
+    pub fn are_many(&self) -> bool {
+        self.live.len() > Turns::FEW
+    }
+
+    /// Notes that a connection has read or written frames, or has work.
+    #[inline(always)]
+    pub fn note_active(&mut self, id: ConnId) {
+        if self.are_many() {
+            self.turns.note_active(id);
+        }
+    }
+
+    /// Some may be null, or have ended.
+    pub fn active(&self) -> impl Iterator<Item = ConnId> + use<> {
+        self.turns.active()
+    }
+
+    pub fn next_in_turn(&mut self) -> Option<ConnId> {
+        self.turns.next(&self.live)
     }
 }
 

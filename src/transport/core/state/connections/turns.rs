@@ -1,49 +1,34 @@
 //! Polling many connections: the few that were active last in every round, and the others in turn.
 
-use super::Connections;
 use crate::transport::core::state::keys::ConnId;
-
-/// Up to this many connections, every round looks at all.
-const FEW: usize = 12;
-const ACTIVE: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Turns {
-    /// The latest comes first. Some may be null, or have ended.
-    active: [ConnId; ACTIVE],
-    /// The place among the live connections of the one whose turn it is.
-    next: usize,
+    /// The latest comes first.
+    active: [ConnId; 8],
+    /// The place among the live connections of the one whose turn was last.
+    place: usize,
 }
 
-impl Connections {
-    #[inline(always)]
-    pub fn are_many(&self) -> bool {
-        self.live.len() > FEW
-    }
+impl Turns {
+    /// Up to this many connections, every round looks at all.
+    pub const FEW: usize = 12;
 
-    /// Notes that a connection has read or written frames, or has work.
-    #[inline(always)]
+    #[inline]
     pub fn note_active(&mut self, id: ConnId) {
-        if self.are_many() && self.turns.active[0] != id {
-            let active = &mut self.turns.active;
-            let place = active.iter().position(|&other| other == id).unwrap_or(ACTIVE - 1);
-            active.copy_within(..place, 1);
-            active[0] = id;
+        if self.active[0] != id {
+            let place = self.active.iter().position(|&other| other == id).unwrap_or(self.active.len() - 1);
+            self.active.copy_within(..place, 1);
+            self.active[0] = id;
         }
     }
 
-    pub fn active(&self) -> [ConnId; ACTIVE] {
-        self.turns.active
+    pub fn active(&self) -> impl Iterator<Item = ConnId> + use<> {
+        self.active.into_iter()
     }
 
-    pub fn next_in_turn(&mut self) -> Option<ConnId> {
-        if self.turns.next >= self.live.len() {
-            self.turns.next = 0;
-        }
-        self.live.get(self.turns.next).copied()
-    }
-
-    pub fn pass_turn(&mut self) {
-        self.turns.next += 1;
+    pub fn next(&mut self, live: &[ConnId]) -> Option<ConnId> {
+        self.place = if self.place + 1 < live.len() { self.place + 1 } else { 0 };
+        live.get(self.place).copied()
     }
 }
