@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cudarc::driver::CudaEvent;
 use parking_lot::Mutex;
 
+use super::current::Current;
 use super::driver::{CudaError, RawEvent, has_ended, out};
 use super::event::CachedEvent;
 use super::health::is_sticky;
@@ -32,7 +33,12 @@ impl PooledEvent {
     /// Marks the work now on `stream`, unless there is none.
     #[inline]
     pub fn if_busy(stream: Stream) -> Result<Option<Arc<Self>>, CudaError> {
-        let _current = stream.enter()?;
+        Self::if_busy_within(stream, &stream.enter()?)
+    }
+
+    /// The same for a caller that has entered the stream's context.
+    #[inline]
+    pub fn if_busy_within(stream: Stream, _current: &Current) -> Result<Option<Arc<Self>>, CudaError> {
         // SAFETY: the stream is alive during this call.
         match has_ended(unsafe { stream.device.driver.cuStreamQuery(stream.raw) })? {
             true => Ok(None),

@@ -67,6 +67,8 @@ pub(crate) struct ImportedPool {
     pool: Opaque,
     /// The pointer of each imported allocation, and how many releases of it are owed.
     pointers: Mutex<HashMap<u64, (u64, usize)>>,
+    /// The GPUs that have been given access.
+    users: Mutex<Vec<usize>>,
 }
 
 impl ImportedPool {
@@ -76,7 +78,7 @@ impl ImportedPool {
         let pool = out(|pool| unsafe {
             device.driver.cuMemPoolImportFromShareableHandle(pool, fd, BY_DESCRIPTOR, 0)
         })?;
-        Ok(Self { device, pool, pointers: Mutex::default() })
+        Ok(Self { device, pool, pointers: Mutex::default(), users: Mutex::default() })
     }
 
     /// Imports the allocation that its exporter calls `id`, unless that is still imported. The driver would give the
@@ -88,8 +90,11 @@ impl ImportedPool {
         handle: &IpcHandle,
     ) -> Result<(u64, Release), CudaError> {
         let (driver, _current, mut pointers) = (device.driver, device.enter()?, self.pointers.lock());
-        // SAFETY: the pool is alive.
-        unsafe { driver.cuMemPoolSetAccess(self.pool, &AccessRights::read_write(device.ordinal), 1) }?;
+        if !self.users.lock().contains(&device.ordinal) {
+            // SAFETY: the pool is alive.
+            unsafe { driver.cuMemPoolSetAccess(self.pool, &AccessRights::read_write(device.ordinal), 1) }?;
+            self.users.lock().push(device.ordinal);
+        }
         let (ptr, owed) = match pointers.entry(id) {
             Entry::Occupied(known) => known.into_mut(),
             // SAFETY: the pool is alive, and `out` supplies the place for the result. The driver checks the handle.

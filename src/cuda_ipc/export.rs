@@ -169,6 +169,14 @@ impl Exports {
         self.exported.contains_key(&own.id).then(|| Place { export: own.id, offset: span.ptr - own.base })
     }
 
+    /// The same for an allocation of the program's. One call to the driver shows that it is still the same one.
+    fn known_foreign(&self, span: &Span) -> Option<Place> {
+        let &(base, id) = self.foreign.range(..=(span.ptr, u64::MAX)).next_back()?;
+        let is_inside = span.ptr + span.extent() as u64 <= self.exported[&id].end();
+        (is_inside && pointer::buffer_id(span.ptr) == id)
+            .then(|| Place { export: id, offset: span.ptr - base })
+    }
+
     /// Where `span` is, or `None` if it cannot be shared.
     ///
     /// For memory that is new to the peer, `announce` gets the ids of the freed exports that lay at its address, and
@@ -181,6 +189,9 @@ impl Exports {
         span: &Span,
         announce: impl FnOnce(Vec<u64>, Announcement) -> bool,
     ) -> Option<Place> {
+        if let known @ Some(_) = self.known_foreign(span) {
+            return known;
+        }
         let export = Export::of(span)?;
         let place = Place { export: export.id, offset: span.ptr - export.base() };
         if self.exported.contains_key(&export.id) {

@@ -155,6 +155,11 @@ impl SendBuffer for () {
     fn source(&self) -> Result<Description> {
         Ok(Description::owned(Span::EMPTY))
     }
+
+    #[inline(always)]
+    fn plain_source(&self) -> Option<&[u8]> {
+        Some(&[])
+    }
 }
 
 impl RecvBuffer for () {
@@ -195,12 +200,12 @@ impl<B: RecvBuffer + ?Sized> RecvBuffer for Box<B> {
 pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
     // SAFETY: the slice holds its stream during this call, and a recorded event no longer needs it.
     let stream = unsafe { Stream::of(slice.stream()) }?;
-    let _current = stream.enter_outside_capture()?;
+    let current = stream.enter_outside_capture()?;
     let ((ptr, record), ordered) = tracked(slice.stream().context(), || slice.device_ptr(slice.stream()));
     // The transfer ends before the slice comes back, so there is nothing for later users to wait for.
     std::mem::forget(record);
     ordered?;
-    Ok((ptr, PooledEvent::if_busy(stream)?))
+    Ok((ptr, PooledEvent::if_busy_within(stream, &current)?))
 }
 
 /// As [`ready_to_read`], following its readers too.
@@ -208,11 +213,11 @@ pub(super) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64
     let own = slice.stream().clone();
     // SAFETY: as in `ready_to_read`.
     let stream = unsafe { Stream::of(&own) }?;
-    let _current = stream.enter_outside_capture()?;
+    let current = stream.enter_outside_capture()?;
     let ((ptr, record), ordered) = tracked(own.context(), || slice.device_ptr_mut(&own));
     std::mem::forget(record);
     ordered?;
-    Ok((ptr, PooledEvent::if_busy(stream)?))
+    Ok((ptr, PooledEvent::if_busy_within(stream, &current)?))
 }
 
 pub(super) fn gpu_span((ptr, event): (u64, Option<Arc<PooledEvent>>), len: usize) -> Result<Span> {
@@ -292,11 +297,11 @@ impl Description {
     pub(crate) fn after(mut self, stream: &CudaStream) -> Result<Self> {
         // SAFETY: it is borrowed for this call, and a recorded event no longer needs it.
         let stream = unsafe { Stream::of(stream) }?;
-        let _current = stream.enter_outside_capture()?;
+        let current = stream.enter_outside_capture()?;
         if let Some(earlier) = &self.span.event {
             earlier.precede(stream)?;
         }
-        self.span.event = PooledEvent::if_busy(stream)?;
+        self.span.event = PooledEvent::if_busy_within(stream, &current)?;
         Ok(self)
     }
 }

@@ -1,5 +1,6 @@
 //! A connection to a peer: messages, byte streams, and closing.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -146,7 +147,7 @@ impl Endpoint {
     pub fn probe(&self, tag: impl Into<TagFilter>) -> Option<Received> {
         self.worker().progress();
         process::refuse_fork().ok()?;
-        self.worker().shared().lock().probe(tag.into(), Some(self.conn())).map(Received)
+        self.worker().shared().lock().probe(tag.into(), Some(self.conn())).as_ref().map(Received::of)
     }
 
     /// Sends an active message. The peer reads the header, then chooses where the payload goes; `()` is no payload.
@@ -154,7 +155,14 @@ impl Endpoint {
     /// The header has at most [`ActiveMessage::MAX_HEADER`](crate::ActiveMessage::MAX_HEADER) bytes.
     ///
     /// Not cancel-safe: a dropped request still sends the whole message.
+    #[inline]
     pub fn send_am<B: SendBuffer>(&self, id: u64, header: &[u8], payload: B) -> Request<B> {
+        if let Some(data) =
+            payload.plain_source().filter(|_| header.len() <= MAX_HEADER && !process::is_fork())
+            && self.worker().shared().lock().send_am_at_once(self.conn(), id, header, data)
+        {
+            return Request::done(payload);
+        }
         match Error::check_limit("bytes in a header", header.len(), MAX_HEADER) {
             Ok(()) => self.post_message(Channel::Active, id, header, payload),
             Err(error) => Request::failed(error, payload),
@@ -182,7 +190,7 @@ impl Endpoint {
     ///
     /// Cancel-safe: the bytes of a dropped request go to the next read.
     pub fn read<B: RecvBuffer>(&self, buffer: B) -> Request<B, (B, usize)> {
-        let finish = |buffer, outcome: super::core::Outcome, _: &Worker| (buffer, outcome.len);
+        let finish = |buffer, outcome: &super::core::Outcome, _: Cow<Worker>| (buffer, outcome.len);
         self.worker()
             .post_sink(buffer, finish, |state, sink| Ok(Some(state.post_read(self.conn(), sink, false))))
     }

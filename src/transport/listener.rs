@@ -108,8 +108,8 @@ impl Listener {
     ///
     /// Cancel-safe: the connection of a dropped request goes to the next `accept`.
     pub fn accept(&self) -> Request<(), Endpoint> {
-        let finish = |(), outcome: Outcome, worker: &Worker| {
-            Endpoint::on(worker, outcome.conn, true)
+        let finish = |(), outcome: &Outcome, worker: std::borrow::Cow<Worker>| {
+            Endpoint::on(&worker, outcome.conn, true)
                 .expect("an accepted connection is counted among its handles")
         };
         self.worker.post_sink((), finish, |state, _| Ok(Some(state.post_accept(self.token))))

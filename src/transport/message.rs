@@ -1,6 +1,8 @@
 //! What a receiver learns of a message.
 
-use super::core::{MessageId, Op, Outcome, Role};
+use std::borrow::Cow;
+
+use super::core::{ConnId, MessageId, Op, Outcome, Role, SmallMessage};
 use super::endpoint::Endpoint;
 use super::protocol::WorkerId;
 use super::protocol::frame::MAX_HEADER;
@@ -12,17 +14,28 @@ use crate::{Result, process};
 
 /// A message that was received or probed.
 #[derive(Debug, Clone, Copy)]
-pub struct Received(pub(super) Outcome);
+pub struct Received {
+    len: usize,
+    tag: u64,
+    peer: WorkerId,
+    pub(super) conn: ConnId,
+    protocol: Protocol,
+}
 
 impl Received {
+    #[inline(always)]
+    pub(super) fn of(&Outcome { len, tag, peer, conn, protocol, .. }: &Outcome) -> Self {
+        Self { len, tag, peer, conn, protocol }
+    }
+
     #[inline]
-    pub(super) fn with<B>(buffer: B, outcome: Outcome, _: &Worker) -> (B, Self) {
-        (buffer, Self(outcome))
+    pub(super) fn with<B>(buffer: B, outcome: &Outcome, _: Cow<Worker>) -> (B, Self) {
+        (buffer, Self::of(outcome))
     }
 
     /// Its size in bytes. The rest of the buffer is unchanged.
     pub fn len(&self) -> usize {
-        self.0.len
+        self.len
     }
 
     /// Whether it has no bytes.
@@ -32,17 +45,17 @@ impl Received {
 
     /// Its tag, or an active message's id.
     pub fn tag(&self) -> u64 {
-        self.0.tag
+        self.tag
     }
 
     /// The worker that sent it. [`Worker::reply_to`] gives an endpoint to it.
     pub fn sender(&self) -> WorkerId {
-        self.0.peer
+        self.peer
     }
 
     /// How its data moved. It means nothing for a probed message.
     pub fn protocol(&self) -> Protocol {
-        self.0.protocol
+        self.protocol
     }
 }
 
@@ -65,29 +78,28 @@ impl Received {
 #[derive(Debug)]
 pub struct ActiveMessage {
     worker: Worker,
-    /// Gone once it is being received.
-    payload: Option<Payload>,
     received: Received,
-    header: Vec<u8>,
+    body: Body,
 }
 
-enum Payload {
-    /// A small one came with the header, and the worker is done with it.
-    Here(Vec<u8>),
-    Claimed(MessageId),
+#[derive(Debug)]
+enum Body {
+    Small(SmallMessage),
+    /// The header, and the worker's record until the payload is being received.
+    Claimed(Vec<u8>, Option<MessageId>),
 }
-
-opaque_debug!(Payload);
 
 impl ActiveMessage {
     /// The size of the longest header, and of the longest notification of a put.
     pub const MAX_HEADER: usize = MAX_HEADER;
 
     #[inline]
-    pub(super) fn claim((): (), outcome: Outcome, worker: &Worker) -> Self {
-        let (header, bytes) = worker.shared().lock().open_active(outcome.message);
-        let payload = Some(bytes.map_or(Payload::Claimed(outcome.message), Payload::Here));
-        Self { worker: worker.clone(), payload, received: Received(outcome), header }
+    pub(super) fn claim((): (), outcome: &Outcome, worker: Cow<Worker>) -> Self {
+        let body = match outcome.small {
+            Some(small) => Body::Small(small),
+            None => Body::Claimed(worker.shared().lock().take_header(outcome.message), Some(outcome.message)),
+        };
+        Self { worker: worker.into_owned(), received: Received::of(outcome), body }
     }
 
     /// The id that it was sent with.
@@ -97,7 +109,10 @@ impl ActiveMessage {
 
     /// The header.
     pub fn header(&self) -> &[u8] {
-        &self.header
+        match &self.body {
+            Body::Small(small) => small.header(),
+            Body::Claimed(header, _) => header,
+        }
     }
 
     /// The size of the payload in bytes.
@@ -118,18 +133,28 @@ impl ActiveMessage {
     /// Moves the payload into `buffer`. If that is too short, the message is declined.
     ///
     /// Not cancel-safe: this uses up the message, so its payload goes with a dropped request. Poll it by `&mut` instead.
-    #[inline]
-    pub fn receive<B: RecvBuffer>(mut self, mut buffer: B) -> RecvRequest<B> {
-        if let Some(Payload::Here(bytes)) = &self.payload
-            && buffer.plain_sink().is_some_and(|sink| !process::is_fork() && sink.fill_on_host(bytes))
+    #[inline(always)]
+    pub fn receive<B: RecvBuffer>(self, mut buffer: B) -> RecvRequest<B> {
+        if let Body::Small(small) = &self.body
+            && buffer
+                .plain_sink()
+                .is_some_and(|sink| !process::is_fork() && sink.fill_on_host(small.payload()))
         {
             return Request::done((buffer, self.received));
         }
+        self.post_receive(buffer)
+    }
+
+    #[inline(never)]
+    fn post_receive<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
+        let Received { len, tag, peer, conn, .. } = self.received;
         self.worker.post_sink(buffer, Received::with, |state, sink| {
-            let message = self.payload.take().map(|payload| match payload {
-                Payload::Here(bytes) => state.restore_active(&self.received.0, bytes),
-                Payload::Claimed(message) => message,
-            });
+            let message = match &mut self.body {
+                Body::Small(small) => {
+                    Some(state.claim_small(&Outcome { len, tag, peer, conn, ..Outcome::default() }, small))
+                }
+                Body::Claimed(_, message) => message.take(),
+            };
             Ok(message.map(|message| state.post_payload(Op::new(Role::Recv, sink), message)))
         })
     }
@@ -138,7 +163,7 @@ impl ActiveMessage {
 impl Drop for ActiveMessage {
     #[inline]
     fn drop(&mut self) {
-        if let Some(Payload::Claimed(message)) = self.payload
+        if let Body::Claimed(_, Some(message)) = self.body
             && !process::is_fork()
         {
             self.worker.shared().lock().unclaim(message);

@@ -1,5 +1,6 @@
 //! A transfer in flight.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
@@ -12,8 +13,8 @@ use super::message::Received;
 use super::worker::Worker;
 use crate::{Error, process};
 
-/// Makes a request's output from its buffer.
-pub(super) type Finish<B, T> = fn(B, Outcome, &Worker) -> T;
+/// Makes a request's output from its buffer. It gets the request's own handle of the worker, if there is one to give.
+pub(super) type Finish<B, T> = fn(B, &Outcome, Cow<Worker>) -> T;
 
 /// A receive, which gives its buffer back with what arrived.
 pub type RecvRequest<B> = Request<B, (B, Received)>;
@@ -92,7 +93,7 @@ impl<B: Send + 'static, T> Request<B, T> {
         let Some(collected) = collected else { return false };
         if let Stage::Running { worker, op, buffer, finish } = std::mem::replace(&mut self.0, Stage::Taken) {
             self.0 = Stage::Ended(match collected {
-                Collected::Done(outcome) => Ok(finish(buffer, outcome, &worker)),
+                Collected::Done(outcome) => Ok(finish(buffer, &outcome, Cow::Owned(worker))),
                 Collected::Failed(error) => Err(Failure { error, buffer: Some(buffer) }),
                 Collected::Held(error) => {
                     worker.shared().lock().detach(op, Box::new(buffer));
@@ -196,12 +197,7 @@ impl<B: Send + 'static, T> Request<B, T> {
         }
         // SAFETY: the request is never dropped or used again.
         match unsafe { std::ptr::read(&this.0) } {
-            Stage::Running { worker, buffer, finish, .. } => {
-                let output = finish(buffer, outcome, &worker);
-                // Its atomic instruction lets the output's stores finish, which moving it at once would stall on.
-                drop(worker);
-                Ok(output)
-            }
+            Stage::Running { worker, buffer, finish, .. } => Ok(finish(buffer, &outcome, Cow::Owned(worker))),
             Stage::Ended(result) => result,
             Stage::Taken => Self(Stage::Taken).take(),
         }

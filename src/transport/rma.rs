@@ -1,5 +1,7 @@
 //! An endpoint's puts, gets and atomics.
 
+use std::borrow::Cow;
+
 use super::core::{Direct, Op, OpBuffer, Outcome, Rights, Role, State, Target};
 use super::endpoint::Endpoint;
 use super::key::RemoteKey;
@@ -136,11 +138,32 @@ impl Endpoint {
         Ok(Op::new(self.role(&local, key, &at, needed)?, local).with_pieces(at.layout.map(Into::into)))
     }
 
+    /// Does a small put or get on a mapped host region now, or says that it cannot.
+    ///
+    /// # Safety
+    /// The `len` bytes at `ours` are host memory that nothing else touches, and for a get may be written.
+    #[inline(always)]
+    unsafe fn copy_at_once(
+        &self,
+        key: &RemoteKey,
+        at: &At,
+        needed: Rights,
+        ours: *mut u8,
+        len: usize,
+    ) -> bool {
+        let is_possible =
+            !key.on_gpu && at.layout.is_none() && !process::is_fork() && self.check_key(key, needed).is_ok();
+        let target = Target { region: key.region, at: at.offset as u64, on_gpu: false };
+        // SAFETY: the caller vouches for the memory.
+        is_possible
+            && unsafe { self.worker().shared().lock().copy_at_once(self.conn(), target, needed, ours, len) }
+    }
+
     /// Posts a put or get: on this thread's own worker if threads share ours and that is possible.
     ///
     /// # Safety
     /// As for [`Worker::post`].
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn post_access<B: Send + 'static>(
         &self,
         mut buffer: B,
@@ -177,10 +200,17 @@ impl Endpoint {
     /// Puts, gets and atomics take effect in any order, unless a [`fence`](Self::fence) is between them.
     ///
     /// Not cancel-safe: a dropped request still writes.
-    #[inline]
+    #[inline(always)]
     pub fn put<B: SendBuffer>(&self, buffer: B, key: &RemoteKey, at: impl Into<At>) -> Request<B> {
+        let at = at.into();
+        if let Some(data) = buffer.plain_source()
+            // SAFETY: the buffer is ours, and a put only reads it.
+            && unsafe { self.copy_at_once(key, &at, Rights::WRITE, data.as_ptr().cast_mut(), data.len()) }
+        {
+            return Request::done(buffer);
+        }
         // SAFETY: a `SendBuffer` describes memory that it keeps.
-        unsafe { self.post_access(buffer, B::source_exclusive, key, at.into(), Rights::WRITE) }
+        unsafe { self.post_access(buffer, B::source_exclusive, key, at, Rights::WRITE) }
     }
 
     /// A [`put`](Self::put), and once its bytes are in the region, a message with this `tag` and these bytes.
@@ -238,6 +268,7 @@ impl Endpoint {
     /// whatever their lanes, and with the atomics of the owner's own kernels.
     ///
     /// Not cancel-safe: a dropped request still takes effect, and the earlier value is lost.
+    #[inline]
     pub fn atomic<W: AtomicWord>(
         &self,
         key: &RemoteKey,
@@ -252,7 +283,7 @@ impl Endpoint {
         {
             return Request::done(W::truncate(value));
         }
-        let finish = |(), outcome: Outcome, _: &Worker| W::truncate(outcome.value);
+        let finish = |(), outcome: &Outcome, _: Cow<Worker>| W::truncate(outcome.value);
         self.worker().post_sink((), finish, |state, _| {
             let target = self.target(key, Rights::READ_WRITE, offset, size_of::<W>())?;
             let op = Op::bare(Role::Atomic(target)).with_atomic(operation.entry());

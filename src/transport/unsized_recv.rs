@@ -1,5 +1,7 @@
 //! Receiving tagged messages whose length is not known beforehand.
 
+use std::borrow::Cow;
+
 use super::core::{ConnId, MessageId, Op, Outcome, Role};
 use super::endpoint::Endpoint;
 use super::message::Received;
@@ -31,8 +33,8 @@ pub struct Claimed {
 }
 
 impl Claimed {
-    fn new((): (), outcome: Outcome, worker: &Worker) -> Self {
-        Self { worker: worker.clone(), id: Some(outcome.message), message: Received(outcome) }
+    fn new((): (), outcome: &Outcome, worker: Cow<Worker>) -> Self {
+        Self { worker: worker.into_owned(), id: Some(outcome.message), message: Received::of(outcome) }
     }
 
     /// Its length, tag and sender.
@@ -76,8 +78,8 @@ impl Worker {
     }
 
     fn recv_vec_from(&self, filter: TagFilter, from: Option<ConnId>) -> Request<(), (Vec<u8>, Received)> {
-        let finish = |(), outcome, worker: &Worker| {
-            (worker.shared().lock().take_output(&outcome).unwrap_or_default(), Received(outcome))
+        let finish = |(), outcome: &Outcome, worker: Cow<Worker>| {
+            (worker.shared().lock().take_output(outcome).unwrap_or_default(), Received::of(outcome))
         };
         self.post_sink((), finish, |state, _| {
             Ok(Some(state.post_recv(Op::unsized_recv(Role::Recv), filter, from)))
@@ -94,7 +96,7 @@ impl Worker {
         self.progress();
         process::refuse_fork().ok()?;
         let outcome = self.shared().lock().try_claim(filter, from)?;
-        Some(Claimed::new((), outcome, self))
+        Some(Claimed::new((), &outcome, Cow::Borrowed(self)))
     }
 }
 

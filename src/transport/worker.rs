@@ -1,5 +1,6 @@
 //! What has an address, receives messages and makes progress.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -72,7 +73,7 @@ impl Drop for Handle {
 
 /// The [`Finish`] of a request that just gives its buffer back.
 #[inline]
-pub(super) fn give_back<B>(buffer: B, _: Outcome, _: &Worker) -> B {
+pub(super) fn give_back<B>(buffer: B, _: &Outcome, _: Cow<Worker>) -> B {
     buffer
 }
 
@@ -153,7 +154,7 @@ impl Worker {
         };
         match started {
             Ok(Some(op)) => Request::running(self, op, buffer, finish),
-            Ok(None) => Request::done(finish(buffer, Outcome::default(), self)),
+            Ok(None) => Request::done(finish(buffer, &Outcome::default(), Cow::Borrowed(self))),
             Err(error) => Request::failed(error, buffer),
         }
     }
@@ -254,7 +255,7 @@ impl Worker {
     pub fn probe(&self, tag: impl Into<TagFilter>) -> Option<Received> {
         self.progress();
         process::refuse_fork().ok()?;
-        self.shared().lock().probe(tag.into(), None).map(Received)
+        self.shared().lock().probe(tag.into(), None).as_ref().map(Received::of)
     }
 
     /// Waits for the header of the next active message with a matching id, from any peer.
@@ -274,8 +275,8 @@ impl Worker {
     ///
     /// Cancel-safe: the event of a dropped request goes to the next.
     pub fn peer_event(&self) -> Request<(), PeerEvent> {
-        let finish = |(), outcome, worker: &Self| {
-            worker.shared().lock().take_output(&outcome).expect("an op that has succeeded has its event")
+        let finish = |(), outcome: &Outcome, worker: Cow<Self>| {
+            worker.shared().lock().take_output(outcome).expect("an op that has succeeded has its event")
         };
         self.post_sink((), finish, |state, _| Ok(Some(state.post_peer_event())))
     }
@@ -283,7 +284,7 @@ impl Worker {
     /// An endpoint on the connection over which this worker got `message`.
     pub fn reply_to(&self, message: &Received) -> Result<Endpoint> {
         process::refuse_fork()?;
-        Endpoint::on(self, message.0.conn, false)
+        Endpoint::on(self, message.conn, false)
             .filter(|endpoint| endpoint.peer() == message.sender())
             .ok_or(Error::Closed)
     }

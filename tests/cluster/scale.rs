@@ -13,11 +13,11 @@ pub fn tests() -> Vec<Test> {
             .timeout(Duration::from_secs(240))
             .alone()
     };
-    let burst = Test::no_driver("the_end_of_a_burst_arrives_while_its_sender_sleeps", the_end_of_a_burst_arrives_while_its_sender_sleeps);
-    [8, 64]
-        .map(test)
-        .into_iter()
-        .chain([burst.env("GPULANE_LANES", "ucx")]).collect()
+    let burst = Test::no_driver(
+        "the_end_of_a_burst_arrives_while_its_sender_sleeps",
+        the_end_of_a_burst_arrives_while_its_sender_sleeps,
+    );
+    [8, 64].map(test).into_iter().chain([burst.env("GPULANE_LANES", "ucx")]).collect()
 }
 
 fn private_kib() -> f64 {

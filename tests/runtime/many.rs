@@ -177,7 +177,7 @@ fn an_idle_endpoint_among_many_is_heard() {
     });
     let worker = context.worker().unwrap();
     crate::support::swap_addresses(&mut sender, &worker);
-    (0..100).for_each(|_| drop(worker.recv(0, ()).wait().unwrap()));
+    (0..100).for_each(|_| _ = worker.recv(0, ()).wait().unwrap());
     for nth in (0..100usize).map(|step| step * 37 % 100) {
         let mut receive = (nth % 4 != 0).then(|| worker.recv(1, vec![0usize]));
         sender.send(&Some(nth));

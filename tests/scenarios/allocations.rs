@@ -208,7 +208,7 @@ fn send_in_turn(parent: &mut Channel) {
     }
 }
 
-fn receive_in_turn(owner: &mut Peer, worker: &Worker, order: &[usize]) {
+fn receive_in_turn(owner: &mut Peer, worker: &gpulane::Worker, order: &[usize]) {
     let receives =
         Vec::from_iter(order.iter().map(|_| worker.recv(1, Kind::CUDA.zeros(worker.context(), MIB))));
     owner.send(&Some(order));

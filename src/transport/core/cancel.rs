@@ -96,7 +96,10 @@ fn give_back(state: &mut State, id: OpId) {
         Role::Accept(token) => state.deferred.follow_up(Followup::Unaccept(token, op.outcome.conn)),
         Role::PeerEvent => peer_events::give_back(state, id),
         Role::Claim(_) => {
-            let claimed = op.outcome.message;
+            let small = op.outcome.small.as_ref().zip(op.source);
+            let claimed = small.map_or(op.outcome.message, |(small, source)| {
+                state.inbox.insert_small(&op.outcome, small, source, op.order)
+            });
             matching::requeue(&mut state.transfer(), claimed)
         }
         // `StreamReader::advance` stops it once the write that it is taking has arrived.

@@ -1,11 +1,11 @@
 //! What follows a copy that has ended, whichever processor did it.
 
 use super::cancel;
-use super::state::{Job, OpId, Role, State, Step};
+use super::state::{ConnId, Job, OpId, Role, State, Step};
 use super::transfer::{keeper, landing, rendezvous_recv, rendezvous_send, staged_send};
 use crate::topology::Protocol;
 use crate::transport::protocol::Why;
-use crate::transport::protocol::frame::{ChunkDone, Fetch, Finish, Pushed, Status};
+use crate::transport::protocol::frame::{ChunkDone, Finish, Pushed, Status};
 use crate::{Error, Result};
 
 /// Takes the job's next step. `result` is an atomic's value, or why the copy failed.
@@ -17,18 +17,16 @@ pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
         state.conns[conn].end_access(access);
     }
     let step = match step {
-        Step::Across(push) => {
-            state.conns.get_mut(conn).into_iter().for_each(|conn| conn.cross_memory.record(result.is_ok()));
-            if let Err(error @ Error::Io { .. }) = &result {
-                tracing::debug!(%error, "host memory is staged");
-                state.requests.end_copy(token);
-                return stage_instead(state, id, push);
-            }
-            push.map_or(Step::Landed { chunk: 0 }, |fetch| Step::Pushed {
-                reader: fetch.reader,
-                len: fetch.len as usize,
-            })
+        Step::Read { .. } | Step::Written(_) if matches!(result, Err(Error::Io { .. })) => {
+            tracing::debug!(?result, "host memory is staged");
+            state.requests.end_copy(token);
+            return stage_instead(state, id, conn, step);
         }
+        Step::Read { .. } => {
+            state.conns[conn].cross_memory.record(true);
+            step
+        }
+        Step::Written(fetch) => Step::Pushed { reader: fetch.reader, len: fetch.len as usize },
         step => step,
     };
     let (value, error) = match result {
@@ -101,10 +99,16 @@ pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
 /// The kernel has refused a copy between two processes, or the peer's memory is gone. In the latter case its `Revoke`, or
 /// the connection's end, fails the op later.
 #[cold]
-fn stage_instead(state: &mut State, id: OpId, push: Option<Box<Fetch>>) {
-    match push {
-        _ if !state.requests.is_running(id) => state.completion().try_complete(id),
-        Some(fetch) => rendezvous_send::stage_instead(&mut state.transfer(), id, *fetch),
-        None => rendezvous_recv::stage_instead(&mut state.transfer(), id),
+fn stage_instead(state: &mut State, id: OpId, conn: ConnId, step: Step) {
+    state.conns[conn].cross_memory.record(false);
+    match step {
+        Step::Written(fetch) if state.requests.is_running(id) => {
+            rendezvous_send::stage_instead(&mut state.transfer(), id, *fetch)
+        }
+        Step::Read { from } if state.requests.is_running(id) => {
+            state.requests[id].left += state.requests[id].segment - from;
+            rendezvous_recv::stage_rest(&mut state.transfer(), id, from)
+        }
+        _ => state.completion().try_complete(id),
     }
 }

@@ -83,6 +83,7 @@ fn handle(state: &mut State, conn: ConnId, bytes: &[u8]) -> Result<(), Violation
         Frame::Probe(&head) => state.conns[conn].on_probe(head)?,
         Frame::Release(&head) => {
             state.conns[conn].recall_leases();
+            state.conns[conn].attachments.let_go();
             state.conns[conn].importer.imports().close(head.export)
         }
         Frame::Released(&head) => state.conns[conn].exporter.on_released(head.export),

@@ -3,7 +3,7 @@
 use super::state::{OpId, Phase, Retry, Role, State};
 use super::transfer::byte_stream::StreamReader;
 use super::transfer::rma_owner::RegionOwner;
-use super::transfer::{landing, receive, rendezvous_send, staged_recv};
+use super::transfer::{landing, receive, rendezvous_recv, rendezvous_send, staged_recv};
 use super::{cancel, copy_done, departed, followup, service, teardown};
 use crate::Error;
 use crate::transport::lanes::Broken;
@@ -40,6 +40,10 @@ pub fn poll(state: &mut State) -> bool {
         let op = match state.deferred.next_retry() {
             Some(Retry::Receive(op)) => {
                 receive::start(&mut state.transfer(), op);
+                op
+            }
+            Some(Retry::Rest(op, from)) => {
+                rendezvous_recv::stage_rest(&mut state.transfer(), op, from);
                 op
             }
             Some(Retry::Verify(op)) => {

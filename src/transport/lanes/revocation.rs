@@ -144,6 +144,22 @@ impl AccessEpochs {
         None
     }
 
+    /// Runs `work` as an access, unless there are frames to read first.
+    #[inline(always)]
+    pub fn briefly<T>(&mut self, epoch: &RevocationEpoch, work: impl FnOnce() -> T) -> Option<T> {
+        // An older access, which outlasts this one, stands for both.
+        let is_only = self.open.is_empty();
+        if is_only {
+            epoch.ours(Word::OldestAccess).store(self.seen + 1, Ordering::Release);
+            fence(Ordering::SeqCst);
+        }
+        let result = self.is_current(epoch).then(work);
+        if is_only {
+            epoch.ours(Word::OldestAccess).store(0, Ordering::Release);
+        }
+        result
+    }
+
     #[inline]
     pub fn end_access(&mut self, epoch: &RevocationEpoch, access: u64) {
         let Some(index) = self.open.iter().position(|&(seen, _)| seen == access) else { return };

@@ -236,7 +236,8 @@ frames! {
     2 Offer { channel: u8, flags: u8, header: u16, device: u16, tag: u64, len: u64, op: u64, export: u64, offset: u64, at: u64 }
     /// The buffer of a `LATE` offer may now be read.
     3 Ready { op: u64 }
-    /// Ready to receive: asks the sender to move `len` bytes of an offer, starting at `from`.
+    /// Ready to receive: asks the sender to move `len` bytes of an offer, starting at `from`. For `Stage`, `offset` is the
+    /// `at` of the first.
     4 Fetch { mode: u8, flags: u8, why: u8, device: u16, op: u64, reader: u64, from: u64, len: u64, export: u64, offset: u64 }
     /// What was fetched is in the receive buffer.
     5 Pushed { reader: u64 }

@@ -18,8 +18,10 @@ use crate::may_block;
 const SPINS: u32 = 200;
 const YIELDS: u32 = 400;
 const NAP: Duration = Duration::from_micros(50);
-/// The first and the longest pause between a contender's looks. Each look costs the holder a cache miss.
-const PAUSES: [Duration; 2] = [Duration::from_nanos(150), Duration::from_micros(2)];
+/// The pause between a contender's looks, each of which costs the holder a cache miss. It must be longer than any pause
+/// between a holder's calls. A holder that only polls lets go at once, so it is looked at more often.
+const PAUSE: Duration = Duration::from_micros(1);
+const POLLER_PAUSE: Duration = Duration::from_nanos(100);
 const PATIENCE: Duration = Duration::from_micros(20);
 
 pub(crate) type Mutex<T> = lock_api::Mutex<RawLock, T>;
@@ -28,6 +30,8 @@ pub(crate) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 pub(crate) struct RawLock {
     /// It is odd while the lock is held, and rises with each locking and unlocking.
     turns: AtomicU32,
+    /// The turn in which a thread that polls last had it.
+    polled: AtomicU32,
     /// Threads that wait for it, and those of them whose patience has run out.
     contenders: AtomicU32,
     starving: AtomicU32,
@@ -69,21 +73,19 @@ impl RawLock {
 
     /// Takes the lock if it stays unused from one look to the next, within [`PATIENCE`].
     fn take_when_unused(&self) -> bool {
-        let (start, mut pause, mut seen) = (Instant::now(), PAUSES[0], self.turns.load(Ordering::Relaxed));
-        let mut due = start + pause;
+        let (start, mut seen) = (Instant::now(), self.turns.load(Ordering::Relaxed));
+        let mut due = start;
         while due < start + PATIENCE {
+            let was_poller = |turns: u32| turns.wrapping_sub(self.polled.load(Ordering::Relaxed)) <= 1;
+            due += if was_poller(seen) { POLLER_PAUSE } else { PAUSE };
             while Instant::now() < due {
                 std::hint::spin_loop();
             }
             let now = self.turns.load(Ordering::Relaxed);
-            if now == seen && now & 1 == 0 && self.take() {
+            if now & 1 == 0 && (now == seen || was_poller(now)) && self.take() {
                 return true;
             }
-            // Only a holder that comes back again and again is left alone for longer.
-            if now.wrapping_sub(seen) > 1 {
-                pause = PAUSES[1].min(2 * pause);
-            }
-            (seen, due) = (now, due + pause);
+            seen = now;
         }
         false
     }
@@ -103,8 +105,12 @@ impl RawLock {
 
 // SAFETY: only the thread that made `turns` odd holds the lock, with acquire and release ordering.
 unsafe impl RawMutex for RawLock {
-    const INIT: Self =
-        Self { turns: AtomicU32::new(0), contenders: AtomicU32::new(0), starving: AtomicU32::new(0) };
+    const INIT: Self = Self {
+        turns: AtomicU32::new(0),
+        polled: AtomicU32::new(0),
+        contenders: AtomicU32::new(0),
+        starving: AtomicU32::new(0),
+    };
     type GuardMarker = GuardNoSend;
 
     #[inline]
@@ -119,7 +125,11 @@ unsafe impl RawMutex for RawLock {
     /// It is for threads that poll, and fails while another thread waits.
     #[inline]
     fn try_lock(&self) -> bool {
-        self.contenders.load(Ordering::Relaxed) == 0 && !self.is_held() && self.take()
+        let is_taken = self.contenders.load(Ordering::Relaxed) == 0 && !self.is_held() && self.take();
+        if is_taken {
+            self.polled.store(self.turns.load(Ordering::Relaxed), Ordering::Relaxed);
+        }
+        is_taken
     }
 
     #[inline]

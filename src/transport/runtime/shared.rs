@@ -91,9 +91,9 @@ impl Locked<'_> {
 
     #[inline(never)]
     fn run_tasks(&mut self) -> bool {
-        let (tasks, config) = (self.take_tasks(), &self.shared.info.config);
-        let any = !tasks.is_empty();
-        for task in tasks {
+        let ((short, tasks), config) = (self.take_tasks(), &self.shared.info.config);
+        let any = short.is_some() || !tasks.is_empty();
+        for task in short.into_iter().chain(tasks) {
             let state = self.state.as_mut().expect("only drop takes the guard");
             let finished = MutexGuard::unlocked(state, || task.run(config));
             state.finish_task(finished);
@@ -224,9 +224,9 @@ impl Shared {
     }
 
     #[inline(never)]
-    fn wait_longer<T>(
-        &self,
-        mut state: Locked<'_>,
+    fn wait_longer<'a, T>(
+        &'a self,
+        mut state: Locked<'a>,
         deadline: Option<Instant>,
         mut check: impl FnMut(&mut State) -> Option<T>,
         mut register: impl FnMut(&mut State, &Waker, bool),
@@ -235,18 +235,20 @@ impl Shared {
         if let Some(result) = check(&mut state) {
             return Some(result);
         }
-        drop(state);
         loop {
-            self.spinners.fetch_add(1, Ordering::SeqCst);
-            let result = self.spin(deadline, &mut check);
-            self.spinners.fetch_sub(1, Ordering::SeqCst);
+            self.count_spinner(&state, true);
+            drop(state);
+            let (result, last) = self.spin(deadline, &mut check);
+            self.count_spinner(&last, false);
+            drop(last);
             if self.wanted.load(Ordering::SeqCst) {
                 self.signal.kick();
             }
             if result.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 return result;
             }
-            let (waker, mut state) = (Waker::from(Arc::new(Unpark(std::thread::current()))), self.lock());
+            let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+            state = self.lock();
             if let Some(result) = check(&mut state) {
                 return Some(result);
             }
@@ -258,16 +260,25 @@ impl Shared {
                 }
                 None => std::thread::park(),
             }
-            register(&mut self.lock(), &waker, false);
+            state = self.lock();
+            register(&mut state, &waker, false);
         }
     }
 
+    /// Only the lock's holder changes the count, which spares a reply the time of an atomic instruction.
+    #[inline(always)]
+    fn count_spinner(&self, _locked: &Locked<'_>, begins: bool) {
+        let count = self.spinners.load(Ordering::Relaxed);
+        self.spinners.store(if begins { count + 1 } else { count - 1 }, Ordering::Release);
+    }
+
+    /// Polls until `check` has a result or it is time to sleep, and returns with the lock held.
     #[inline]
     fn spin<T>(
         &self,
         deadline: Option<Instant>,
         check: &mut impl FnMut(&mut State) -> Option<T>,
-    ) -> Option<T> {
+    ) -> (Option<T>, Locked<'_>) {
         let (mut quiet_since, mut was_idle) = (None, false);
         loop {
             let (mut busy, mut has_looked) = (false, false);
@@ -279,7 +290,7 @@ impl Shared {
                     was_idle = !state.round(|state| state.short_round(was_idle));
                     busy |= !was_idle;
                     if let Some(result) = check(&mut state) {
-                        return Some(result);
+                        return (Some(result), state);
                     }
                 }
                 drop(state);
@@ -291,7 +302,7 @@ impl Shared {
                 let mut state = self.lock();
                 busy |= state.round(|state| state.short_round(false));
                 if let Some(result) = check(&mut state) {
-                    return Some(result);
+                    return (Some(result), state);
                 }
             }
             let now = Instant::now();
@@ -299,7 +310,7 @@ impl Shared {
             if quiet >= self.info.config.spin || deadline.is_some_and(|deadline| deadline <= now) {
                 let mut state = self.lock();
                 state.progress();
-                return check(&mut state);
+                return (check(&mut state), state);
             }
             if quiet > YIELD_AFTER && !self.help_thread_workers() {
                 std::thread::yield_now();

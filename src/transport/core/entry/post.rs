@@ -6,17 +6,22 @@ use crate::Result;
 use crate::cuda::{AtomicEntry, Device};
 use crate::memory::{Description, Layout, Plain, Span};
 use crate::transport::core::state::{
-    Body, ConnId, Hold, Message, MessageId, Op, OpBuffer, OpId, Outcome, Rights, Role, State, Target,
-    TestCopy,
+    ConnId, Hold, MessageId, Op, OpBuffer, OpId, Outcome, Rights, Role, SmallMessage, State, Target, TestCopy,
 };
 use crate::transport::core::transfer::byte_stream::StreamReader;
 use crate::transport::core::transfer::rma_owner::RegionOwner;
 use crate::transport::core::transfer::{eager, matching, rma_host, send};
 use crate::transport::core::{followup, polling};
-use crate::transport::protocol::frame::{Channel, MAX_HEADER, Status};
+use crate::transport::protocol::frame::{Channel, Status};
 use crate::transport::protocol::{Source, TagFilter};
 
 impl State {
+    /// Sends an active message without making an op, or says that it cannot.
+    #[inline(never)]
+    pub fn send_am_at_once(&mut self, conn: ConnId, id: u64, header: &[u8], data: &[u8]) -> bool {
+        self.send_at_once(conn, Channel::Active, id, header, Some(data))
+    }
+
     /// Sends a tagged message from host memory that its request owns. It has an op only if it could not go at once.
     ///
     /// # Safety
@@ -60,24 +65,43 @@ impl State {
         layout: Option<Layout>,
         local: OpBuffer,
     ) -> Result<Option<OpId>> {
-        let is_on_host = matches!(role, Role::Put(target) | Role::Get(target) if !target.on_gpu);
-        if is_on_host && layout.is_none() && self.copy_at_once(conn, role, &local) {
-            return Ok(None);
+        if let Role::Put(target) | Role::Get(target) = role
+            && !target.on_gpu
+            && layout.is_none()
+            && local.bytes().is_some()
+        {
+            let needed = if role == Role::Put(target) { Rights::WRITE } else { Rights::READ };
+            // SAFETY: it is host memory that is ready, and the request's alone.
+            if unsafe {
+                self.copy_at_once(conn, target, needed, local.span().ptr as *mut u8, local.span().len)
+            } {
+                return Ok(None);
+            }
         }
         send::post_access(&mut self.transfer(), conn, role, layout, local).map(Some)
     }
 
+    /// # Safety
+    /// See [`rma_host::copy_at_once`].
     #[inline(never)]
-    fn copy_at_once(&mut self, conn: ConnId, role: Role, local: &OpBuffer) -> bool {
+    pub unsafe fn copy_at_once(
+        &mut self,
+        conn: ConnId,
+        target: Target,
+        needed: Rights,
+        ours: *mut u8,
+        len: usize,
+    ) -> bool {
         self.count_send();
-        rma_host::copy_at_once(&mut self.transfer(), conn, role, local)
+        // SAFETY: the caller vouches for the memory.
+        unsafe { rma_host::copy_at_once(&mut self.conns[conn], target, needed, ours, len) }
     }
 
     /// See [`rma_host::atomic_at_once`].
     #[inline(never)]
     pub fn atomic_at_once(&mut self, conn: ConnId, target: Target, entry: AtomicEntry) -> Option<u64> {
         self.count_send();
-        rma_host::atomic_at_once(&mut self.transfer(), conn, target, entry)
+        rma_host::atomic_at_once(&mut self.conns[conn], target, entry)
     }
 
     /// Makes a round of progress now and then, for a caller whose requests may never have to wait.
@@ -227,29 +251,14 @@ impl State {
         self.probe(filter, endpoint).inspect(|outcome| self.inbox.unqueue(outcome.message))
     }
 
-    /// The header of a claimed active message, and its payload if that is small and here. The message is then gone.
-    #[inline]
-    pub fn open_active(&mut self, claimed: MessageId) -> (Vec<u8>, Option<Vec<u8>>) {
-        let message = &mut self.inbox[claimed];
-        let header = std::mem::take(&mut message.header);
-        match &mut message.body {
-            Body::Bytes(bytes) if message.op == 0 && bytes.len() <= MAX_HEADER => {
-                let payload = std::mem::take(bytes);
-                self.completion().forget(claimed);
-                (header, Some(payload))
-            }
-            _ => (header, None),
-        }
+    /// The header of a claimed active message.
+    pub fn take_header(&mut self, claimed: MessageId) -> Vec<u8> {
+        std::mem::take(&mut self.inbox[claimed].header)
     }
 
-    /// Makes a claimed message again of a payload that [`open_active`](Self::open_active) has given.
-    pub fn restore_active(
-        &mut self,
-        &Outcome { conn, peer, tag, len, .. }: &Outcome,
-        payload: Vec<u8>,
-    ) -> MessageId {
-        let sender = (peer, Source::default());
-        self.inbox.insert_with(|| Message::new(conn, sender, Channel::Active, tag, len, Body::Bytes(payload)))
+    /// Makes a claimed message of one that came whole in its claim's outcome.
+    pub fn claim_small(&mut self, claim: &Outcome, small: &SmallMessage) -> MessageId {
+        self.inbox.insert_small(claim, small, Source::default(), 0)
     }
 
     /// Posts a stream group's op. A receive within this process may then queue its copy on the group's stream.

@@ -159,8 +159,8 @@ impl State {
 
     /// The tasks that can run now. The caller runs them in order, and passes each result to
     /// [`finish_task`](Self::finish_task).
-    pub fn take_tasks(&mut self) -> Vec<Task> {
-        self.blocking.take()
+    pub fn take_tasks(&mut self) -> (Option<Task>, Vec<Task>) {
+        (self.blocking.take_short(), self.blocking.take())
     }
 
     pub fn finish_task(&mut self, finished: Finished) {

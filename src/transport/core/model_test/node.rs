@@ -71,7 +71,9 @@ impl Node {
         let result = call(&mut self.state);
         self.asleep = None;
         self.state.commit();
-        self.threads.extend(Some(VecDeque::from(self.state.take_tasks())).filter(|tasks| !tasks.is_empty()));
+        let (short, rest) = self.state.take_tasks();
+        let tasks: VecDeque<_> = short.into_iter().chain(rest).collect();
+        self.threads.extend((!tasks.is_empty()).then_some(tasks));
         while !self.has_slow_tasks && self.run_task() {}
         self.state.take_after_unlock().wakers.into_iter().for_each(Waker::wake);
         result

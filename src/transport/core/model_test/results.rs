@@ -54,12 +54,13 @@ impl World {
             }
             Intent::Payload(claim) => self.ledger.received(claim, outcome, &bytes),
             Intent::Claim => {
-                let (header, payload) = self.nodes[node].state.open_active(outcome.message);
+                let state = &mut self.nodes[node].state;
+                let message =
+                    outcome.small.map_or(outcome.message, |small| state.claim_small(&outcome, &small));
+                let header = state.take_header(message);
                 assert_eq!(header, pattern((outcome.tag >> 8) as usize, 1, 9));
                 let len = if self.faults && self.rng.u8(..8) == 0 { outcome.len / 2 } else { outcome.len };
                 self.start(node, Intent::Payload(number), &vec![0; len], |state, sink| {
-                    let message =
-                        payload.map_or(outcome.message, |bytes| state.restore_active(&outcome, bytes));
                     Some(state.post_payload(Op::new(Role::Recv, sink), message))
                 });
             }

@@ -3,6 +3,7 @@
 //! The core only queues it. The thread that holds the lock then takes the tasks, runs each without the lock, and hands
 //! back its result. So a thread does the copies that its own calls have caused, and holds up no other.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -62,6 +63,9 @@ impl Task {
 #[derive(Default)]
 pub struct Blocking {
     queued: Vec<Task>,
+    /// Short copies between two processes. They run one at a time, between rounds and the user's calls, so that the peer
+    /// hears of its share of the next ones meanwhile.
+    short: VecDeque<(Plan, Job)>,
     /// The ops for which a thread is copying to or from a host region, without the lock.
     ///
     /// Peers' accesses to a region may overlap, and two threads must not race on its bytes. So while this is not empty,
@@ -82,7 +86,15 @@ impl Blocking {
 
     #[inline(always)]
     pub fn has_tasks(&self) -> bool {
-        !self.queued.is_empty()
+        !self.queued.is_empty() | !self.short.is_empty()
+    }
+
+    pub fn add_short(&mut self, plan: Plan, job: Job) {
+        self.short.push_back((plan, job));
+    }
+
+    pub fn take_short(&mut self) -> Option<Task> {
+        self.short.pop_front().map(|(plan, job)| Task::Copy { plan, job, is_exclusive: false })
     }
 
     /// The tasks that can run now. The caller must run them one after another, and finish each.
@@ -127,6 +139,6 @@ impl Blocking {
 
     #[cfg(any(test, fuzzing))]
     pub fn sizes(&self) -> [(&'static str, usize); 2] {
-        [("tasks", self.queued.len()), ("copies in regions", self.in_regions.len())]
+        [("tasks", self.queued.len() + self.short.len()), ("copies in regions", self.in_regions.len())]
     }
 }

@@ -18,6 +18,8 @@ pub enum Retry {
     Receive(OpId),
     /// Pushing a send, for the same reasons.
     Push(OpId, Box<(Fetch, PeerMemory)>),
+    /// Having a receive's message staged from this byte on, once the sender has dealt with the bytes before.
+    Rest(OpId, usize),
     /// Copying a chunk that waits for a test copy.
     Chunk(ConnId, Box<(frame::Chunk, PeerMemory)>),
     /// Ending a receive whose data has landed, once the peer's `Revoke` frames have been read.

@@ -4,10 +4,11 @@ use std::ops::{Index, IndexMut};
 
 use super::departed::Departed;
 use super::keys::{MessageId, OpId};
-use super::message::Message;
+use super::message::{Body, Message};
+use super::outcome::{Outcome, SmallMessage};
 use super::table::Table;
-use crate::transport::protocol::Matcher;
 use crate::transport::protocol::frame::Channel;
+use crate::transport::protocol::{Matcher, Source};
 
 #[derive(Default)]
 pub struct Inbox {
@@ -24,6 +25,21 @@ impl Inbox {
     #[inline(always)]
     pub fn insert_with(&mut self, make: impl FnOnce() -> Message) -> MessageId {
         self.messages.insert_with(make)
+    }
+
+    /// Records the small active message of a claim's outcome, as that message would have been. It takes no credit.
+    #[cold]
+    pub fn insert_small(
+        &mut self,
+        claim: &Outcome,
+        small: &SmallMessage,
+        source: Source,
+        order: u64,
+    ) -> MessageId {
+        let (header, body) = (small.header().to_vec(), Body::Bytes(small.payload().to_vec()));
+        let message =
+            Message::new(claim.conn, (claim.peer, source), Channel::Active, claim.tag, claim.len, body);
+        self.insert_with(|| Message { header, order, is_returned: true, ..message })
     }
 
     /// Removes a message, from its queue too.

@@ -27,8 +27,12 @@ pub enum Step {
         reader: u64,
         len: usize,
     },
-    /// A message has been read from another process, or written there for this `Fetch`. If not, it is staged.
-    Across(Option<Box<Fetch>>),
+    /// A host message, from this byte on, has been read from another process. If not, that much is staged.
+    Read {
+        from: usize,
+    },
+    /// The same for one that was written there, for this `Fetch`.
+    Written(Box<Fetch>),
     /// A lease has ended, at the worker that gave it.
     LeaseEnded,
     /// A put or get under a lease on this connection of another worker.

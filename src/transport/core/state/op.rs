@@ -77,7 +77,7 @@ pub(crate) struct Op {
     pub(in crate::transport::core) error: Option<Box<Error>>,
     /// For a receive or read: how many bytes it takes of its message.
     pub(in crate::transport::core) segment: usize,
-    /// For a send: where the last `Fetch` ended.
+    /// For a send: where the last `Fetch` ended. For a receive that both sides copy: where the sender's share ends.
     pub(in crate::transport::core) fetched_to: usize,
     /// The bytes that have not arrived, or that the peer has not taken.
     pub(in crate::transport::core) left: usize,

@@ -154,7 +154,7 @@ impl Plan {
         let (device, work) = match self.0 {
             Kind::Piece(device, via, piece) => (device, GpuWork::One(piece, via)),
             // SAFETY: the plan's constructor vouches for the memory.
-            Kind::CpuAtomic(entry) => return Ok(unsafe { apply(entry) }),
+            Kind::CpuAtomic(entry) => return Ok(unsafe { apply_atomic(entry) }),
             Kind::Boxed(work) => match *work {
                 Work::Gpu { device, work, .. } => (device, work),
                 Work::Cpu { dst, at, src, skip, len } => {
@@ -182,7 +182,8 @@ impl Plan {
 ///
 /// # Safety
 /// The word is valid and aligned.
-unsafe fn apply(AtomicEntry { address, value, compare, operation, bytes }: AtomicEntry) -> u64 {
+#[inline]
+pub unsafe fn apply_atomic(AtomicEntry { address, value, compare, operation, bytes }: AtomicEntry) -> u64 {
     macro_rules! on {
         ($atomic:ty) => {{
             // SAFETY: the caller vouches for the word.

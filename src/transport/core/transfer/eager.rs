@@ -5,8 +5,8 @@ use slotmap::Key;
 use super::context::Transfer;
 use crate::memory::copy_bytes;
 use crate::topology::Protocol;
-use crate::transport::core::state::{Body, ConnId, Message, OpId, Outcome, Phase, Transition};
-use crate::transport::protocol::frame::{Channel, Eager, MAX_HEADER};
+use crate::transport::core::state::{ConnId, OpId, Phase, SmallMessage, Transition};
+use crate::transport::protocol::frame::{Channel, Eager};
 use crate::transport::protocol::message_cost;
 
 /// Sends a small message without making an op, if its `data` is at hand and nothing is in its way.
@@ -46,54 +46,34 @@ pub fn receive_at_once(t: &mut Transfer<'_>, id: ConnId, frame: &[u8]) -> bool {
     // SAFETY: the request keeps its host memory valid, and it is long enough.
     unsafe { copy_bytes(data, op.span.ptr as *mut u8) };
     op.span.allocation = None;
-    let order = t.inbox.next_arrival();
-    complete(t, id, reader, (Channel::Tag, tag), data.len(), order);
+    complete(t, id, reader, (Channel::Tag, tag), data.len());
     true
 }
 
-/// The active message is recorded as any other is, so that a dropped request can give it back.
-#[inline(never)]
-fn claim_at_once(t: &mut Transfer<'_>, id: ConnId, tag: u64, header: usize, payload: &[u8]) -> bool {
-    let (conn, cost) = (&mut t.conns[id], message_cost(payload.len()));
+/// A small active message goes to its request whole.
+#[inline(always)]
+fn claim_at_once(t: &mut Transfer<'_>, id: ConnId, tag: u64, header: usize, bytes: &[u8]) -> bool {
+    let conn = &mut t.conns[id];
     let Some(reader) = t.inbox.matcher(Channel::Active).receive_for(tag, conn.source) else {
         return false;
     };
-    let Some((header, data)) = payload.split_at_checked(header).filter(|_| header <= MAX_HEADER) else {
-        return false;
-    };
-    if t.requests[reader].orphan || conn.credits.is_spent() || conn.credits.charge(cost).is_err() {
+    let op = &mut t.requests[reader];
+    if op.orphan || !SmallMessage::fits(header, bytes) || !conn.credits.pass(message_cost(bytes.len())) {
         return false;
     }
-    let (sender, order) = ((conn.peer, conn.source), t.inbox.next_arrival());
-    let (header, body) = (header.to_vec(), Body::Bytes(data.to_vec()));
-    t.requests[reader].outcome.message = t.inbox.insert_with(
-        #[inline(always)]
-        || Message {
-            order,
-            cost,
-            header,
-            ..Message::new(id, sender, Channel::Active, tag, data.len(), body)
-        },
-    );
-    complete(t, id, reader, (Channel::Active, tag), data.len(), order);
+    SmallMessage::fill(&mut op.outcome.small, header, bytes);
+    complete(t, id, reader, (Channel::Active, tag), bytes.len() - header);
     true
 }
 
 /// Makes a posted op done, with the message that has just come on this connection.
 #[inline(always)]
-fn complete(
-    t: &mut Transfer<'_>,
-    id: ConnId,
-    reader: OpId,
-    (channel, tag): (Channel, u64),
-    len: usize,
-    order: u64,
-) {
+fn complete(t: &mut Transfer<'_>, id: ConnId, reader: OpId, (channel, tag): (Channel, u64), len: usize) {
     let (op, conn) = (&mut t.requests[reader], &mut t.conns[id]);
     let Phase::Posted(at) = op.phase() else { unreachable!("the matcher has it") };
-    op.outcome = Outcome { len, tag, peer: conn.peer, conn: id, ..op.outcome };
+    (op.outcome.len, op.outcome.tag, op.outcome.peer, op.outcome.conn) = (len, tag, conn.peer, id);
     op.advance(Transition::ReceiveAtOnce);
-    (op.source, op.order) = (Some(conn.source), order);
+    (op.source, op.order) = (Some(conn.source), t.inbox.next_arrival());
     conn.counters.count_received(len, Protocol::Eager, true);
     t.waiters.wake(&mut op.waker);
     if op.conn == id {

@@ -1,61 +1,96 @@
 //! One copy between the host buffers of two processes: by `memcpy` if the peer's is mapped, or else by the kernel.
+//!
+//! One core is the limit of either, so the two sides share the work. Of a lone message the sender copies the first half
+//! while the receiver copies the second. Of many messages it copies every second one.
+
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::context::Transfer;
 use super::launch;
 use crate::cuda_ipc::Place;
+use crate::memory::Allocation;
 use crate::memory::cma::CrossCopy;
 use crate::transport::core::state::{Job, OpId, PeerMemory, Plan, Role, Step};
-use crate::transport::protocol::frame::Fetch;
 
-/// With this many messages under way, the sender copies every second one, so that two cores share the work.
+/// This many messages under way are many.
 const BACKLOG: usize = 3;
-/// Below this, the frame that asks the sender costs what its copy would save.
-const SMALLEST_PUSH: usize = 16 << 10;
+/// Below this, the frames that ask the sender cost what its copy would save.
+const SMALLEST_SHARE: usize = 16 << 10;
+/// See `Blocking::add_short`.
+const SHORT: usize = 256 << 10;
+const CACHE_LINE: usize = 64;
 
-/// The address that `memory` names in the peer's process, if it is not mapped.
-pub fn address(memory: &PeerMemory) -> Option<u64> {
-    match *memory {
-        PeerMemory::Placed(Place { export: Place::PROCESS, offset }) => Some(offset),
-        _ => None,
-    }
-}
-
-/// If the sender should copy this receive's message, lets it reach the buffer, and returns the place.
-pub fn expose(t: &mut Transfer<'_>, id: OpId) -> Option<Place> {
+/// How many bytes from the start of this receive's message the sender should copy, and where it reaches the buffer.
+pub fn senders_share(t: &mut Transfer<'_>, id: OpId) -> Option<(usize, Place)> {
     let op = &t.requests[id];
     let conn = &mut t.conns[op.conn];
+    let is_its_turn = conn.cross_memory.take_turn();
     // As on a GPU, only memory that we can keep for as long as it takes is exposed to a peer's writes.
-    let suits = conn.cross_memory.take_turn()
-        && conn.offers.len() >= BACKLOG
-        && op.segment >= SMALLEST_PUSH
-        && op.role == Role::Recv
+    let can_expose = op.role == Role::Recv
         && op.owned
         && op.rare.is_none()
         && op.span.layout.is_none()
         && conn.epoch().is_some_and(|epoch| epoch.sees_exit());
+    let len = match conn.offers.len() {
+        _ if !can_expose || op.segment < SMALLEST_SHARE => return None,
+        BACKLOG.. if is_its_turn => op.segment,
+        1 if op.segment >= 2 * SMALLEST_SHARE && conn.cross_memory.may_halve(op.segment) => {
+            op.segment / 2 / CACHE_LINE * CACHE_LINE
+        }
+        _ => return None,
+    };
     // SAFETY: an exposed op ends by the peer's `Pushed`, or else revokes its buffer.
-    suits.then(|| unsafe { conn.export_host(&op.span) })?
+    Some((len, unsafe { conn.export_host(&op.span) }?))
 }
 
-/// The kernel's copy between `len` bytes at `at` in an op's buffer and the peer's address, if that is worth a try.
+/// A copy between an op's buffer and the peer's, with what keeps that mapped.
+pub struct HostCopy {
+    plan: Plan,
+    len: usize,
+    mapping: Option<Arc<Allocation>>,
+}
+
+/// The copy between the bytes from `at` on in an op's buffer and `theirs` of the peer's memory, if that can be reached.
 pub fn plan(
     t: &mut Transfer<'_>,
     id: OpId,
     at: usize,
-    theirs: u64,
-    len: usize,
+    (memory, theirs): (&PeerMemory, Range<usize>),
     writes: bool,
-) -> Option<Plan> {
-    let op = &t.requests[id];
-    let peer = op.span.is_plain().then(|| t.conns[op.conn].cross_memory.peer())??;
-    assert!(at + len <= op.span.len, "the caller has checked the frame");
-    // SAFETY: the request keeps its memory valid, and it holds the range.
-    Some(unsafe { Plan::across(CrossCopy { peer, ours: op.span.ptr + at as u64, theirs, len, writes }) })
+) -> Option<HostCopy> {
+    let (op, len) = (&t.requests[id], theirs.len());
+    let conn = &mut t.conns[op.conn];
+    assert!(op.span.is_host() && at + len <= op.span.len, "the caller has checked the frame");
+    if let PeerMemory::Placed(Place { export: Place::PROCESS, offset }) = *memory {
+        let peer = op.span.is_plain().then(|| conn.cross_memory.peer())??;
+        let (ours, theirs) = (op.span.ptr + at as u64, offset.wrapping_add(theirs.start as u64));
+        // SAFETY: the request keeps its memory valid, and it holds the range.
+        let plan = unsafe { Plan::across(CrossCopy { peer, ours, theirs, len, writes }) };
+        return Some(HostCopy { plan, len, mapping: None });
+    }
+    let mapped = conn.importer.import(memory, None, theirs.end, None, t.blocking.tester(op.conn)).ok()??;
+    // SAFETY: as above, and the job keeps the mapping, which holds the other range.
+    let plan = unsafe {
+        match writes {
+            true => Plan::copy(&mapped, theirs.start, &op.span, at, len, None),
+            false => Plan::copy(&op.span, at, &mapped, theirs.start, len, None),
+        }
+    };
+    Some(HostCopy { plan, len, mapping: mapped.allocation })
 }
 
-/// Starts a [`plan`]: a read, or the write that a `Fetch` has asked for, under this access.
-pub fn start(t: &mut Transfer<'_>, id: OpId, plan: Plan, push: Option<(Fetch, u64)>) {
-    let (fetch, access) = push.unzip();
-    let job = t.requests.begin_copy(id, Step::Across(fetch.map(Box::new)));
-    launch::start(t, plan, Job { access, ..job });
+pub fn start(
+    t: &mut Transfer<'_>,
+    id: OpId,
+    HostCopy { plan, len, mapping }: HostCopy,
+    step: Step,
+    access: Option<u64>,
+) {
+    let job = Job { access, mapping, ..t.requests.begin_copy(id, step) };
+    if len <= SHORT && t.requests[id].rare.is_none() {
+        t.blocking.add_short(plan, job)
+    } else {
+        launch::start(t, plan, job)
+    }
 }

@@ -83,7 +83,8 @@ pub fn check_arrival(t: &mut Transfer<'_>, id: OpId) {
 pub fn segment_done(t: &mut Transfer<'_>, id: OpId, answer: bool) {
     let op = &mut t.requests[id];
     let (message_id, len, protocol) = (std::mem::take(&mut op.message), op.segment, op.outcome.protocol);
-    let message = &mut t.inbox[message_id];
+    // The sender has counted what it has pushed.
+    let (message, unknown) = (&mut t.inbox[message_id], len - std::mem::take(&mut op.fetched_to));
     op.advance(Transition::FinishSegment);
     (op.has_read, message.reader) = (false, OpId::null());
     op.outcome.len += len;
@@ -93,7 +94,7 @@ pub fn segment_done(t: &mut Transfer<'_>, id: OpId, answer: bool) {
     if sender != 0 {
         t.conns[conn].counters.count_received(len, protocol, whole);
         if answer {
-            let finish = Finish { status: Status::of(Ok(protocol)) as u8, op: sender, value: len as u64 };
+            let finish = Finish { status: Status::of(Ok(protocol)) as u8, op: sender, value: unknown as u64 };
             t.conns.acknowledge(conn, finish);
         }
     }

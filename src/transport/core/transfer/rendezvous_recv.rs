@@ -1,12 +1,14 @@
 //! The receiver's side of a rendezvous: choosing the route, then pulling the data or asking for it with `Fetch`.
 
+use std::ops::Range;
+
 use super::context::Transfer;
 use super::{host_copy, landing, launch};
 use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    Body, ConnId, Job, Layouts, Message, Offered, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition,
-    device_of, wire,
+    Body, ConnId, Job, Layouts, Message, Offered, Op, OpId, Outcome, PeerMemory, Phase, Plan, Retry, Step,
+    Transition, device_of, wire,
 };
 use crate::transport::protocol::frame::{Channel, Fetch, Mode, flag};
 use crate::transport::protocol::{Case, Route, Violation, Why};
@@ -78,40 +80,46 @@ pub fn route(t: &mut Transfer<'_>, id: OpId) {
     }
 }
 
-/// The same for two host buffers in different processes.
+/// The same for two host buffers in different processes. See [`host_copy`].
 #[inline(never)]
 fn route_on_host(t: &mut Transfer<'_>, id: OpId) {
-    let (op, stage) = (&t.requests[id], |t| fetch(t, id, Mode::Stage, Why::Natural, Place::default()));
-    let Message { body: Body::Offered(Offered { memory, .. }), taken, .. } = &t.inbox[op.message] else {
+    let Op { message, segment: len, outcome: Outcome { len: at, .. }, .. } = t.requests[id];
+    let Message { body: Body::Offered(Offered { memory, .. }), taken, .. } = &t.inbox[message] else {
         return;
     };
-    let (address, at, len) = (
-        host_copy::address(memory).map(|start| start.wrapping_add(*taken as u64)),
-        op.outcome.len,
-        op.segment,
-    );
-    if matches!(memory, PeerMemory::None) {
-        return stage(t);
+    let (memory, taken) = (memory.clone(), *taken);
+    let share = (!matches!(memory, PeerMemory::None)).then(|| host_copy::senders_share(t, id)).flatten();
+    let from = match share {
+        Some((all, place)) if all == len => return fetch(t, id, Mode::Push, Why::Natural, place),
+        share => share.map_or(0, |(half, _)| half),
+    };
+    let Some(copy) = host_copy::plan(t, id, at + from, (&memory, taken + from..taken + len), false) else {
+        return fetch(t, id, Mode::Stage, Why::Natural, Place::default());
+    };
+    match share {
+        Some((_, place)) => fetch_part(t, id, 0..from, Mode::Push, Why::Natural, place),
+        None => t.requests[id].advance(Transition::Receive),
     }
-    let plan = address.and_then(|theirs| host_copy::plan(t, id, at, theirs, len, false));
-    if address.is_some() && plan.is_none() {
-        stage(t)
-    } else if let Some(place) = host_copy::expose(t, id) {
-        fetch(t, id, Mode::Push, Why::Natural, place)
-    } else if let Some(plan) = plan {
-        let op = &mut t.requests[id];
-        op.advance(Transition::Receive);
-        (op.left, op.has_read, op.outcome.protocol) = (0, true, Protocol::ZeroCopy);
-        host_copy::start(t, id, plan, None)
-    } else if pull(t, id).is_err() {
-        stage(t)
-    }
+    let op = &mut t.requests[id];
+    (op.left, op.fetched_to, op.has_read, op.outcome.protocol) = (from, from, true, Protocol::ZeroCopy);
+    host_copy::start(t, id, copy, Step::Read { from }, None)
 }
 
-/// Has the sender stage a message that the kernel would not read.
-pub fn stage_instead(t: &mut Transfer<'_>, id: OpId) {
-    t.requests[id].left = t.requests[id].segment;
-    fetch(t, id, Mode::Stage, Why::Natural, Place::default());
+/// Has the sender stage a message from this byte on. The caller has counted those bytes as left.
+pub fn stage_rest(t: &mut Transfer<'_>, id: OpId, from: usize) {
+    match t.requests.running(id) {
+        // A chunk would end the exposure, while the sender may still be writing.
+        Some(op) if op.phase() == Phase::Exposed => t.deferred.retry(Retry::Rest(id, from)),
+        Some(op) => fetch_part(
+            t,
+            id,
+            from..op.segment,
+            Mode::Stage,
+            Why::Natural,
+            Place { export: 0, offset: from as u64 },
+        ),
+        None => {}
+    }
 }
 
 /// Copies straight from the send buffer, or says why that cannot be done.
@@ -156,7 +164,20 @@ fn pull(t: &mut Transfer<'_>, id: OpId) -> Result<(), Why> {
 
 /// Asks the sender to move the data.
 #[inline]
-fn fetch(t: &mut Transfer<'_>, id: OpId, mode: Mode, why: Why, Place { export, offset }: Place) {
+fn fetch(t: &mut Transfer<'_>, id: OpId, mode: Mode, why: Why, place: Place) {
+    fetch_part(t, id, 0..t.requests[id].segment, mode, why, place)
+}
+
+/// The same for these bytes of the segment.
+#[inline]
+fn fetch_part(
+    t: &mut Transfer<'_>,
+    id: OpId,
+    part: Range<usize>,
+    mode: Mode,
+    why: Why,
+    Place { export, offset }: Place,
+) {
     let conn = t.requests[id].conn;
     if let Err(error) = t.conns.note_staging(conn, why, t.env.config()) {
         return t.completion().fail(id, error);
@@ -175,16 +196,23 @@ fn fetch(t: &mut Transfer<'_>, id: OpId, mode: Mode, why: Why, Place { export, o
         Layouts::send_buffer(&mut t.conns[conn].link, &op.span);
     }
     let (mode, why, device, reader) = (mode as u8, why as u8, device_of(&op.span), wire(id));
-    let (from, len, op) = (message.taken as u64, op.segment as u64, message.op);
+    let (from, len, op) = ((message.taken + part.start) as u64, part.len() as u64, message.op);
     t.conns.send(conn, Fetch { mode, flags, why, device, op, reader, from, len, export, offset });
 }
 
 #[inline]
 pub fn on_pushed(t: &mut Transfer<'_>, conn: ConnId, reader: u64) -> Result<(), Violation> {
     let Some(id) = t.requests.named(conn, reader) else { return Ok(()) };
-    if t.requests[id].phase() != Phase::Exposed {
+    let op = &mut t.requests[id];
+    if op.phase() != Phase::Exposed {
         return Err("a push that was not asked for");
+    } else if op.fetched_to == 0 {
+        landing::segment_done(t, id, false);
+    } else {
+        op.advance(Transition::Receive);
+        op.left -= op.fetched_to;
+        t.conns[conn].cross_memory.on_half();
+        landing::check_arrival(t, id);
     }
-    landing::segment_done(t, id, false);
     Ok(())
 }

@@ -103,8 +103,8 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
     if op.would_block() {
         return t.deferred.retry(Retry::Push(id, Box::new((fetch, memory))));
     }
-    if let Some(address) = host_copy::address(&memory) {
-        return push_across(t, id, fetch, memory, address);
+    if op.span.is_host() {
+        return push_on_host(t, id, fetch, memory);
     }
     let (conn, len) = (&mut t.conns[op.conn], fetch.len as usize);
     let sink = match conn.importer.import(
@@ -116,7 +116,7 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
     ) {
         Ok(Some(sink)) => sink,
         Ok(None) => return t.deferred.retry(Retry::Push(id, Box::new((fetch, memory)))),
-        Err(_) if op.span.is_host() => return stage_instead(t, id, fetch),
+
         Err(why) => return staged_send::stage(t, id, fetch, Way::Host, why),
     };
     let Some(access) = conn.begin_access() else {
@@ -128,14 +128,15 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
     launch::start(t, plan, Job { access: Some(access), mapping: sink.allocation, ..job });
 }
 
-/// The same for a receive buffer that is ordinary host memory, at this address in the peer's process.
+/// The same between host buffers.
 #[inline(never)]
-fn push_across(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory, address: u64) {
-    let Some(plan) = host_copy::plan(t, id, fetch.from as usize, address, fetch.len as usize, true) else {
+fn push_on_host(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
+    let Some(copy) = host_copy::plan(t, id, fetch.from as usize, (&memory, 0..fetch.len as usize), true)
+    else {
         return stage_instead(t, id, fetch);
     };
     match t.conns[t.requests[id].conn].begin_access() {
-        Some(access) => host_copy::start(t, id, plan, Some((fetch, access))),
+        access @ Some(_) => host_copy::start(t, id, copy, Step::Written(Box::new(fetch)), access),
         None => t.deferred.retry(Retry::Push(id, Box::new((fetch, memory)))),
     }
 }

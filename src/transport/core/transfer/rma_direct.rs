@@ -36,6 +36,13 @@ fn copier(t: &Transfer<'_>, span: &Span) -> Option<&'static Device> {
 pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> Option<bool> {
     let (op, path) = (&t.requests[id], &t.conns[conn].path);
     let ours = match (op.role, target.on_gpu) {
+        (Role::Atomic(_), false) if path.carrier == Carrier::Socket => {
+            // The owner does this one. Mapping the region lets `rma_host` do the next.
+            let (local, needed) = (&op.span, Rights::READ_WRITE);
+            let _ = Access { conns: t.conns, blocking: t.blocking, conn, local, ours: None, needed }
+                .whole(target.region);
+            return None;
+        }
         _ if op.span.len == 0 => return None,
         (Role::Put(_) | Role::Get(_), true) if path.maps => Some(copier(t, &op.span)?),
         (Role::Put(_) | Role::Get(_), false) if op.span.is_host() && path.carrier == Carrier::Socket => None,
@@ -103,7 +110,7 @@ impl Access<'_> {
 
     /// `len` bytes of a region, as we address them.
     #[inline(always)]
-    pub fn range(&mut self, target: Target, len: usize) -> Result<Span, Obstacle> {
+    fn range(&mut self, target: Target, len: usize) -> Result<Span, Obstacle> {
         self.whole(target.region)?.slice(target.at, len).ok_or(Obstacle::Refused(0, Refusal::OutOfBounds))
     }
 
@@ -131,11 +138,16 @@ impl Access<'_> {
         }
         let tester = self.blocking.tester(self.conn);
         match conn.importer.import(&mapped.memory, mapped.device, mapped.len, self.ours, tester) {
-            Ok(Some(whole)) if local.copies_with(&whole) && whole.is_host() == self.ours.is_none() => mapped
-                .rights
-                .check(self.needed)
-                .map(|()| whole)
-                .map_err(|refusal| Obstacle::Refused(part, refusal)),
+            Ok(Some(whole)) if local.copies_with(&whole) && whole.is_host() == self.ours.is_none() => {
+                if whole.is_host() {
+                    conn.attachments.note_on_host(region, &whole, mapped.rights);
+                }
+                mapped
+                    .rights
+                    .check(self.needed)
+                    .map(|()| whole)
+                    .map_err(|refusal| Obstacle::Refused(part, refusal))
+            }
             Ok(None) => {
                 conn.link.set_needs_polling(true);
                 Err(Obstacle::Wait)

@@ -1,81 +1,62 @@
 //! The fast path of a small put, get or atomic on a mapped host region. It is done within its call, and has no op.
+//!
+//! Whatever keeps it from that, such as a missing right, is left to the ordinary path to report.
 
-use super::context::Transfer;
-use super::rma_direct::Access;
 use crate::cuda::AtomicEntry;
-use crate::memory::Span;
 use crate::topology::Protocol;
-use crate::transport::core::state::{ConnId, OpBuffer, Plan, Rights, Role, Target};
-use crate::transport::path::Carrier;
+use crate::transport::core::state::{Conn, Rights, Target, apply_atomic};
 use crate::transport::protocol::frame::MAX_DATA;
 
-/// Gives `work` the address of `len` bytes of the region, if it is mapped and nothing is in the way.
-///
-/// Whatever keeps it from that, such as a missing right, is left to the ordinary path to report.
+/// The address of `len` bytes of the region, if it is mapped and nothing is in the way.
 #[inline(always)]
-fn with_mapping<T>(
-    t: &mut Transfer<'_>,
-    conn: ConnId,
-    (target, len): (Target, usize),
-    needed: Rights,
-    work: impl FnOnce(u64) -> Option<T>,
-) -> Option<T> {
-    if t.conns[conn].path.carrier != Carrier::Socket || !t.conns[conn].is_clear() {
-        return None;
-    }
-    let mut access =
-        Access { conns: t.conns, blocking: t.blocking, conn, local: &Span::EMPTY, ours: None, needed };
-    let remote = access.range(target, len).ok()?;
-    let access = t.conns[conn].begin_access()?;
-    let result = work(remote.ptr);
-    t.conns[conn].end_access(access);
-    result
+fn address(conn: &Conn, target: Target, len: usize, needed: Rights) -> Option<u64> {
+    let (whole, rights) = conn.attachments.on_host(target.region).filter(|_| conn.is_clear())?;
+    let is_allowed = rights.contains(needed) && target.at.checked_add(len as u64)? <= whole.len as u64;
+    is_allowed.then(|| whole.ptr + target.at)
 }
 
-/// Does a put or get on a host region now, or says that it cannot.
+/// Does a put or get now, or says that it cannot.
+///
+/// # Safety
+/// The `len` bytes at `ours` are host memory that nothing else touches, and for a get may be written.
 #[inline(always)]
-pub fn copy_at_once(t: &mut Transfer<'_>, conn: ConnId, role: Role, local: &OpBuffer) -> bool {
-    let (target, needed) = match role {
-        Role::Put(target) => (target, Rights::WRITE),
-        Role::Get(target) => (target, Rights::READ),
-        _ => return false,
-    };
-    let Span { ptr: ours, len, .. } = *local.span();
-    if local.bytes().is_none() || !(1..=MAX_DATA).contains(&len) {
+pub unsafe fn copy_at_once(
+    conn: &mut Conn,
+    target: Target,
+    needed: Rights,
+    ours: *mut u8,
+    len: usize,
+) -> bool {
+    let Some(theirs) = address(conn, target, len, needed).filter(|_| (1..=MAX_DATA).contains(&len)) else {
         return false;
-    }
-    let copy = |theirs| {
-        let (src, dst) = if needed == Rights::WRITE { (ours, theirs) } else { (theirs, ours) };
-        // SAFETY: both hold `len` bytes. Our buffer is the request's alone, and the region is another process's memory.
-        unsafe {
-            match len {
-                // `memcpy` may store a word twice. For a flag, the second store could undo the owner's answer to the first.
-                4 => (dst as *mut u32).write_unaligned((src as *const u32).read_unaligned()),
-                8 => (dst as *mut u64).write_unaligned((src as *const u64).read_unaligned()),
-                _ => (dst as *mut u8).copy_from_nonoverlapping(src as *const u8, len),
-            }
-        }
-        Some(())
     };
-    let is_done = with_mapping(t, conn, (target, len), needed, copy).is_some();
-    match &mut t.conns[conn].counters {
-        counters if is_done && needed == Rights::WRITE => counters.count_sent(len, Protocol::ZeroCopy),
-        counters if is_done => counters.count_received(len, Protocol::ZeroCopy, true),
-        _ => {}
+    let (src, dst) =
+        if needed == Rights::WRITE { (ours, theirs as *mut u8) } else { (theirs as *mut u8, ours) };
+    // SAFETY: both hold `len` bytes. The caller vouches for ours, and the region is another process's memory.
+    let copy = || unsafe {
+        match len {
+            // `memcpy` may store a word twice. For a flag, the second store could undo the owner's answer to the first.
+            4 => dst.cast::<u32>().write_unaligned(src.cast::<u32>().read_unaligned()),
+            8 => dst.cast::<u64>().write_unaligned(src.cast::<u64>().read_unaligned()),
+            _ => dst.copy_from_nonoverlapping(src, len),
+        }
+    };
+    let is_done = conn.access_briefly(copy).is_some();
+    if is_done && needed == Rights::WRITE {
+        conn.counters.count_sent(len, Protocol::ZeroCopy);
+    } else if is_done {
+        conn.counters.count_received(len, Protocol::ZeroCopy, true);
     }
     is_done
 }
 
 /// The same for an atomic, whose earlier value it gives. The owner serves other peers' with the same instructions.
-#[inline]
-pub fn atomic_at_once(t: &mut Transfer<'_>, conn: ConnId, target: Target, entry: AtomicEntry) -> Option<u64> {
-    let config = t.env.config();
-    let apply = |address: u64| {
-        // SAFETY: the word is aligned, and lies in the mapping.
-        let plan = || unsafe { Plan::atomic(None, AtomicEntry { address, ..entry }) };
-        address.is_multiple_of(entry.bytes.into()).then(|| plan().run(config).ok())?
-    };
-    let value = with_mapping(t, conn, (target, entry.bytes as usize), Rights::READ_WRITE, apply)?;
-    t.conns[conn].counters.atomics += 1;
+#[inline(always)]
+pub fn atomic_at_once(conn: &mut Conn, target: Target, entry: AtomicEntry) -> Option<u64> {
+    let is_aligned = |address: &u64| address & u64::from(entry.bytes - 1) == 0;
+    let address = address(conn, target, entry.bytes as usize, Rights::READ_WRITE).filter(is_aligned)?;
+    // SAFETY: the word is aligned, and lies in the mapping.
+    let value = conn.access_briefly(|| unsafe { apply_atomic(AtomicEntry { address, ..entry }) })?;
+    conn.counters.atomics += 1;
     Some(value)
 }

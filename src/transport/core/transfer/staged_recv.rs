@@ -25,6 +25,9 @@ fn staged_reader(
         return Err("data that was not asked for");
     }
     // A sender that cannot push stages instead.
+    if op.phase() == Phase::Exposed {
+        op.fetched_to = 0;
+    }
     op.advance(Transition::Receive);
     if let Err(error) = t.conns.note_staging(conn, why, t.env.config()) {
         t.completion().fail(id, error);

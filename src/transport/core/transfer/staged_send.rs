@@ -9,10 +9,12 @@ use crate::memory::{Slot, Span, Staging};
 use crate::transport::core::state::{
     Chunk, ConnId, DEPTH, LARGEST_BULK, OpId, Part, Plan, Step, Way, device_of,
 };
-use crate::transport::protocol::frame::{self, ChunkDone, Fetch};
+use crate::transport::protocol::frame::{self, ChunkDone, Fetch, Mode};
 use crate::transport::protocol::{Violation, Why};
 
 const SMALLEST_CHUNK: usize = 64 << 10;
+/// From a GPU, a smaller one would take longer to start than to copy.
+const SMALLEST_GPU_CHUNK: usize = 256 << 10;
 
 /// Smaller chunks go in frames, which saves a round trip.
 const SMALLEST_BULK: usize = 32 << 10;
@@ -24,12 +26,21 @@ pub fn stage(t: &mut Transfer<'_>, op: OpId, fetch: Fetch, way: Way, why: Why) {
         return t.completion().fail(op, error);
     }
     let (reader, from, fetched) = (fetch.reader, fetch.from as usize, fetch.len as usize);
+    let skip = if fetch.mode == Mode::Stage as u8 { from.min(fetch.offset as usize) } else { 0 };
     let way = match t.conns[conn].link.bulk() {
         Some(_) if fetched >= SMALLEST_BULK => Way::Bulk,
         Some(_) => Way::Link,
         None => way,
     };
-    t.conns[conn].pipeline.add(Part { op, reader, from, fetched, range: 0..fetched, way, why });
+    t.conns[conn].pipeline.add(Part {
+        op,
+        reader,
+        from: from - skip,
+        fetched,
+        range: skip..skip + fetched,
+        way,
+        why,
+    });
 }
 
 /// Starts as many chunks as the pipeline has room for.
@@ -67,7 +78,8 @@ fn fill_next(t: &mut Transfer<'_>, id: ConnId, mut part: Part) -> bool {
         let even = if part.way == Way::SharedBounce {
             largest
         } else {
-            (part.fetched / DEPTH).clamp(SMALLEST_CHUNK, largest)
+            (part.fetched / DEPTH)
+                .clamp(if span.is_host() { SMALLEST_CHUNK } else { SMALLEST_GPU_CHUNK }, largest)
         };
         let len = part.range.len().min(even).min(Staging::largest(device, budget).max(SMALLEST_CHUNK));
         let slot = (in_flight + len <= DEPTH * largest)
@@ -90,9 +102,14 @@ fn fill_next(t: &mut Transfer<'_>, id: ConnId, mut part: Part) -> bool {
     let plan = unsafe {
         Plan::copy(&slot.span, 0, span, part.from + part.range.start, part.range.len(), span.device)
     };
+    let is_download = slot.span.is_host() && !span.is_host() && part.range.len() >= SMALLEST_GPU_CHUNK;
     let (op, chunk) = (part.op, Box::new(Chunk { part, slot }));
     let job = t.requests.begin_copy(op, Step::Filled(chunk));
     launch::start(t, plan, job);
+    if is_download {
+        // In one launch, the first chunk would end only with the last.
+        t.copies.launch(false);
+    }
     true
 }
 

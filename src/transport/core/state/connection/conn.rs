@@ -350,6 +350,12 @@ impl Conn {
         access
     }
 
+    /// Runs `work` as such a copy, unless there are `Revoke` frames to read first.
+    #[inline(always)]
+    pub fn access_briefly<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
+        self.accesses.briefly(self.epoch.as_ref()?, work)
+    }
+
     #[inline]
     pub fn end_access(&mut self, access: u64) {
         if let Some(epoch) = &self.epoch {
