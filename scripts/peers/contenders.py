@@ -43,7 +43,7 @@ def workloads(steps: Steps, gpulane_program: Path, rows: list[Row]) -> list[dict
     words = [str(gpulane_program.with_name("gpulane-workloads")), *names]
     found = json.loads(steps.output(words, dict(rows[0].variables), 3 * steps.each))
     times = [found[row.workload.partition(".")[2]] for row in rows]
-    return [{"latency_us": time, "bandwidth_gbps": 0, "messages_per_s": 1e6 / time} for time in times]
+    return [{"latency_us": time, "bandwidth_gbps": row.size / time / 1e3, "messages_per_s": 1e6 / time} for row, time in zip(rows, times)]
 
 
 def gpulane_figures(result: dict[str, Any]) -> Figures:

@@ -118,6 +118,8 @@ HOST: list[Row] = [
                 Ucx("tag_bw", "host", 64 * KIB, 60_000, 32)),
     ]
 ] + [
+    replace(on_host("one-source", "tag bandwidth, 64 KiB of one Vec into 32, window 32 (g)", "", 64 * KIB, "GB/s",
+                    Ucx("tag_bw", "host", 64 * KIB, 60_000, 32)), workload="one-source.one_source"),
     on_host("host-put", "put rate into shared host memory, 8 B", "-t put_bw -m host-shared", 8, "M/s", UCX_PUT),
     on_host("host-atomic", "fetch-and-add on shared host memory", "-t atomic -m host-shared", 8, "M/s", UCX_ATOMIC),
     on_host("host-am", "active message latency, 8 B", "-t am_lat -m host", 8, "us", Ucx("ucp_am_lat", "host", 8, 500_000)),
@@ -223,4 +225,5 @@ NOTES: dict[str, str] = {
     "(d)": "ucx_perftest runs no kernel. The driver's figure is for two processes that run one in turn.",
     "(e)": "ucx_perftest reuses one buffer, so it has no such case. The ratio is to one cuIpcOpenMemHandle of 1 GiB.",
     "(f)": "ucx_perftest's target is always memory that UCX has allocated as shared, so its figure is for that.",
+    "(g)": "ucx_perftest sends from one buffer into one buffer, which stay in the caches. `gpulane perf` has 32 at each side.",
 }

@@ -13,11 +13,11 @@ use super::warm_up::warm_up_later;
 
 /// While the GPU is busy with a launch, new copies are held back until there are this many, or this many bytes. A
 /// launch takes 4 µs of CPU time, whatever it holds.
-const GATHER_COPIES: usize = 64;
+const GATHER_COPIES: usize = 96;
 const GATHER_BYTES: u64 = 4 << 20;
 /// Replaces `GATHER_BYTES` while two or more launches are in flight. The GPU is then the bottleneck, and it loses time
 /// between launches, so larger ones pay.
-const BACKED_UP_BYTES: u64 = 32 << 20;
+const BACKED_UP_BYTES: u64 = 64 << 20;
 /// About how many times longer a byte takes over PCIe than within a GPU.
 const HOST_SLOWNESS: u64 = 64;
 /// Empty polls between two checks for a GPU fault, which leaves the flag unwritten.
@@ -30,31 +30,34 @@ pub(crate) enum GpuWork {
     Atomic(AtomicEntry),
 }
 
-/// Work that has been launched, and that `poll` has yet to report.
-struct Flight<T> {
+/// Work that has been launched, and has yet to be reported.
+struct Flight {
     sequence: u32,
-    token: T,
     /// Where an atomic leaves its result, or 0.
     result_at: u64,
-    error: Option<CudaError>,
+    error: Option<Box<CudaError>>,
 }
 
 /// Runs copies and atomics on one GPU.
 ///
-/// The caller gives a token `T` with each, and [`poll`](Self::poll) returns it once the GPU no longer touches that
-/// memory.
+/// The caller gives a token `T` with each, and [`take_ended`](Self::take_ended) returns it once the GPU no longer touches
+/// that memory. Tokens come back in the order in which they were given.
 pub(crate) struct Engine<T> {
     pub device: &'static Device,
     /// `None` until the first launch.
     queue: Option<Queue>,
     use_kernel: bool,
-    pending: VecDeque<(GpuWork, T)>,
+    /// Those of `flights`, and then those of `pending`.
+    tokens: VecDeque<T>,
+    pending: VecDeque<GpuWork>,
+    /// How many were pending at the last [`awaits_more`](Self::awaits_more).
+    awaited: usize,
     /// The weight of the pending copies: their bytes, scaled by how slowly those move.
     gathered: u64,
     /// A list of pieces can span several launches. This is the error of an earlier launch of the list that is first in
     /// `pending`.
     partial_error: Option<CudaError>,
-    flights: VecDeque<Flight<T>>,
+    flights: VecDeque<Flight>,
     batch: Batch,
     empty_polls: u32,
     health: Health,
@@ -66,7 +69,9 @@ impl<T> Engine<T> {
             device,
             queue: None,
             use_kernel,
+            tokens: VecDeque::new(),
             pending: VecDeque::new(),
+            awaited: 0,
             gathered: 0,
             partial_error: None,
             flights: VecDeque::new(),
@@ -83,7 +88,8 @@ impl<T> Engine<T> {
         let weight = piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
         // A copy that is worth a launch by itself counts enough to start one, however busy the GPU is.
         self.gathered += if weight < GATHER_BYTES { weight } else { BACKED_UP_BYTES };
-        self.pending.push_back((GpuWork::One(piece, via), token));
+        self.pending.push_back(GpuWork::One(piece, via));
+        self.tokens.push_back(token);
     }
 
     /// # Safety
@@ -95,7 +101,14 @@ impl<T> Engine<T> {
             GpuWork::Many(..) => self.gathered = BACKED_UP_BYTES,
             GpuWork::Atomic(_) => {}
         }
-        self.pending.push_back((work, token));
+        self.pending.push_back(work);
+        self.tokens.push_back(token);
+    }
+
+    /// The token of the latest work, unless that has been returned.
+    #[inline(always)]
+    pub fn last_token(&mut self) -> Option<&mut T> {
+        self.tokens.back_mut()
     }
 
     #[inline]
@@ -103,10 +116,11 @@ impl<T> Engine<T> {
         self.pending.is_empty() && self.flights.is_empty()
     }
 
-    /// Whether the GPU has work of ours.
+    /// Whether to put off the launch, for a caller that may have more work at once. That lasts only while more does come.
     #[inline]
-    pub fn is_running(&self) -> bool {
-        !self.flights.is_empty()
+    pub fn awaits_more(&mut self) -> bool {
+        let has_grown = self.pending.len() > std::mem::replace(&mut self.awaited, self.pending.len());
+        has_grown && !self.has_gathered_enough()
     }
 
     /// Launches now if the GPU has nothing of ours. Otherwise the work gathers until the next [`flush`](Self::flush).
@@ -120,14 +134,15 @@ impl<T> Engine<T> {
     /// Launches one batch of the pending work, if the GPU is idle or it is worth a launch, and says whether it did.
     #[inline]
     pub fn flush(&mut self) -> bool {
-        !self.pending.is_empty() && self.is_worth_a_launch() && self.launch()
+        !self.pending.is_empty() && (self.flights.is_empty() || self.has_gathered_enough()) && self.launch()
     }
 
     #[inline]
-    fn is_worth_a_launch(&self) -> bool {
-        let Some((first, last)) = self.flights.front().zip(self.flights.back()) else { return true };
-        let enough = if first.sequence == last.sequence { GATHER_BYTES } else { BACKED_UP_BYTES };
-        self.pending.len() >= GATHER_COPIES || self.gathered >= enough
+    fn has_gathered_enough(&self) -> bool {
+        let ends = self.flights.front().zip(self.flights.back());
+        let is_backed_up = ends.is_some_and(|(first, last)| first.sequence != last.sequence);
+        self.pending.len() >= GATHER_COPIES
+            || self.gathered >= if is_backed_up { BACKED_UP_BYTES } else { GATHER_BYTES }
     }
 
     fn launch(&mut self) -> bool {
@@ -145,16 +160,16 @@ impl<T> Engine<T> {
             let (first, waiting) = (self.flights.len(), self.pending.len());
             let earlier_error = self.partial_error.clone();
             let result = current.and_then(|_current| match self.pending.front() {
-                Some((GpuWork::Atomic(_), _)) => self.launch_atomics(&mut queue),
+                Some(GpuWork::Atomic(_)) => self.launch_atomics(&mut queue),
                 _ => self.launch_copies(&mut queue),
             });
             queue.issued = queue.issued.wrapping_add(1);
             if let Some(flight) = self.flights.get_mut(first) {
-                (flight.error, self.partial_error) = (earlier_error, None);
+                (flight.error, self.partial_error) = (earlier_error.map(Box::new), None);
             }
             if let Err(error) = result {
                 // The first pending copy may have lost pieces to this batch.
-                let partial = matches!(self.pending.front(), Some((GpuWork::Many(..), _)));
+                let partial = matches!(self.pending.front(), Some(GpuWork::Many(..)));
                 if partial || self.pending.len() == waiting {
                     self.land_front(queue.issued, 0);
                     self.partial_error = None;
@@ -165,7 +180,7 @@ impl<T> Engine<T> {
             }
         }
         if self.pending.is_empty() {
-            self.gathered = 0;
+            (self.gathered, self.awaited) = (0, 0);
         }
         self.queue = Some(queue);
         room
@@ -187,22 +202,23 @@ impl<T> Engine<T> {
     }
 
     /// Moves the first pending work to `flights`, as part of the launch `sequence`.
+    #[inline(always)]
     fn land_front(&mut self, sequence: u32, result_at: u64) {
-        if let Some((_, token)) = self.pending.pop_front() {
-            self.flights.push_back(Flight { sequence, token, result_at, error: None });
+        if self.pending.pop_front().is_some() {
+            self.flights.push_back(Flight { sequence, result_at, error: None });
         }
     }
 
     fn fail_from(&mut self, first: usize, error: &CudaError) {
         for flight in self.flights.range_mut(first..) {
-            flight.error.get_or_insert_with(|| error.clone());
+            flight.error.get_or_insert_with(|| Box::new(error.clone()));
         }
     }
 
     fn launch_atomics(&mut self, queue: &mut Queue) -> Result<(), CudaError> {
         let (kernels, list, signal) = (Kernels::of(self.device)?, queue.table(self.device)?, queue.signal());
         let mut count = 0;
-        while let Some(&(GpuWork::Atomic(entry), _)) = self.pending.front()
+        while let Some(&GpuWork::Atomic(entry)) = self.pending.front()
             && count < TABLE_BYTES / size_of::<AtomicEntry>()
         {
             let place = (list as *mut AtomicEntry).wrapping_add(count);
@@ -220,7 +236,7 @@ impl<T> Engine<T> {
         let mut batch = std::mem::take(&mut self.batch);
         batch.clear();
         let (lone, has_kernels) = (self.pending.len() <= 2, Kernels::are_loaded(device));
-        while let Some((work, _)) = self.pending.front_mut() {
+        while let Some(work) = self.pending.front_mut() {
             let use_kernel = self.use_kernel && has_kernels;
             let whole = match work {
                 GpuWork::Atomic(_) => break,
@@ -269,36 +285,36 @@ impl<T> Engine<T> {
         crate::may_block::check("waiting for a copy");
         loop {
             self.flush();
-            match self.poll() {
+            match self.has_ended().then(|| self.take_ended()).flatten() {
                 Some((_, result)) => return result,
                 None => std::thread::yield_now(),
             }
         }
     }
 
-    /// The next piece of work that has ended, with an atomic's result.
-    #[inline]
-    pub fn poll(&mut self) -> Option<(T, Result<u64, CudaError>)> {
-        let flight = self.flights.front()?;
-        if self
-            .queue
-            .as_ref()
-            .is_some_and(|queue| (queue.finished().wrapping_sub(flight.sequence) as i32) < 0)
-        {
-            self.empty_polls += 1;
-            if self.empty_polls >= POLLS_PER_CHECK {
-                self.check_health();
-            }
-            return None;
+    /// Whether the oldest work has ended.
+    #[inline(always)]
+    pub fn has_ended(&mut self) -> bool {
+        let Some(flight) = self.flights.front() else { return false };
+        let is_running = |queue: &Queue| (queue.finished().wrapping_sub(flight.sequence) as i32) < 0;
+        let has_ended = !self.queue.as_ref().is_some_and(is_running);
+        self.empty_polls = if has_ended { 0 } else { self.empty_polls + 1 };
+        if self.empty_polls >= POLLS_PER_CHECK {
+            self.check_health();
         }
-        self.empty_polls = 0;
+        has_ended
+    }
+
+    /// The token of the work that [has ended](Self::has_ended), with an atomic's result.
+    #[inline(always)]
+    pub fn take_ended(&mut self) -> Option<(T, Result<u64, CudaError>)> {
         let flight = self.flights.pop_front()?;
         let value = match flight.result_at {
             0 => 0,
             // SAFETY: the place is inside a table that is not reused until this flight is gone.
             place => unsafe { (place as *const u64).read_volatile() },
         };
-        Some((flight.token, flight.error.map_or(Ok(value), Err)))
+        Some((self.tokens.pop_front()?, flight.error.map_or(Ok(value), |error| Err(*error))))
     }
 
     /// Fails what is in flight if the GPU has faulted.
@@ -325,7 +341,7 @@ impl<T> Engine<T> {
             let ended =
                 self.flights.iter().take_while(|flight| finished.wrapping_sub(flight.sequence) as i32 >= 0);
             self.fail_from(ended.count(), &error);
-            if matches!(self.pending.front(), Some((GpuWork::Many(..), _))) {
+            if matches!(self.pending.front(), Some(GpuWork::Many(..))) {
                 self.partial_error = Some(error);
             }
             queue.give_up();

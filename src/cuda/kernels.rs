@@ -14,6 +14,8 @@ pub(super) const BLOCK: u64 = 256;
 pub(super) const BYTES_PER_THREAD: u64 = 64;
 /// More blocks than this did not raise the bandwidth of an H200.
 const MAX_BLOCKS: u64 = 4096;
+/// Replaces it if there is a table, from which each block must first read its piece over PCIe.
+const MAX_TABLE_BLOCKS: u64 = 512;
 /// Pieces that fit in the kernel's parameters.
 pub(super) const INLINE_PIECES: usize = 4;
 
@@ -199,7 +201,8 @@ fn shape(count: u64, longest: u64) -> (u64, (u32, u32)) {
     let threads = longest.div_ceil(BYTES_PER_THREAD);
     let team = threads.next_power_of_two().clamp(4, BLOCK);
     let across = (count * team).div_ceil(BLOCK);
-    let parts = threads.div_ceil(team).clamp(1, (MAX_BLOCKS / across).max(1));
+    let most = if count > INLINE_PIECES as u64 { MAX_TABLE_BLOCKS } else { MAX_BLOCKS };
+    let parts = threads.div_ceil(team).clamp(1, (most / across).max(1));
     (team, (across as u32, parts as u32))
 }
 
@@ -212,6 +215,6 @@ mod tests {
         assert_eq!(shape(1, 8).1, (1, 1));
         assert_eq!(shape(256, 8).1, (4, 1));
         assert_eq!(shape(1, 1 << 20).1, (1, 64));
-        assert_eq!(shape(256, 1 << 20).1, (256, 16));
+        assert_eq!(shape(256, 1 << 20).1, (256, 2));
     }
 }

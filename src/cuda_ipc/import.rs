@@ -169,6 +169,32 @@ impl Imports {
         Ok(Span::within(allocation, place.offset, len))
     }
 
+    /// The address of `len` bytes of GPU memory at `place` and their mapping, if `device` has them mapped.
+    ///
+    /// If `spare` is that mapping, it is taken, which saves two atomic instructions.
+    #[inline(always)]
+    pub fn reopen(
+        &self,
+        place: Place,
+        len: usize,
+        device: &Device,
+        spare: Option<&mut Option<Arc<Allocation>>>,
+    ) -> Option<(u64, Arc<Allocation>)> {
+        let known =
+            self.remotes.get(&place.export)?.uses.iter().find(|known| known.user == Some(device.ordinal))?;
+        let fits = |mapping: &Allocation| {
+            place.offset.checked_add(len as u64).is_some_and(|end| end <= mapping.size as u64)
+        };
+        let is_it =
+            |spare: &mut Arc<Allocation>| Arc::as_ptr(spare) == known.allocation.as_ptr() && fits(spare);
+        let mapping = match spare.and_then(|spare| spare.take_if(is_it)) {
+            Some(mapping) => mapping,
+            None => known.allocation.upgrade().filter(|mapping| fits(mapping))?,
+        };
+        touch(&known.last_use);
+        Some((mapping.ptr + place.offset, mapping))
+    }
+
     #[cold]
     fn map(&mut self, id: u64, device: Option<&'static Device>) -> Result<Arc<Allocation>> {
         let remote = self.remotes.get_mut(&id).expect("the caller has found it");

@@ -171,12 +171,9 @@ impl Endpoint {
 
     /// As [`Worker::recv_am`], for the messages of this connection or pair. It fails as [`recv`](Self::recv) does, and is
     /// cancel-safe.
+    #[inline]
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), crate::ActiveMessage> {
-        let (filter, from) = (id.into(), Some(self.conn()));
-        let start = |state: &mut State, _| {
-            Ok(Some(state.post_recv(Op::bare(Role::Claim(Channel::Active)), filter, from)))
-        };
-        self.worker().post_sink((), crate::ActiveMessage::claim, start)
+        self.worker().recv_am_from(id.into(), Some(self.conn()))
     }
 
     /// Appends to the byte stream that the peer's endpoint reads.

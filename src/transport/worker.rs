@@ -11,12 +11,12 @@ use super::address::Address;
 use super::bootstrap::{self, TcpAcceptor};
 use super::config::deadline_after;
 use super::context::Context;
-use super::core::{ConnId, Op, OpBuffer, OpId, Outcome, PeerEvent, Role, State};
+use super::core::{ConnId, OpBuffer, OpId, Outcome, PeerEvent, State};
 use super::endpoint::Endpoint;
 use super::lanes::Lane;
 use super::lanes::ucx::ControlSocket;
 use super::message::{ActiveMessage, Received};
-use super::protocol::frame::Channel;
+
 use super::protocol::{TagFilter, WorkerId};
 use super::region_slice::RegionsByAddress;
 use super::request::{Finish, RecvRequest, Request};
@@ -261,11 +261,18 @@ impl Worker {
     /// Waits for the header of the next active message with a matching id, from any peer.
     ///
     /// Cancel-safe: the message of a dropped request goes to the next `recv_am`, ahead of later messages.
+    #[inline]
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), ActiveMessage> {
-        let filter = id.into();
-        self.post_sink((), ActiveMessage::claim, |state, _| {
-            Ok(Some(state.post_recv(Op::bare(Role::Claim(Channel::Active)), filter, None)))
-        })
+        self.recv_am_from(id.into(), None)
+    }
+
+    #[inline(always)]
+    pub(super) fn recv_am_from(&self, filter: TagFilter, from: Option<ConnId>) -> Request<(), ActiveMessage> {
+        if process::is_fork() {
+            return Request::failed(Error::Forked, ());
+        }
+        let op = self.shared().lock().post_claim(filter, from);
+        Request::running(self, op, (), ActiveMessage::claim)
     }
 
     /// Waits until a peer connects, closes or is lost.

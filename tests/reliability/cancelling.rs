@@ -256,6 +256,7 @@ fn short_timeouts() {
     let receive = |sink| {
         runtime.block_on(async { tokio::time::timeout(Duration::from_millis(1), own.recv(1, sink)).await })
     };
+    while own.probe(1).is_none() {}
     drop(own.recv(1, sinks.pop().unwrap()));
     ended(sending).unwrap();
     assert!(sinks.into_iter().any(|sink| receive(sink).is_ok_and(|received| received.is_ok())));

@@ -227,6 +227,8 @@ fn evicted_memory_is_mapped_again() {
         owner.send(&Kind::ALL.iter().position(|&other| other == kind));
         receive_in_turn(&mut owner, &worker, &[0, 1].repeat(20));
         assert!(peer.counters().mappings_evicted > before, "{kind:?}");
+        // Of several copies from one mapping, only the last keeps it.
+        receive_in_turn(&mut owner, &worker, &[[0; 5], [1; 5]].concat().repeat(4));
         owner.send(&None::<usize>);
     }
     owner.send(&None::<usize>);

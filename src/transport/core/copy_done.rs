@@ -2,15 +2,27 @@
 
 use super::cancel;
 use super::state::{ConnId, Job, OpId, Role, State, Step};
-use super::transfer::{keeper, landing, rendezvous_recv, rendezvous_send, staged_send};
+use super::transfer::{keeper, landing, quick_pull, rendezvous_recv, rendezvous_send, staged_send};
 use crate::topology::Protocol;
 use crate::transport::protocol::Why;
 use crate::transport::protocol::frame::{ChunkDone, Finish, Pushed, Status};
 use crate::{Error, Result};
 
 /// Takes the job's next step. `result` is an atomic's value, or why the copy failed.
-#[inline]
+#[inline(always)]
 pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
+    let (Step::Pulled, Ok(_)) = (&job.step, &result) else { return handle_any(state, job, result) };
+    let id = job.op();
+    state.requests.end_copy(job.token);
+    drop(job.mapping);
+    if !quick_pull::finish(&mut state.transfer(), id) {
+        landing::check_arrival(&mut state.transfer(), id);
+        state.completion().try_complete(id);
+    }
+}
+
+#[inline(never)]
+fn handle_any(state: &mut State, job: Job, result: Result<u64>) {
     let (id, Job { token, conn, step, access, mapping }) = (job.op(), job);
     drop(mapping);
     if let Some(access) = access {

@@ -15,10 +15,11 @@ use self::pair::Pair;
 type Figures = Vec<(&'static str, f64)>;
 type Workload = fn(&Pair) -> Result<Figures>;
 
-const WORKLOADS: [(&str, Workload); 11] = [
+const WORKLOADS: [(&str, Workload); 12] = [
     ("buffers", programs::new_buffers),
     ("weights", programs::weights),
     ("pages", programs::pages),
+    ("one-source", programs::one_source),
     ("threads", threads::gpu_puts),
     ("host-threads", threads::host_puts),
     ("scopes", growth::scopes),

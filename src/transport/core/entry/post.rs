@@ -178,7 +178,7 @@ impl State {
         RegionOwner::of(self).end_copy(region);
     }
 
-    /// Posts a tagged receive, from any peer or from an endpoint's, or a claim for an active message.
+    /// Posts a tagged receive, from any peer or from an endpoint's, or a claim of one.
     #[inline]
     pub fn post_recv(&mut self, op: Op, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
         let id = self.transfer().add(op);
@@ -198,7 +198,25 @@ impl State {
     ) -> OpId {
         // SAFETY: the caller vouches for the memory.
         let id = unsafe { self.requests.create_plain_recv(sink) };
-        if matching::post_at_once(&mut self.transfer(), id, filter, endpoint) {
+        self.match_quickly(id, Channel::Tag, filter, endpoint)
+    }
+
+    /// The same for a claim of an active message.
+    #[inline(never)]
+    pub fn post_claim(&mut self, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
+        let id = self.requests.create_bare(Role::Claim(Channel::Active));
+        self.match_quickly(id, Channel::Active, filter, endpoint)
+    }
+
+    #[inline(always)]
+    fn match_quickly(
+        &mut self,
+        id: OpId,
+        channel: Channel,
+        filter: TagFilter,
+        endpoint: Option<ConnId>,
+    ) -> OpId {
+        if matching::post_at_once(&mut self.transfer(), id, channel, filter, endpoint) {
             id
         } else {
             self.match_recv(id, filter, endpoint)

@@ -20,13 +20,17 @@ impl Copies {
         Self { engines: Vec::new(), use_kernel: !config.copy_engines_only, on_stream: VecDeque::new() }
     }
 
-    #[inline]
-    fn engine(&mut self, device: &'static Device) -> &mut Engine<Job> {
-        let index = self.engines.iter().position(|engine| engine.device == device).unwrap_or_else(|| {
-            self.engines.push(Engine::new(device, self.use_kernel));
-            self.engines.len() - 1
-        });
+    #[inline(always)]
+    pub fn engine(&mut self, device: &'static Device) -> &mut Engine<Job> {
+        let index = self.engines.iter().position(|engine| engine.device == device);
+        let index = index.unwrap_or_else(|| self.add_engine(device));
         &mut self.engines[index]
+    }
+
+    #[cold]
+    fn add_engine(&mut self, device: &'static Device) -> usize {
+        self.engines.push(Engine::new(device, self.use_kernel));
+        self.engines.len() - 1
     }
 
     /// Gives a copy to the engine of its [GPU](Plan::engine), where it waits for the next launch.
@@ -43,17 +47,17 @@ impl Copies {
 
     /// For the end of a round: launches what has gathered, and says whether there was anything.
     ///
-    /// If `more_may_come`, a GPU that is busy anyway gets no launch, so that those copies can join it.
+    /// If `more_may_come`, the launch may be put off, so that those copies can join it.
     #[inline]
     pub fn launch(&mut self, more_may_come: bool) -> bool {
-        let launch = |engine: &mut Engine<Job>| !(more_may_come && engine.is_running()) && engine.flush();
+        let launch = |engine: &mut Engine<Job>| !(more_may_come && engine.awaits_more()) && engine.flush();
         self.engines.iter_mut().map(launch).fold(false, |any, launched| any | launched)
     }
 
     /// The next copy on an engine that has ended, with an atomic's result.
-    #[inline]
+    #[inline(always)]
     pub fn next_ended(&mut self) -> Option<(Job, Result<u64, CudaError>)> {
-        self.engines.iter_mut().find_map(Engine::poll)
+        self.engines.iter_mut().find_map(|engine| engine.has_ended().then_some(engine))?.take_ended()
     }
 
     pub fn add_on_stream(&mut self, copy: StreamCopy, job: Job) {

@@ -1,6 +1,9 @@
 //! What a request collects from its op.
 
+use std::num::NonZeroU64;
+
 use slotmap::Key;
+use zerocopy::IntoBytes;
 
 use super::keys::{ConnId, MessageId};
 use crate::Error;
@@ -25,15 +28,17 @@ pub(crate) struct Outcome {
 }
 
 /// The header and the payload of an active message whose frame fits a cache line.
+///
+/// It is made of whole words, and so is an `Option` of it. A move whose loads straddle fresh stores stalls the CPU.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct SmallMessage {
-    bytes: [u8; Self::CAPACITY],
-    header: u8,
-    len: u8,
+    words: [u64; Self::CAPACITY / 8],
+    /// A set bit, the header's length and the whole length, a byte each.
+    sizes: NonZeroU64,
 }
 
 impl SmallMessage {
-    const CAPACITY: usize = 44;
+    const CAPACITY: usize = 40;
 
     /// `bytes` begin with the header.
     #[inline(always)]
@@ -44,20 +49,26 @@ impl SmallMessage {
     /// Builds one that [`fits`](Self::fits) in its place.
     #[inline(always)]
     pub fn fill(place: &mut Option<Self>, header: usize, bytes: &[u8]) {
-        let this =
-            place.insert(Self { bytes: [0; Self::CAPACITY], header: header as u8, len: bytes.len() as u8 });
+        let sizes = NonZeroU64::MIN | (header << 8 | bytes.len() << 16) as u64;
+        let this = place.insert(Self { words: [0; Self::CAPACITY / 8], sizes });
         // SAFETY: the slice has as many bytes, and is another's.
-        unsafe { copy_bytes(bytes, this.bytes[..bytes.len()].as_mut_ptr()) };
+        unsafe { copy_bytes(bytes, this.words.as_mut_bytes()[..bytes.len()].as_mut_ptr()) };
+    }
+
+    #[inline(always)]
+    fn split(&self) -> (&[u8], &[u8]) {
+        let [_, header, len, ..] = self.sizes.get().to_le_bytes();
+        self.words.as_bytes()[..len.into()].split_at(header.into())
     }
 
     #[inline]
     pub fn header(&self) -> &[u8] {
-        &self.bytes[..self.header.into()]
+        self.split().0
     }
 
     #[inline]
     pub fn payload(&self) -> &[u8] {
-        &self.bytes[self.header.into()..self.len.into()]
+        self.split().1
     }
 }
 

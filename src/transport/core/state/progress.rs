@@ -10,7 +10,7 @@ pub const TICK: Duration = Duration::from_millis(200);
 /// A program that only sends still has to read its credits, so every so many sends make a round of progress.
 const SENDS_PER_ROUND: u32 = 256;
 /// So does posting receives for so many bytes, so that a GPU starts on the first of a long list while the rest are posted.
-const BYTES_PER_ROUND: usize = 16 << 20;
+const BYTES_PER_ROUND: usize = 64 << 20;
 /// Tests of requests that follow each other this closely are taken for a loop.
 const TEST_LOOP: Duration = Duration::from_micros(20);
 

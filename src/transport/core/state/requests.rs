@@ -19,7 +19,7 @@ use super::role::Role;
 use super::table::Table;
 use super::tokens::{CopyToken, Hold};
 use crate::cuda::is_mps_client;
-use crate::memory::{Description, Plain};
+use crate::memory::{Description, Plain, Span};
 use crate::transport::lanes::RevocationEpoch;
 
 /// How long a failed request waits for its buffer. A killed process takes up to 76 ms to let go of an H200, and a
@@ -119,6 +119,15 @@ impl Requests {
         self.ops.insert_with(
             #[inline(always)]
             || Op::of(Role::Recv, sink.span(), true),
+        )
+    }
+
+    /// The same for an op that has no memory.
+    #[inline(always)]
+    pub fn create_bare(&mut self, role: Role) -> OpId {
+        self.ops.insert_with(
+            #[inline(always)]
+            || Op::of(role, Span::EMPTY, true),
         )
     }
 

@@ -1,7 +1,7 @@
 //! One copy between the host buffers of two processes: by `memcpy` if the peer's is mapped, or else by the kernel.
 //!
-//! One core is the limit of either, so the two sides share the work. Of a lone message the sender copies the first half
-//! while the receiver copies the second. Of many messages it copies every second one.
+//! One core is the limit of either, so the two sides share the work. Of a lone message the sender copies about the first
+//! half while the receiver copies the rest. With many messages they take turns.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,6 +19,8 @@ const BACKLOG: usize = 3;
 const SMALLEST_SHARE: usize = 16 << 10;
 /// See `Blocking::add_short`.
 const SHORT: usize = 256 << 10;
+/// What the receiver copies of a lone message while those frames travel.
+const HEAD_START: usize = 12 << 10;
 const CACHE_LINE: usize = 64;
 
 /// How many bytes from the start of this receive's message the sender should copy, and where it reaches the buffer.
@@ -35,8 +37,8 @@ pub fn senders_share(t: &mut Transfer<'_>, id: OpId) -> Option<(usize, Place)> {
     let len = match conn.offers.len() {
         _ if !can_expose || op.segment < SMALLEST_SHARE => return None,
         BACKLOG.. if is_its_turn => op.segment,
-        1 if op.segment >= 2 * SMALLEST_SHARE && conn.cross_memory.may_halve(op.segment) => {
-            op.segment / 2 / CACHE_LINE * CACHE_LINE
+        1 if op.segment >= 2 * SMALLEST_SHARE + HEAD_START && conn.cross_memory.may_halve(op.segment) => {
+            (op.segment - HEAD_START) / 2 / CACHE_LINE * CACHE_LINE
         }
         _ => return None,
     };

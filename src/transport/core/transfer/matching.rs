@@ -33,11 +33,17 @@ pub fn match_recv(t: &mut Transfer<'_>, id: OpId, filter: TagFilter, endpoint: O
     id
 }
 
-/// Does what [`match_recv`] does for a tagged receive in the commonest case: no message is queued, no peer lacks credit,
+/// Does what [`match_recv`] does in the commonest case: no message is queued, no peer lacks credit,
 /// and its connection is open. Otherwise it does nothing, and says so.
 #[inline(always)]
-pub fn post_at_once(t: &mut Transfer<'_>, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> bool {
-    let (op, matcher) = (&mut t.requests[id], t.inbox.matcher_mut(Channel::Tag));
+pub fn post_at_once(
+    t: &mut Transfer<'_>,
+    id: OpId,
+    channel: Channel,
+    filter: TagFilter,
+    endpoint: Option<ConnId>,
+) -> bool {
+    let (op, matcher) = (&mut t.requests[id], t.inbox.matcher_mut(channel));
     if matcher.has_messages() || t.conns.has_want_lists() {
         return false;
     }

@@ -2,7 +2,7 @@
 //!
 //! A send goes from [`send`] to [`eager`] if it is small and on the host, and otherwise to [`rendezvous_send`]. At the
 //! receiver, [`matching`] finds its receive, [`receive`] and [`rendezvous_recv`] choose the route, [`launch`] starts the
-//! copy, and [`landing`] ends the receive.
+//! copy, and [`landing`] ends the receive. [`quick_pull`] is a short cut through those for the commonest GPU message.
 
 pub mod bulk;
 pub mod byte_stream;
@@ -15,6 +15,7 @@ pub mod launch;
 pub mod leasing;
 pub mod matching;
 pub mod on_stream;
+pub mod quick_pull;
 pub mod receive;
 pub mod rendezvous_recv;
 pub mod rendezvous_send;
