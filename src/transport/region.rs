@@ -206,7 +206,7 @@ impl<B: RecvBuffer> Region<B> {
     /// Copies from a region in host memory, starting `offset` bytes into it.
     ///
     /// It sees each put whole or not at all, as it waits for those in flight. It waits at most a second for another
-    /// process.
+    /// process, and not at all for one that has mapped a [`SharedBuffer`](crate::SharedBuffer).
     pub fn read<T: Pod>(&self, offset: usize, into: &mut [T]) -> Result<()> {
         // SAFETY: the slice is borrowed, and any bytes are a valid `Pod`.
         unsafe { self.copy(offset, Span::host(into.as_mut_ptr() as u64, size_of_val(into)), false) }
@@ -215,7 +215,7 @@ impl<B: RecvBuffer> Region<B> {
     /// Copies into a region in host memory, starting `offset` bytes into it.
     ///
     /// A get sees all of it or none, as it waits for the accesses in flight. It waits at most a second for another
-    /// process.
+    /// process, and not at all for one that has mapped a [`SharedBuffer`](crate::SharedBuffer).
     pub fn write<T: Pod>(&self, offset: usize, from: &[T]) -> Result<()> {
         // SAFETY: the slice is borrowed.
         unsafe { self.copy(offset, bytemuck::cast_slice::<T, u8>(from).into(), true) }

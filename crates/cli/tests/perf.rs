@@ -312,6 +312,9 @@ fn the_comparison_times_every_workload() {
         report.contains("| a round trip, 1,000 idle endpoints |") && report.contains("four workers: "),
         "{report}"
     );
+    let flags = ["--rows=one-source", "--only=gpulane", "--gpulane"];
+    let output = comparison().args(flags).arg(program("gpulane")).output().unwrap();
+    assert!(output.status.success() && text(&output.stdout).contains(" GB/s |"), "{output:?}");
 }
 
 fn the_comparison_goes_on_after_a_failed_step() {
