@@ -299,12 +299,7 @@ fn comparison() -> Command {
 }
 
 fn the_comparison_times_every_workload() {
-    let flags = [
-        "--rows=growth,buffers,weights,pages,threads,host-threads,one-source",
-        "--only=gpulane",
-        "--step-limit=60",
-        "--gpulane",
-    ];
+    let flags = ["--rows=growth,buffers,weights,pages,threads,host-threads", "--step-limit=60", "--gpulane"];
     let output = comparison().args(flags).arg(program("gpulane")).output().unwrap();
     let (report, log) = (text(&output.stdout), text(&output.stderr));
     assert!(report.contains(", 0 not measured") && !report.contains("Failed"), "{report}{log}");

@@ -35,9 +35,11 @@ pub fn start(t: &mut Transfer<'_>, id: MessageId) -> Option<()> {
         op.span.class,
         Class::Legacy | Class::Vmm { .. } | Class::Pool { async_freeable: false, .. }
     );
-    if !(is_plain && is_reached && (1..=op.span.len).contains(&len))
-        || !conn.copy_leader.is_ours()
-        || !matches!(conn.importer.reach(ours, theirs), Ok(Reach::Same { .. }))
+    if !(is_plain
+        && is_reached
+        && (1..=op.span.len).contains(&len)
+        && conn.copy_leader.is_ours()
+        && matches!(conn.importer.reach(ours, theirs), Ok(Reach::Same { .. })))
         || op.would_block()
     {
         return None;
