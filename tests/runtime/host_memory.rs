@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         what_the_kernel_refuses_is_staged,
         the_setting_keeps_a_strict_filter_from_killing,
         a_cancelled_sends_buffer_is_not_believed,
+        a_cancelled_put_does_not_overwrite_a_later_one,
         a_shared_region_needs_no_owner,
         a_shared_region_keeps_its_rights_and_its_end,
         direct_and_served_atomics_add_up,
@@ -154,6 +155,27 @@ fn a_cancelled_sends_buffer_is_not_believed() {
         };
     }
     sender.join();
+}
+
+fn a_cancelled_put_does_not_overwrite_a_later_one() {
+    let mut owner = Peer::spawn(|parent| {
+        let peer = meet(parent);
+        let region = peer.worker().register(vec![0u8; LEN], Rights::READ_WRITE).unwrap();
+        parent.send_bytes(&region.key().to_bytes());
+        parent.barrier();
+    });
+    let peer = meet(&mut owner);
+    let key = RemoteKey::from_bytes(&owner.recv_bytes()).unwrap();
+    let source = peer.put(vec![1u8; LEN], &key, 0).wait().unwrap();
+    owner.stop();
+    let mut cancelled = peer.put(source, &key, 0);
+    cancelled.cancel();
+    let _source = cancelled.wait().unwrap_err().into_buffer().unwrap();
+    let later = peer.put(vec![2u8; 8], &key, 0);
+    owner.resume();
+    later.wait_timeout(SOON).unwrap();
+    assert_eq!(peer.get(vec![0u8; 8], &key, 0).wait_timeout(SOON).unwrap(), [2; 8]);
+    owner.barrier();
 }
 
 /// Registers shared regions that allow everything and only gets. Later it deregisters the first, and sends its bytes.

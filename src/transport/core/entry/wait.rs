@@ -160,6 +160,10 @@ impl State {
     /// The tasks that can run now. The caller runs them in order, and passes each result to
     /// [`finish_task`](Self::finish_task).
     pub fn take_tasks(&mut self) -> (Option<Task>, Vec<Task>) {
+        for job in self.blocking.take_failed(|op| self.requests[op].error.is_some()) {
+            copy_done::handle(self, job, Err(Error::Aborted));
+            self.commit();
+        }
         (self.blocking.take_short(), self.blocking.take())
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::connection::{Subject, TestCopy, TestResult};
-use super::job::Job;
+use super::job::{Job, Step};
 use super::keys::{ConnId, OpId};
 use super::plan::Plan;
 use crate::transport::config::Config;
@@ -95,6 +95,19 @@ impl Blocking {
 
     pub fn take_short(&mut self) -> Option<Task> {
         self.short.pop_front().map(|(plan, job)| Task::Copy { plan, job, is_exclusive: false })
+    }
+
+    /// Takes out the copies into host regions whose ops have failed. Later accesses may have overtaken them.
+    pub fn take_failed(&mut self, has_failed: impl Fn(OpId) -> bool) -> Vec<Job> {
+        let is_void = |task: &mut Task| match task {
+            Task::Copy { job, is_exclusive: true, .. } => {
+                matches!(job.step, Step::Read { .. } | Step::Landed { .. } | Step::Uploaded(_))
+                    && has_failed(job.op())
+            }
+            _ => false,
+        };
+        let job_of = |task| if let Task::Copy { job, .. } = task { Some(job) } else { None };
+        self.queued.extract_if(.., is_void).filter_map(job_of).collect()
     }
 
     /// The tasks that can run now. The caller must run them one after another, and finish each.
