@@ -76,7 +76,8 @@ pub(crate) fn inspect(ptr: u64) -> Result<PointerInfo, CudaError> {
         LazyLock::new(|| (0..REMEMBERED).map(|_| Mutex::default()).collect());
     let [id] = attributes([BUFFER_ID], ptr)?;
     let place = |id: u64| KNOWN[(id % REMEMBERED) as usize].lock();
-    let is_it = |info: &PointerInfo| info.buffer_id == id && ptr.wrapping_sub(info.base) < info.size as u64;
+    // A VMM chunk may since have been mapped in another range.
+    let is_it = |info: &PointerInfo| info.buffer_id == id && !matches!(info.class, Class::Vmm { .. });
     let known = (id != 0).then(|| place(id).filter(is_it)).flatten();
     known.map_or_else(|| ask(ptr).inspect(|&info| *place(info.buffer_id) = Some(info)), Ok)
 }

@@ -211,17 +211,23 @@ impl Allocation {
     /// Calls `allocate` again while memory runs short only because some is kept for later, or because frees are waiting
     /// for peers or streams.
     pub(super) fn patiently<T>(device: &'static Device, allocate: impl Fn() -> Result<T>) -> Result<T> {
-        let deadline = Instant::now() + PATIENCE;
+        let (deadline, mut is_last_try) = (Instant::now() + PATIENCE, false);
         loop {
             let awaiting = AWAITING_PEERS.load(Ordering::Relaxed) > 0;
             let result = allocate();
             let short =
                 matches!(&result, Err(Error::Cuda(error)) if error.code() == Some(code::OUT_OF_MEMORY));
             let trimmed = || (Arenas::trim(Some(device)) > 0) | pool::trim(device) | reclaim::catch_up();
-            if !short || Instant::now() > deadline || !(trimmed() || awaiting) {
+            if !short || Instant::now() > deadline {
                 return result;
             }
-            std::thread::sleep(Duration::from_millis(5));
+            if trimmed() || awaiting {
+                is_last_try = false;
+                std::thread::sleep(Duration::from_millis(5));
+            } else if std::mem::replace(&mut is_last_try, true) {
+                // Until this try, another thread may just have made room.
+                return result;
+            }
         }
     }
 

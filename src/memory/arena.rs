@@ -12,6 +12,7 @@ use range_alloc::RangeAllocator;
 
 use super::allocation::Allocation;
 use super::shared::SharedMemory;
+use crate::cuda::memory::Release;
 use crate::cuda::timeline::OwnedStream;
 use crate::cuda::{CudaError, Device, PooledEvent, memory, reclaim};
 use crate::{Result, descriptors};
@@ -37,10 +38,13 @@ struct Arena {
     /// GPU buffers that were dropped, and that the program's kernels may still be using.
     freed: Vec<Range<usize>>,
     used: usize,
+    /// Frees a byte of the GPU. Waiting for kernels needs one, also when the GPU is full.
+    spare: Option<Release>,
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
+        self.spare.take().into_iter().for_each(reclaim::defer);
         self.memory.mark_retired();
     }
 }
@@ -159,8 +163,16 @@ impl Arenas {
         size: usize,
         limit: usize,
     ) -> Option<Taken> {
+        let spare = self.device.and_then(spare_byte);
         let (ready, mut state) = (RangeAllocator::new(0..len), self.state.lock());
-        state.arenas.push(Arena { memory: Arc::new(memory), ready, zeroed, freed: Vec::new(), used: 0 });
+        state.arenas.push(Arena {
+            memory: Arc::new(memory),
+            ready,
+            zeroed,
+            freed: Vec::new(),
+            used: 0,
+            spare,
+        });
         state.unused += len;
         let newest = state.arenas.len() - 1;
         self.carve_from(&mut state, newest, size, limit)
@@ -222,7 +234,7 @@ impl Arenas {
             ranges.iter().map(|range| (memory.ptr + range.start as u64, range.len()))
         });
         // SAFETY: no buffer has the ranges, and no kernel still uses them.
-        let zeroed = memory::wait_for_kernels(device).and_then(|()| unsafe { self.zero(device, ranges) });
+        let zeroed = self.wait_for_kernels(device).and_then(|()| unsafe { self.zero(device, ranges) });
         let zeroed = zeroed.inspect_err(|error| tracing::debug!(%error, "cannot recycle freed buffers"));
         let state = &mut *self.state.lock();
         state.is_recycling = false;
@@ -240,6 +252,19 @@ impl Arenas {
         state.count_freed();
     }
 
+    fn wait_for_kernels(&self, device: &'static Device) -> Result<(), CudaError> {
+        memory::wait_for_kernels(device).or_else(|error| {
+            let spare = self.state.lock().arenas.iter_mut().find_map(|arena| arena.spare.take());
+            spare.ok_or(error)?();
+            let (result, mut spare) = (memory::wait_for_kernels(device), spare_byte(device));
+            if let Some(arena) = self.state.lock().arenas.iter_mut().find(|arena| arena.spare.is_none()) {
+                arena.spare = spare.take();
+            }
+            spare.into_iter().for_each(reclaim::defer);
+            result
+        })
+    }
+
     /// Frees the arenas of this place that hold no buffer, and starts to recycle what was freed in the others. It returns
     /// the bytes of the former.
     pub fn trim(device: Option<&'static Device>) -> usize {
@@ -252,6 +277,10 @@ impl Arenas {
     }
 }
 
+fn spare_byte(device: &'static Device) -> Option<Release> {
+    memory::plain(device, 1, false).ok().map(|(_, release)| release)
+}
+
 impl Drop for Arenas {
     fn drop(&mut self) {
         self.state.get_mut().stream.take().into_iter().for_each(|stream| reclaim::defer(|| drop(stream)));
@@ -259,11 +288,11 @@ impl Drop for Arenas {
 }
 
 impl State {
-    /// Frees empty arenas, the oldest first, while more than `limit` bytes are unused.
+    /// Frees empty arenas, the oldest first, until fewer than `limit` bytes are unused.
     fn shrink_to(&mut self, limit: usize) {
-        if self.unused > limit {
+        if self.unused >= limit {
             self.arenas.retain(|arena| {
-                let goes = arena.used == 0 && self.unused > limit;
+                let goes = arena.used == 0 && self.unused >= limit;
                 self.unused -= if goes { arena.memory.size } else { 0 };
                 !goes
             });

@@ -14,7 +14,11 @@ use crate::{Result, process};
 
 /// A message that was received or probed.
 #[derive(Debug, Clone, Copy)]
-pub struct Received {
+pub struct Received(pub(super) Facts);
+
+/// The part of an [`Outcome`] that a receive tells.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Facts {
     len: usize,
     tag: u64,
     peer: WorkerId,
@@ -25,7 +29,7 @@ pub struct Received {
 impl Received {
     #[inline(always)]
     pub(super) fn of(&Outcome { len, tag, peer, conn, protocol, .. }: &Outcome) -> Self {
-        Self { len, tag, peer, conn, protocol }
+        Self(Facts { len, tag, peer, conn, protocol })
     }
 
     #[inline]
@@ -35,7 +39,7 @@ impl Received {
 
     /// Its size in bytes. The rest of the buffer is unchanged.
     pub fn len(&self) -> usize {
-        self.len
+        self.0.len
     }
 
     /// Whether it has no bytes.
@@ -45,17 +49,17 @@ impl Received {
 
     /// Its tag, or an active message's id.
     pub fn tag(&self) -> u64 {
-        self.tag
+        self.0.tag
     }
 
     /// The worker that sent it. [`Worker::reply_to`] gives an endpoint to it.
     pub fn sender(&self) -> WorkerId {
-        self.peer
+        self.0.peer
     }
 
     /// How its data moved. It means nothing for a probed message.
     pub fn protocol(&self) -> Protocol {
-        self.protocol
+        self.0.protocol
     }
 }
 
@@ -147,7 +151,7 @@ impl ActiveMessage {
 
     #[inline(never)]
     fn post_receive<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
-        let Received { len, tag, peer, conn, .. } = self.received;
+        let Facts { len, tag, peer, conn, .. } = self.received.0;
         self.worker.post_sink(buffer, Received::with, |state, sink| {
             let message = match &mut self.body {
                 Body::Small(small) => {

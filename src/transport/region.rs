@@ -137,8 +137,8 @@ impl Worker {
     /// Has this worker's peers close their mappings of a GPU buffer's allocation, and then gives the buffer back.
     ///
     /// CUDA leaves it undefined to free memory that another process has mapped. gpulane's own buffers wait for that by
-    /// themselves. Call this before freeing other memory that went zero copy, or drop the request to free the buffer
-    /// afterwards. It waits for a peer that is stopped, and for the kernels of one that is busy.
+    /// themselves, and one from an arena comes back at once. Call this before freeing other memory that went zero copy, or
+    /// drop the request to free the buffer afterwards. It waits for a peer that is stopped, and for a busy one's kernels.
     ///
     /// Cancel-safe: a dropped request goes on, and keeps the buffer until it ends.
     pub fn unmap<B: SendBuffer>(&self, buffer: B) -> Request<B> {

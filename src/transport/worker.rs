@@ -291,7 +291,7 @@ impl Worker {
     /// An endpoint on the connection over which this worker got `message`.
     pub fn reply_to(&self, message: &Received) -> Result<Endpoint> {
         process::refuse_fork()?;
-        Endpoint::on(self, message.conn, false)
+        Endpoint::on(self, message.0.conn, false)
             .filter(|endpoint| endpoint.peer() == message.sender())
             .ok_or(Error::Closed)
     }

@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Test> {
         without_arenas_each_buffer_is_its_own_allocation,
         threads_get_separate_zeros,
     );
-    tests.extend(tests!(simulated "h100-1": what_is_kept_is_bounded_and_can_be_trimmed, an_allocation_gets_what_was_kept));
+    tests.extend(tests!(simulated "h100-1": what_is_kept_is_bounded_and_can_be_trimmed, an_allocation_gets_what_was_kept, a_full_gpu_reuses_dropped_buffers));
     tests.push(Way::IPC.test("arenas::new_buffers_are_zeros_and_need_no_new_mapping", new_buffers));
     tests
 }
@@ -40,7 +40,8 @@ fn new_buffers(side: &Side) {
             round,
         );
         assert_eq!(message.protocol(), Protocol::ZeroCopy);
-        send.wait().unwrap();
+        // This leaves the mapping to the buffer's neighbours.
+        side.worker.unmap(send.wait().unwrap()).wait().unwrap();
     }
     assert!(side.peer.counters().mappings_opened < 12, "{:?}", side.peer.counters());
 }
@@ -122,4 +123,17 @@ fn an_allocation_gets_what_was_kept() {
     // With no room for an arena, a small buffer still fits.
     raw::allocate(raw::free_memory() - 4 * MIB);
     context.alloc::<u8>(MIB).unwrap();
+}
+
+fn a_full_gpu_reuses_dropped_buffers() {
+    let context = Context::open(0).unwrap();
+    context.cuda().unwrap().bind_to_thread().unwrap();
+    let mut buffers = Vec::from_iter((0..16).map(|_| context.alloc::<u8>(2 * MIB).unwrap()));
+    raw::allocate(raw::free_memory());
+    buffers.extend(std::iter::from_fn(|| context.alloc::<u8>(2 * MIB).ok()));
+    for _ in 0..3 {
+        let dropped = buffers.extract_if(.., |buffer| address(buffer) >> 21 & 1 == 0).count();
+        assert!(dropped >= 8);
+        buffers.extend((0..dropped).map(|_| context.alloc::<u8>(2 * MIB).unwrap()));
+    }
 }

@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
             no_threads_put_outlasts_its_region,
         ],
     );
+    tests.extend(tests!(simulated "h100-1": an_abort_fails_every_threads_puts_in_flight));
     tests.extend(tests!(any_gpu: every_threads_puts_end_when_the_peer_dies));
     tests.extend(tests!(any_gpu: a_counter_is_exact_under_atomics_from_several_lanes));
     tests
@@ -174,7 +175,8 @@ fn no_threads_put_outlasts_its_region(side: &Side) {
     assert_same(&stream.clone_dtoh(&buffer).unwrap(), &[0; THREADS * PART], "the buffer");
 }
 
-fn every_threads_puts_end_when_the_peer_dies() {
+/// Another process with a region, an endpoint to it, and the key.
+fn region_elsewhere() -> (gpulane_testkit::Peer, Endpoint, RemoteKey) {
     let mut owner = gpulane_testkit::Peer::spawn(|parent| {
         let worker = Context::open(0).unwrap().worker().unwrap();
         crate::support::swap_addresses(parent, &worker);
@@ -185,8 +187,29 @@ fn every_threads_puts_end_when_the_peer_dies() {
     });
     let worker = Context::open(0).unwrap().worker().unwrap();
     let peer = worker.connect(&crate::support::swap_addresses(&mut owner, &worker)).unwrap();
-    let (key, owner) =
-        (RemoteKey::from_bytes(&owner.recv_bytes()).unwrap(), std::sync::Mutex::new(Some(owner)));
+    let key = RemoteKey::from_bytes(&owner.recv_bytes()).unwrap();
+    (owner, peer, key)
+}
+
+fn an_abort_fails_every_threads_puts_in_flight() {
+    let (mut owner, peer, key) = region_elsewhere();
+    let mut buffer = idle(peer.worker().context(), &[1; PART]);
+    let put_from_a_new_thread =
+        |buffer| std::thread::scope(|scope| scope.spawn(|| peer.put(buffer, &key, 0)).join().unwrap());
+    for _ in 0..50 {
+        buffer = peer.put(put_from_a_new_thread(buffer).wait().unwrap(), &key, 0).wait().unwrap();
+    }
+    gpulane_testkit::sim_control::delay_streams(std::time::Duration::from_secs(3));
+    let mut put = put_from_a_new_thread(buffer);
+    peer.abort();
+    assert!(put.test_for(std::time::Duration::from_secs(2)), "it waits for its copy");
+    assert!(put.wait().is_err());
+    owner.barrier();
+}
+
+fn every_threads_puts_end_when_the_peer_dies() {
+    let (owner, peer, key) = region_elsewhere();
+    let owner = std::sync::Mutex::new(Some(owner));
     for error in put_until_failure(&peer, &key, || owner.lock().unwrap().take().unwrap().kill()) {
         assert_error!(error, Error::PeerLost { .. });
     }

@@ -3,7 +3,7 @@
 use slotmap::Key;
 
 use super::peer_events;
-use super::state::{Collected, Followup, Message, Op, OpId, Phase, Role, State};
+use super::state::{Collected, Followup, Lease, Message, Op, OpId, Phase, Role, State};
 use super::transfer::byte_stream::StreamReader;
 use super::transfer::{keeper, matching};
 use crate::Error;
@@ -77,6 +77,7 @@ pub fn time_out(state: &mut State, id: OpId) -> bool {
 /// it has taken.
 pub fn detach(state: &mut State, id: OpId, buffer: Box<dyn Send>) {
     state.waiters.set_waker(&mut state.requests[id].waker, None);
+    state.leased.of(&state.requests[id]).into_iter().for_each(Lease::note_orphan);
     let op = &mut state.requests[id];
     (op.orphan, op.rare().keep) = (true, Some(buffer));
     match op.role {

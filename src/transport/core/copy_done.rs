@@ -1,7 +1,7 @@
 //! What follows a copy that has ended, whichever processor did it.
 
 use super::cancel;
-use super::state::{ConnId, Job, OpId, Role, State, Step};
+use super::state::{ConnId, Job, Lease, OpId, Role, State, Step};
 use super::transfer::{keeper, landing, quick_pull, rendezvous_recv, rendezvous_send, staged_send};
 use crate::topology::Protocol;
 use crate::transport::protocol::Why;
@@ -34,8 +34,14 @@ fn handle_any(state: &mut State, job: Job, result: Result<u64>) {
             state.requests.end_copy(token);
             return stage_instead(state, id, conn, step);
         }
-        Step::Read { .. } => {
+        Step::Read { .. } if result.is_ok() => {
             state.conns[conn].cross_memory.record(true);
+            step
+        }
+        Step::Leased(_) => {
+            if let Some(error) = state.leased.of(&state.requests[id]).and_then(Lease::error).cloned() {
+                state.completion().fail(id, error);
+            }
             step
         }
         Step::Written(fetch) => Step::Pushed { reader: fetch.reader, len: fetch.len as usize },

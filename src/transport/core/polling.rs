@@ -1,6 +1,8 @@
 //! The work that waits for something of which no frame tells: a CUDA event, a peer's epoch, or the clock.
 
-use super::state::{OpId, Phase, Retry, Role, State};
+use std::sync::Arc;
+
+use super::state::{Lease, OpId, Phase, Retry, Role, State};
 use super::transfer::byte_stream::StreamReader;
 use super::transfer::rma_owner::RegionOwner;
 use super::transfer::{landing, receive, rendezvous_recv, rendezvous_send, staged_recv};
@@ -15,6 +17,7 @@ const EVENTS_PER_ROUND: usize = 16;
 pub fn has_work(state: &State) -> bool {
     needs_polling(state)
         || state.order.has_grouped()
+        || state.leased.has_failed()
         || state.progress.has_retirements()
         || state.inbox.departed().is_over_bound(state.env.config().receive_window)
 }
@@ -80,6 +83,9 @@ pub fn poll(state: &mut State) -> bool {
         }
     }
     busy |= followup::drain(state);
+    if state.leased.has_failed() {
+        fail_leased(state);
+    }
     if state.requests.needs_polling() {
         check_holds(state);
     }
@@ -144,6 +150,16 @@ fn reap_stream_copies(state: &mut State) -> bool {
     any
 }
 
+/// Fails the puts and gets whose connection, at the worker that gave their lease, has ended.
+#[cold]
+fn fail_leased(state: &mut State) {
+    for id in state.requests.select(|op| !op.has_ended()) {
+        if let Some(error) = state.leased.of(&state.requests[id]).and_then(Lease::error).cloned() {
+            state.completion().fail(id, error);
+        }
+    }
+}
+
 /// Lets go of what peers can no longer touch, and of requests that have waited long enough for that.
 fn check_holds(state: &mut State) {
     for hold in state.requests.end_quarantines() {
@@ -169,7 +185,9 @@ fn check_deadlines(state: &mut State) {
 /// Asks peers to unmap the op's memory. The op succeeds once all have, and is retried until then.
 pub fn unmap(state: &mut State, id: OpId) {
     let Some(op) = state.requests.running(id) else { return };
-    if state.conns.withdraw_under(&op.span) {
+    // Dropping a part of an arena frees nothing, and its neighbours need the mapping.
+    let is_part = op.span.allocation.as_ref().is_some_and(|own| !Arc::ptr_eq(own, own.whole()));
+    if !is_part && state.conns.withdraw_under(&op.span) {
         state.deferred.retry(Retry::Unmap(id))
     } else {
         state.completion().succeed(id)

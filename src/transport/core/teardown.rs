@@ -91,9 +91,11 @@ pub fn end_if_drained(state: &mut State, id: ConnId) {
 
 /// Lets the close succeed, unless that would hide the failure of a request that was dropped.
 fn finish_close(state: &mut State, id: ConnId) {
-    let Conn { ops, departure, .. } = &state.conns[id];
-    let is_dropped = |op: &Op| op.conn == id && op.orphan && op.role != Role::Close;
-    let is_clean = *ops == 1 || (departure.peer_closes && !state.requests.iter().any(is_dropped));
+    let Conn { ops, departure, leases, .. } = &state.conns[id];
+    let is_dropped = |op: &Op| op.conn == id && op.orphan && !matches!(op.role, Role::Close | Role::Lease);
+    let has_dropped =
+        || state.requests.iter().any(is_dropped) || leases.iter().any(|lease| lease.has_orphan());
+    let is_clean = *ops == 1 || (departure.peer_closes && !has_dropped());
     if is_clean && !departure.has_lost_send && state.requests.is_running(departure.close) {
         let close = departure.close;
         state.completion().succeed(close);

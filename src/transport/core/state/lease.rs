@@ -4,15 +4,17 @@
 //! lasts. It ends as soon as none of its copies runs. It takes no new ones once an op waits in the connection's backlog, or
 //! the peer has revoked anything.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use hashbrown::HashMap;
 
 use super::counters::Counters;
 use super::keys::ConnId;
+use super::op::Op;
 use super::rights::Rights;
 use super::role::Role;
+use crate::Error;
 use crate::cuda::Device;
 use crate::memory::Span;
 use crate::transport::lanes::RevocationEpoch;
@@ -25,13 +27,37 @@ pub struct Lease {
     /// The revocations that were known when it began.
     seen: u64,
     is_recalled: AtomicBool,
+    /// Why its connection has ended.
+    error: OnceLock<Error>,
+    /// Whether the request of one of its accesses was dropped.
+    has_orphan: AtomicBool,
     /// The count and the bytes of its puts, and of its gets. Only its holder writes them.
     moved: [[AtomicU64; 2]; 2],
 }
 
 impl Lease {
     pub fn new(epoch: RevocationEpoch, seen: u64) -> Self {
-        Self { epoch, seen, is_recalled: AtomicBool::new(false), moved: Default::default() }
+        let (is_recalled, error, has_orphan, moved) = Default::default();
+        Self { epoch, seen, is_recalled, error, has_orphan, moved }
+    }
+
+    /// Recalls it, and has its accesses fail.
+    pub fn fail(&self, error: Error) {
+        self.recall();
+        self.error.get_or_init(|| error);
+    }
+
+    #[inline]
+    pub fn error(&self) -> Option<&Error> {
+        self.error.get()
+    }
+
+    pub fn note_orphan(&self) {
+        self.has_orphan.store(true, Ordering::Release);
+    }
+
+    pub fn has_orphan(&self) -> bool {
+        self.has_orphan.load(Ordering::Acquire)
     }
 
     pub fn recall(&self) {
@@ -76,6 +102,18 @@ impl Leased {
     #[inline]
     pub fn get(&mut self, conn: ConnId) -> Option<&mut Held> {
         self.0.get_mut(&conn).map(|held| &mut **held)
+    }
+
+    /// The lease under which this op runs, if it does.
+    #[inline]
+    pub fn of(&self, op: &Op) -> Option<&Lease> {
+        self.0.get(&op.outcome.conn).map(|held| &*held.lease)
+    }
+
+    /// Whether the connection of one has ended.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        !self.0.is_empty() && self.0.values().any(|held| held.lease.error().is_some())
     }
 
     /// There must be none for this connection.

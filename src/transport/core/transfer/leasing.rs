@@ -70,6 +70,7 @@ pub unsafe fn start(t: &mut Transfer<'_>, direct: Direct, region: &LeasedRegion,
     let id = t.requests.create(Role::access(direct.target, direct.needed), local);
     let (op, at, ours) = (&mut t.requests[id], direct.target.at as usize, Some(region.ours));
     op.advance(Transition::Wait);
+    op.outcome.conn = direct.conn;
     // SAFETY: the request keeps its memory valid, and the lease the mapping and the region, which holds the range.
     let plan = unsafe {
         match direct.needed {

@@ -160,10 +160,10 @@ impl Conn {
 
     /// Revokes all our memory, drops the link, and forgets what was waiting for it.
     pub(in crate::transport::core::state) fn end(&mut self, error: Error) {
+        self.leases.iter().for_each(|lease| lease.fail(error.clone()));
         (self.ended, self.is_ending) = (Some(error), true);
         self.epoch.iter().for_each(|epoch| _ = epoch.close());
         self.link.close();
-        self.recall_leases();
         (self.backlog, self.stalled_sends, self.layouts, self.attachments) = Default::default();
         self.pipeline.clear();
         self.importer.imports().clear();
