@@ -1,8 +1,5 @@
 //! Asking the driver what a pointer points to.
 
-use std::sync::LazyLock;
-
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::device::Device;
@@ -69,20 +66,8 @@ fn attributes<const N: usize>(names: [u32; N], ptr: u64) -> Result<[u64; N], Cud
     Ok(values)
 }
 
-/// Asking for all the attributes takes over a microsecond, and for the id alone 50 ns. They last as long as the id does.
+#[inline]
 pub(crate) fn inspect(ptr: u64) -> Result<PointerInfo, CudaError> {
-    const REMEMBERED: u64 = 4096;
-    static KNOWN: LazyLock<Vec<Mutex<Option<PointerInfo>>>> =
-        LazyLock::new(|| (0..REMEMBERED).map(|_| Mutex::default()).collect());
-    let [id] = attributes([BUFFER_ID], ptr)?;
-    let place = |id: u64| KNOWN[(id % REMEMBERED) as usize].lock();
-    // A VMM chunk may since have been mapped in another range.
-    let is_it = |info: &PointerInfo| info.buffer_id == id && !matches!(info.class, Class::Vmm { .. });
-    let known = (id != 0).then(|| place(id).filter(is_it)).flatten();
-    known.map_or_else(|| ask(ptr).inspect(|&info| *place(info.buffer_id) = Some(info)), Ok)
-}
-
-fn ask(ptr: u64) -> Result<PointerInfo, CudaError> {
     const HOST: u64 = 1;
     let names = [
         MEMORY_TYPE,

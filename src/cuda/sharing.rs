@@ -1,5 +1,6 @@
 //! The driver's three ways to export GPU memory to another process: legacy IPC handles, pools, and VMM chunks.
 
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
@@ -65,10 +66,18 @@ pub(crate) unsafe fn export_pooled(
 pub(crate) struct ImportedPool {
     device: &'static Device,
     pool: Opaque,
-    /// The pointer of each imported allocation, and how many releases of it are owed.
-    pointers: Mutex<HashMap<u64, (u64, usize)>>,
+    /// By the exporter's id of the allocation.
+    pointers: Mutex<HashMap<u64, Imported>>,
     /// The GPUs that have been given access.
     users: Mutex<Vec<usize>>,
+}
+
+struct Imported {
+    ptr: u64,
+    /// Its addresses in the exporter.
+    theirs: Range<u64>,
+    /// How many releases of it are owed.
+    owed: usize,
 }
 
 impl ImportedPool {
@@ -81,12 +90,21 @@ impl ImportedPool {
         Ok(Self { device, pool, pointers: Mutex::default(), users: Mutex::default() })
     }
 
+    /// The imports that must be freed before an allocation at these addresses of the exporter can be imported. Only one
+    /// that begins there too, and is no shorter, can stand for it.
+    pub fn in_the_way(&self, new: &Range<u64>) -> Vec<u64> {
+        let collides = |old: &Range<u64>| {
+            old.start < new.end && new.start < old.end && !(old.start == new.start && old.end >= new.end)
+        };
+        self.pointers.lock().iter().filter(|(_, old)| collides(&old.theirs)).map(|(&id, _)| id).collect()
+    }
+
     /// Imports the allocation that its exporter calls `id`, unless that is still imported. The driver would give the
     /// same pointer again, and one free would end both.
     pub fn import(
         self: &Arc<Self>,
         device: &'static Device,
-        id: u64,
+        (id, theirs): (u64, Range<u64>),
         handle: &IpcHandle,
     ) -> Result<(u64, Release), CudaError> {
         let (driver, _current, mut pointers) = (device.driver, device.enter()?, self.pointers.lock());
@@ -95,11 +113,13 @@ impl ImportedPool {
             unsafe { driver.cuMemPoolSetAccess(self.pool, &AccessRights::read_write(device.ordinal), 1) }?;
             self.users.lock().push(device.ordinal);
         }
-        let (ptr, owed) = match pointers.entry(id) {
+        let Imported { ptr, owed, .. } = match pointers.entry(id) {
             Entry::Occupied(known) => known.into_mut(),
-            // SAFETY: the pool is alive, and `out` supplies the place for the result. The driver checks the handle.
-            Entry::Vacant(place) => place
-                .insert((out(|ptr| unsafe { driver.cuMemPoolImportPointer(ptr, self.pool, handle) })?, 0)),
+            Entry::Vacant(place) => {
+                // SAFETY: the pool is alive, and `out` supplies the place for the result. The driver checks the handle.
+                let ptr = out(|ptr| unsafe { driver.cuMemPoolImportPointer(ptr, self.pool, handle) })?;
+                place.insert(Imported { ptr, theirs, owed: 0 })
+            }
         };
         *owed += 1;
         let this = self.clone();
@@ -108,12 +128,12 @@ impl ImportedPool {
 
     fn release(&self, id: u64) -> Result<(), CudaError> {
         let mut pointers = self.pointers.lock();
-        let ptr = match pointers.entry(id).and_modify(|(_, owed)| *owed -= 1) {
-            Entry::Occupied(last) if last.get().1 == 0 => last.remove().0,
+        let ptr = match pointers.entry(id).and_modify(|imported| imported.owed -= 1) {
+            Entry::Occupied(last) if last.get().owed == 0 => last.remove().ptr,
             _ => return Ok(()),
         };
         // A program may have freed the memory and allocated it anew, while it was still imported here.
-        if pointers.values().any(|&(other, _)| other == ptr) {
+        if pointers.values().any(|other| other.ptr == ptr) {
             return Ok(());
         }
         // SAFETY: the pointer is freed once, by its last owner. For pool memory that does not wait.

@@ -38,7 +38,7 @@ pub(crate) struct Announcement {
     pub method: u8,
     /// Names the pool that the descriptor opens.
     pub pool: u64,
-    /// The driver's handle, or the sizes of the VMM chunks.
+    /// The driver's handle, which for a pool allocation is followed by its address. Or else the sizes of the VMM chunks.
     pub handle: Vec<u8>,
     pub fds: Vec<OwnedFd>,
 }
@@ -124,7 +124,8 @@ impl Export {
             (Class::Pool { pool, .. }, Some(device)) => {
                 // SAFETY: the memory is allocated, and so its pool is alive.
                 let (handle, fd) = unsafe { sharing::export_pooled(device, pool, base) }?;
-                Some(announce(method::POOL, self.pool_name(pool), handle.0.into(), vec![fd]))
+                let handle = [&handle.0[..], &base.to_le_bytes()].concat();
+                Some(announce(method::POOL, self.pool_name(pool), handle, vec![fd]))
             }
             (Class::Vmm { .. }, Some(device)) => {
                 let sizes = self.chunks.iter().flat_map(|chunk| (chunk.size as u64).to_le_bytes()).collect();

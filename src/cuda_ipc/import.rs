@@ -1,5 +1,6 @@
 //! Mapping the allocations that a peer has exported.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, LazyLock, Weak};
@@ -31,7 +32,8 @@ enum RemotePool {
 /// No descriptor is kept for an allocation, or a few thousand would leave the program none.
 enum Opener {
     Legacy(IpcHandle),
-    Pool(IpcHandle, Arc<Mutex<RemotePool>>),
+    /// With the allocation's addresses in the peer.
+    Pool(IpcHandle, Range<u64>, Arc<Mutex<RemotePool>>),
     Vmm(Arc<[Physical]>),
     Host(Arc<SharedMemory>),
 }
@@ -89,20 +91,21 @@ impl Imports {
             return Err("too many or repeated exports");
         }
         let ipc_handle =
-            || handle.as_slice().try_into().map(IpcHandle).map_err(|_| "an IPC handle of the wrong size");
+            |bytes: &[u8]| bytes.try_into().map(IpcHandle).map_err(|_| "an IPC handle of the wrong size");
         let lost = || Error::invalid("its descriptors did not arrive; check `ulimit -n`");
         let opener = match method {
             _ if size > MAX_ALLOCATION => return Err("an export larger than any GPU"),
-            method::LEGACY => Ok(Opener::Legacy(ipc_handle()?)),
+            method::LEGACY => Ok(Opener::Legacy(ipc_handle(&handle)?)),
             method::POOL if size > sharing::LARGEST_POOL_IMPORT as u64 => {
                 return Err("a pool allocation that the driver cannot import");
             }
             method::POOL => {
-                let handle = ipc_handle()?;
+                let (handle, base) = handle.split_last_chunk().unwrap_or((&[], &[0; 8]));
+                let (handle, base) = (ipc_handle(handle)?, u64::from_le_bytes(*base));
                 fds.pop()
                     .ok_or_else(lost)
                     .and_then(|fd| self.pool(pool, fd))
-                    .map(|pool| Opener::Pool(handle, pool))
+                    .map(|pool| Opener::Pool(handle, base..base.saturating_add(size), pool))
             }
             method::VMM => {
                 let sizes =
@@ -265,6 +268,12 @@ impl Remote {
         let mapping = match cache.get(&key) {
             Some(mapping) => mapping.clone(),
             None => {
+                // Those were freed, but may have come over another connection, whose `Release` has yet to be sent.
+                let freed = opener.in_the_way();
+                if !freed.is_empty() {
+                    freed.into_iter().for_each(|id| cache.remove((key.0, id, key.2)));
+                    reclaim::catch_up();
+                }
                 // The driver refuses an address at which a mapping of freed memory is still waiting to be closed.
                 let open = || opener.open(key.1, self.size as usize, device, presence.clone());
                 let mapping = open().or_else(|error| if reclaim::catch_up() { open() } else { Err(error) });
@@ -287,6 +296,15 @@ impl Remote {
 }
 
 impl Opener {
+    /// See [`ImportedPool::in_the_way`].
+    fn in_the_way(&self) -> Vec<u64> {
+        let Self::Pool(_, theirs, pool) = self else { return Vec::new() };
+        match &*pool.lock() {
+            RemotePool::Imported(pool) => pool.in_the_way(theirs),
+            RemotePool::Announced(_) => Vec::new(),
+        }
+    }
+
     fn open(
         &self,
         id: u64,
@@ -302,14 +320,15 @@ impl Opener {
                 // SAFETY: the memory is imported here.
                 unsafe { checked(device, size, keeping(sharing::import_legacy(device, *handle)?, open)) }?
             }
-            (Self::Pool(handle, remote), Some(device)) => {
+            (Self::Pool(handle, theirs, remote), Some(device)) => {
                 let mut pool = remote.lock();
                 let imported = match &*pool {
                     RemotePool::Announced(fd) => Arc::new(ImportedPool::open(device, fd)?),
                     RemotePool::Imported(imported) => imported.clone(),
                 };
                 *pool = RemotePool::Imported(imported.clone());
-                let memory = keeping(imported.import(device, id, handle)?, (open, remote.clone()));
+                let memory =
+                    keeping(imported.import(device, (id, theirs.clone()), handle)?, (open, remote.clone()));
                 // SAFETY: the memory is imported here, and its release keeps the pool.
                 unsafe { checked(device, size, memory) }?
             }

@@ -155,7 +155,7 @@ impl Endpoint {
     /// The header has at most [`ActiveMessage::MAX_HEADER`](crate::ActiveMessage::MAX_HEADER) bytes.
     ///
     /// Not cancel-safe: a dropped request still sends the whole message.
-    #[inline]
+    #[inline(always)]
     pub fn send_am<B: SendBuffer>(&self, id: u64, header: &[u8], payload: B) -> Request<B> {
         if let Some(data) =
             payload.plain_source().filter(|_| header.len() <= MAX_HEADER && !process::is_fork())

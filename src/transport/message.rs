@@ -97,11 +97,11 @@ impl ActiveMessage {
     /// The size of the longest header, and of the longest notification of a put.
     pub const MAX_HEADER: usize = MAX_HEADER;
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim((): (), outcome: &Outcome, worker: Cow<Worker>) -> Self {
         let body = match outcome.small {
             Some(small) => Body::Small(small),
-            None => Body::Claimed(worker.shared().lock().take_header(outcome.message), Some(outcome.message)),
+            None => Body::Claimed(worker.take_header(outcome.message), Some(outcome.message)),
         };
         Self { worker: worker.into_owned(), received: Received::of(outcome), body }
     }
@@ -164,8 +164,15 @@ impl ActiveMessage {
     }
 }
 
+impl Worker {
+    #[inline(never)]
+    fn take_header(&self, claimed: MessageId) -> Vec<u8> {
+        self.shared().lock().take_header(claimed)
+    }
+}
+
 impl Drop for ActiveMessage {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Body::Claimed(_, Some(message)) = self.body
             && !process::is_fork()

@@ -44,17 +44,17 @@ impl Channel for Active {
     type Receiving<B: RecvBuffer> = RecvRequest<B>;
     const POSTS_AHEAD: bool = false;
 
-    #[inline]
+    #[inline(always)]
     fn send<B: RecvBuffer>(peer: &Endpoint, buffer: B) -> Request<B> {
         peer.send_am(TAG, &[], buffer)
     }
 
-    #[inline]
+    #[inline(always)]
     fn post<B: RecvBuffer>(peer: &Endpoint, buffer: B) -> Result<RecvRequest<B>> {
         Ok(peer.recv_am(TAG).wait()?.receive(buffer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish<B: RecvBuffer>(request: RecvRequest<B>) -> Result<B> {
         Tagged::finish(request)
     }

@@ -27,7 +27,7 @@ impl<C: Channel, P: Payload> PingPong<C, P> {
         Ok(Self { outgoing: side.buffers(1)?, incoming: side.buffers(1)?, step, channel: PhantomData })
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&self, side: &Side, mut buffer: P) -> Result<gpulane::Request<P>> {
         if let Some(step) = &self.step {
             buffer = buffer.visit(&side.layout, |bytes| bytes.compute(step))?;

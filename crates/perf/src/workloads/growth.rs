@@ -117,7 +117,9 @@ pub fn allocations(pair: &Pair) -> Result<Figures> {
                 Ok(())
             })
         };
-        figures.push((drop_name, median(count, free)?));
+        // A longer series would also time the peer's answers, which come too late for a short one.
+        figures.push((drop_name, median(scaled(100), free)?));
+        drop(kept);
         context.trim()?;
     }
     Ok(figures)
