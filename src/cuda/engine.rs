@@ -17,7 +17,7 @@ const GATHER_COPIES: usize = 96;
 const GATHER_BYTES: u64 = 4 << 20;
 /// Replaces `GATHER_BYTES` while two or more launches are in flight. The GPU is then the bottleneck, and it loses time
 /// between launches, so larger ones pay.
-const BACKED_UP_BYTES: u64 = 64 << 20;
+const BACKED_UP_BYTES: u64 = 128 << 20;
 /// About how many times longer a byte takes over PCIe than within a GPU.
 const HOST_SLOWNESS: u64 = 64;
 /// Empty polls between two checks for a GPU fault, which leaves the flag unwritten.

@@ -15,7 +15,7 @@ pub(super) const BYTES_PER_THREAD: u64 = 64;
 /// More blocks than this did not raise the bandwidth of an H200.
 const MAX_BLOCKS: u64 = 4096;
 /// Replaces it if there is a table, from which each block must first read its piece over PCIe.
-const MAX_TABLE_BLOCKS: u64 = 512;
+const MAX_TABLE_BLOCKS: u64 = 256;
 /// Pieces that fit in the kernel's parameters.
 pub(super) const INLINE_PIECES: usize = 4;
 
@@ -215,6 +215,6 @@ mod tests {
         assert_eq!(shape(1, 8).1, (1, 1));
         assert_eq!(shape(256, 8).1, (4, 1));
         assert_eq!(shape(1, 1 << 20).1, (1, 64));
-        assert_eq!(shape(256, 1 << 20).1, (256, 2));
+        assert_eq!(shape(256, 1 << 20).1, (256, 1));
     }
 }

@@ -90,12 +90,12 @@ impl ImportedPool {
         Ok(Self { device, pool, pointers: Mutex::default(), users: Mutex::default() })
     }
 
-    /// The imports that must be freed before an allocation at these addresses of the exporter can be imported. Only one
-    /// that begins there too, and is no shorter, can stand for it.
+    /// The imports that must be freed before an allocation at these addresses of the exporter can be imported.
+    ///
+    /// For one that begins within an earlier import, driver 580 makes no new one. It gives a pointer into that, which ends
+    /// where that does and is freed with it. So only an import of the very same addresses may stay.
     pub fn in_the_way(&self, new: &Range<u64>) -> Vec<u64> {
-        let collides = |old: &Range<u64>| {
-            old.start < new.end && new.start < old.end && !(old.start == new.start && old.end >= new.end)
-        };
+        let collides = |old: &Range<u64>| old.start < new.end && new.start < old.end && old != new;
         self.pointers.lock().iter().filter(|(_, old)| collides(&old.theirs)).map(|(&id, _)| id).collect()
     }
 

@@ -320,6 +320,9 @@ impl Opener {
                 // SAFETY: the memory is imported here.
                 unsafe { checked(device, size, keeping(sharing::import_legacy(device, *handle)?, open)) }?
             }
+            (Self::Pool(..), _) if !self.in_the_way().is_empty() => {
+                return Err(Error::invalid("memory that the peer has freed is still mapped in its place"));
+            }
             (Self::Pool(handle, theirs, remote), Some(device)) => {
                 let mut pool = remote.lock();
                 let imported = match &*pool {

@@ -176,7 +176,7 @@ api! {
 
     fn cuIpcGetEventHandle(ticket: Out<Opaque>, event: Handle) |driver| {
         ticket.set(
-            driver.events.get(event)?.shared.as_ref().ok_or(Error::INVALID_HANDLE)?.block.ticket([0; 2])?,
+            driver.events.get(event)?.shared.as_ref().ok_or(Error::INVALID_HANDLE)?.block.ticket([0; 3])?,
         )
     }
 

@@ -19,7 +19,7 @@ static IMPORTS: Mutex<()> = Mutex::new(());
 fn open(driver: &Driver, ticket: Opaque, flags: u32) -> Result<u64> {
     let context = driver.current()?;
     ensure(flags <= LAZY_ENABLE_PEER_ACCESS, Error::INVALID_VALUE)?;
-    let (block, [len, _]) = driver.ledger.redeem(ticket, Purpose::Plain)?;
+    let (block, [len, ..]) = driver.ledger.redeem(ticket, Purpose::Plain)?;
     ensure((1..=block.size()).contains(&len), Error::INVALID_VALUE)?;
     ensure(!block.was_made_here(), Error::INVALID_CONTEXT)?;
     ensure(driver.device(context.ordinal)?.reaches(block.gpu()), Error::PEER_ACCESS_UNSUPPORTED)?;
@@ -49,7 +49,7 @@ api! {
         driver.current()?;
         let region = driver.space.find(address).ok_or(Error::INVALID_VALUE)?;
         let Kind::Plain { block, .. } = &region.kind else { return Err(Error::INVALID_VALUE) };
-        ticket.set(block.ticket([region.len, 0])?)
+        ticket.set(block.ticket([region.len, 0, 0])?)
     }
 
     fn cuIpcOpenMemHandle(address: Out<u64>, ticket: Opaque, flags: u32) |driver| {

@@ -42,7 +42,8 @@ fn allocate(driver: &Driver, pool: Arc<Pool>, len: u64, stream: &Arc<Stream>) ->
         pool.lease(driver.ledger, len)
     })?;
     let storage = block.as_ref().map_or_else(|| Mapping::private(len), |block| block.map())?;
-    let region = driver.space.add_device(len, storage, Kind::Pooled { pool, block, lease: Some(lease) })?;
+    let region =
+        driver.space.add_device(len, storage, Kind::Pooled { pool, block, lease: Some(lease), origin: 0 })?;
     let start = region.start;
     if stream.mark()?.is_reached() {
         region.scribble_as_new();
@@ -232,15 +233,15 @@ api! {
 
     fn cuMemPoolExportPointer(ticket: Out<Opaque>, address: u64) |driver| {
         let region = driver.space.find_unfreed(address).ok_or(Error::INVALID_VALUE)?;
-        let Kind::Pooled { pool, block: Some(block), lease: Some(_) } = &region.kind else {
+        let Kind::Pooled { pool, block: Some(block), lease: Some(_), .. } = &region.kind else {
             return Err(Error::INVALID_VALUE);
         };
-        ticket.set(block.ticket([region.len, pool.identity.as_ref().map_or(0, |pool| pool.serial())])?)
+        ticket.set(block.ticket([region.len, pool.identity.as_ref().map_or(0, |pool| pool.serial()), region.start])?)
     }
 
     fn cuMemPoolImportPointer(address: Out<u64>, pool: Handle, ticket: In<Opaque>) |driver| {
         let pool = pool_of(driver, pool)?;
-        let (block, [len, serial]) = driver.ledger.redeem(ticket.get()?, Purpose::Pooled)?;
+        let (block, [len, serial, origin]) = driver.ledger.redeem(ticket.get()?, Purpose::Pooled)?;
         let same_pool = pool.identity.as_ref().is_some_and(|identity| identity.serial() == serial);
         ensure(pool.imported && same_pool && (1..=block.size()).contains(&len), Error::INVALID_VALUE)?;
         if len > LARGEST_IMPORT {
@@ -249,7 +250,7 @@ api! {
         }
         // A second import gives the first one's pointer, and is not counted.
         let earlier = driver.space.select(|region| match &region.kind {
-            Kind::Pooled { pool: other, block: Some(known), lease: None } => {
+            Kind::Pooled { pool: other, block: Some(known), lease: None, .. } => {
                 other.handle == pool.handle && known.serial() == block.serial()
             }
             _ => false,
@@ -257,7 +258,17 @@ api! {
         if let Some(region) = earlier.first() {
             return address.set(region.start);
         }
-        let (storage, kind) = (block.map()?, Kind::Pooled { pool, block: Some(block), lease: None });
+        // The real driver gives a pointer into the import of the freed allocation, with that one's end and lifetime.
+        let around = driver.space.select(|region| match region.kind {
+            Kind::Pooled { pool: ref other, lease: None, origin: start, .. } => {
+                other.handle == pool.handle
+                    && (start..start + region.len).contains(&origin)
+                    && (start, region.len) != (origin, len)
+            }
+            _ => false,
+        });
+        ensure(around.is_empty(), Error::INVALID_VALUE)?;
+        let (storage, kind) = (block.map()?, Kind::Pooled { pool, block: Some(block), lease: None, origin });
         address.set_with(|| Ok(driver.space.add_device(len, storage, kind)?.start))
     }
 }

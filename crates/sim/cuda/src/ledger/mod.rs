@@ -193,9 +193,9 @@ impl Ledger {
     }
 
     /// Opens a block that its owner still holds. Also gives the ticket's note.
-    pub fn redeem(&'static self, ticket: Opaque, purpose: Purpose) -> Result<(Block, [u64; 2])> {
+    pub fn redeem(&'static self, ticket: Opaque, purpose: Purpose) -> Result<(Block, [u64; 3])> {
         let (words, _) = ticket.0.as_chunks();
-        let [stamp, index, serial, first, second] =
+        let [stamp, index, serial, first, second, third] =
             std::array::from_fn(|word| u64::from_le_bytes(words[word]));
         ensure(stamp == self.stamp()? && index < BLOCKS as u64, Error::INVALID_VALUE)?;
         self.change(|holds| {
@@ -204,7 +204,7 @@ impl Ledger {
             let alive = owner.is_some_and(|owner| lock::is_held(&self.file, owner as usize));
             ensure(alive && record.serial.get() == serial, Error::INVALID_HANDLE)?;
             ensure(record.purpose.get() == purpose as u64, Error::INVALID_VALUE)?;
-            Ok((self.hold(holds, index as usize, false), [first, second]))
+            Ok((self.hold(holds, index as usize, false), [first, second, third]))
         })
     }
 
@@ -264,9 +264,9 @@ impl Block {
         Mapping::shared(file, offset, self.record().len.get())
     }
 
-    /// Bytes that name the block to other processes, with two words of the caller's.
-    pub fn ticket(&self, note: [u64; 2]) -> Result<Opaque> {
-        let words = [self.ledger.stamp()?, self.index as u64, self.serial(), note[0], note[1]];
+    /// Bytes that name the block to other processes, with three words of the caller's.
+    pub fn ticket(&self, note: [u64; 3]) -> Result<Opaque> {
+        let words = [self.ledger.stamp()?, self.index as u64, self.serial(), note[0], note[1], note[2]];
         let mut ticket = Opaque([0; 64]);
         ticket.0[..size_of_val(&words)].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
         Ok(ticket)

@@ -77,6 +77,8 @@ pub enum Kind {
         pool: Arc<Pool>,
         block: Option<Block>,
         lease: Option<Lease>,
+        /// If it is imported, its address in its owner.
+        origin: u64,
     },
     /// From `cuMemMap`.
     Mapped {
