@@ -11,8 +11,6 @@ use crate::Error;
 
 /// The most frames that a round reads from one peer, so that a waiter can post its next receives before the rest.
 const FRAMES_PER_ROUND: usize = 32;
-/// How many idle connections in a row a [`Sweep::Some`] looks at. Each costs a cache miss.
-const IDLE_PER_ROUND: usize = 3;
 
 /// How a worker that has nothing to do now is to wait.
 pub(crate) enum Rest {
@@ -26,7 +24,7 @@ pub(crate) enum Rest {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sweep {
     All,
-    /// Those that were active last, and the next few of the others.
+    /// Those that were active last, and the next of the others.
     Some,
 }
 
@@ -84,11 +82,13 @@ fn visit_some(state: &mut State, return_early: bool, tally: &mut Tally) -> Optio
     for conn in state.conns.active() {
         visit(state, conn, return_early, tally)?;
     }
-    // Where one has woken, more may have, so the turns go on for as long as they find work.
-    let mut idle = 0;
+    // Where one has woken, more may have, so the turns go on for as long as they find work. An idle one costs several
+    // cache misses, which a reply on an active one would have to wait for.
     for _ in 0..state.conns.live().len() {
-        let Some(conn) = (idle < IDLE_PER_ROUND).then(|| state.conns.next_in_turn()).flatten() else { break };
-        idle = if visit(state, conn, false, tally)? { 0 } else { idle + 1 };
+        let Some(conn) = state.conns.next_in_turn() else { break };
+        if !visit(state, conn, false, tally)? {
+            break;
+        }
     }
     Some(())
 }
