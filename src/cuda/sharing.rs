@@ -93,9 +93,11 @@ impl ImportedPool {
     /// The imports that must be freed before an allocation at these addresses of the exporter can be imported.
     ///
     /// For one that begins within an earlier import, driver 580 makes no new one. It gives a pointer into that, which ends
-    /// where that does and is freed with it. So only an import of the very same addresses may stay.
-    pub fn in_the_way(&self, new: &Range<u64>) -> Vec<u64> {
-        let collides = |old: &Range<u64>| old.start < new.end && new.start < old.end && old != new;
+    /// where that does and is freed with it. So only an import of the very same addresses may stay, and only if it is counted
+    /// with the new one: if that `is_ours` to make.
+    pub fn in_the_way(&self, new: &Range<u64>, is_ours: bool) -> Vec<u64> {
+        let collides =
+            |old: &Range<u64>| old.start < new.end && new.start < old.end && !(is_ours && old == new);
         self.pointers.lock().iter().filter(|(_, old)| collides(&old.theirs)).map(|(&id, _)| id).collect()
     }
 

@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{MAX_DESCRIPTORS, MAX_EXPORTS, method};
+use super::{MAX_DESCRIPTORS, MAX_EXPORTS, PASSING_NAME, method};
 use crate::cuda::driver::Opaque;
 use crate::cuda::pointer::{self, Chunk, Class};
 use crate::cuda::{Device, pool, sharing};
@@ -147,7 +147,8 @@ impl Export {
         }
         let mut names = NAMES.lock();
         let same = |(_, witness): &&(u64, Chunk)| pointer::buffer_id(witness.base) == witness.buffer_id;
-        let name = names.get(&pool).filter(same).map_or_else(process::serial, |&(name, _)| name);
+        let name =
+            names.get(&pool).filter(same).map_or_else(|| PASSING_NAME | process::serial(), |&(name, _)| name);
         names.insert(pool, (name, self.chunks[0]));
         name
     }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::import_cache::{CACHE, Key, Mapping, Pin, Receipt, touch};
-use super::{Announcement, MAX_EXPORTS, Place, method};
+use super::{Announcement, MAX_EXPORTS, PASSING_NAME, Place, method};
 use crate::backoff::Backoff;
 use crate::cuda::driver::IpcHandle;
 use crate::cuda::memory::{Physical, Release, map_chunks};
@@ -28,6 +28,10 @@ enum RemotePool {
     Announced(OwnedFd),
     Imported(Arc<ImportedPool>),
 }
+
+/// By the peer's process and its name for the pool.
+type Pools = HashMap<(u64, u64), Weak<Mutex<RemotePool>>>;
+static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
 
 /// No descriptor is kept for an allocation, or a few thousand would leave the program none.
 enum Opener {
@@ -131,8 +135,6 @@ impl Imports {
 
     /// One descriptor serves all of a pool's allocations.
     fn pool(&self, name: u64, fd: OwnedFd) -> Result<Arc<Mutex<RemotePool>>> {
-        type Pools = HashMap<(u64, u64), Weak<Mutex<RemotePool>>>;
-        static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
         let mut pools = POOLS.lock();
         pools.retain(|_, pool| pool.strong_count() > 0);
         if let Some(known) = pools.get(&(self.process, name)).and_then(Weak::upgrade) {
@@ -296,13 +298,21 @@ impl Remote {
 }
 
 impl Opener {
-    /// See [`ImportedPool::in_the_way`].
+    /// See [`ImportedPool::in_the_way`]. It includes what may be the same pool under an earlier name.
     fn in_the_way(&self) -> Vec<u64> {
-        let Self::Pool(_, theirs, pool) = self else { return Vec::new() };
-        match &*pool.lock() {
-            RemotePool::Imported(pool) => pool.in_the_way(theirs),
+        let Self::Pool(_, theirs, ours) = self else { return Vec::new() };
+        let all = Vec::from_iter(POOLS.lock().iter().filter_map(|(&key, pool)| Some((key, pool.upgrade()?))));
+        let Some(&((process, name), _)) = all.iter().find(|(_, pool)| Arc::ptr_eq(pool, ours)) else {
+            return Vec::new();
+        };
+        let may_be_ours = |(owner, other): (u64, u64)| {
+            owner == process && (other == name || other & name & PASSING_NAME != 0)
+        };
+        let imports = |(key, pool): &((u64, u64), Arc<Mutex<RemotePool>>)| match &*pool.lock() {
+            RemotePool::Imported(pool) => pool.in_the_way(theirs, key.1 == name),
             RemotePool::Announced(_) => Vec::new(),
-        }
+        };
+        all.iter().filter(|(key, _)| may_be_ours(*key)).flat_map(imports).collect()
     }
 
     fn open(

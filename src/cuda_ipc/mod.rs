@@ -31,3 +31,6 @@ pub(crate) mod method {
         }
     }
 }
+
+/// Marks the names of the program's own pools. One such pool may have several names, one after another.
+const PASSING_NAME: u64 = 1 << 63;

@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
     tests.extend([
         Way::IPC.test("shared_pool::the_fallback_names_the_line_that_ends_it", the_line),
         Way::IPC.test("shared_pool::without_it_the_cheaper_route_is_taken", routes),
+        Way::IPC.test("shared_pool::a_pool_of_the_programs_serves_one_new_slice_after_another", own_pool),
         shared(Way::IPC, "slices_that_come_and_go_are_zero_copy", churn),
         shared(Way::PCIE, "slices_that_come_and_go_are_zero_copy", churn),
         shared(Way::IPC, "a_slice_too_large_to_import_arrives", too_large).alone(),
@@ -65,6 +66,29 @@ fn churn(side: &Side) {
         assert_eq!(message.protocol(), Protocol::ZeroCopy, "round {round}: {:?}", side.peer.fallback());
         kept.extend([source, sink]);
         kept.retain(|_| rng.u8(..3) == 0);
+    }
+}
+
+/// Nothing of the pool outlives a round, so the peer imports it anew each time. The size is one that the driver copies.
+fn own_pool(side: &Side) {
+    raw::enter(0);
+    ok!(cuDeviceSetMemPool(0, raw::exportable_pool(0)));
+    let (len, rounds) = if gpulane_testkit::is_simulated() { (MIB, 10) } else { (64 * MIB, 300) };
+    let stream = side.context.cuda().unwrap().default_stream();
+    for round in 0..rounds {
+        let mut slice = stream.alloc_zeros::<u8>(len).unwrap();
+        if side.first {
+            stream.memcpy_htod(&pattern(4096, round), &mut slice.slice_mut(len - 4096..)).unwrap();
+            side.peer.send(1, slice).wait().unwrap();
+        } else {
+            let (slice, message) = side.peer.recv(1, slice).wait().unwrap();
+            assert_eq!(message.protocol(), Protocol::ZeroCopy, "round {round}: {:?}", side.peer.fallback());
+            assert_same(
+                &stream.clone_dtoh(&slice.slice(len - 4096..)).unwrap(),
+                &pattern(4096, round),
+                round,
+            );
+        }
     }
 }
 
