@@ -39,9 +39,7 @@ fn handle_any(state: &mut State, job: Job, result: Result<u64>) {
             step
         }
         Step::Leased(_) => {
-            if let Some(error) = state.leased.of(&state.requests[id]).and_then(Lease::error).cloned() {
-                state.completion().fail(id, error);
-            }
+            fail_with_its_lease(state, id);
             step
         }
         Step::Written(fetch) => Step::Pushed { reader: fetch.reader, len: fetch.len as usize },
@@ -111,6 +109,14 @@ fn handle_any(state: &mut State, job: Job, result: Result<u64>) {
         landing::check_arrival(&mut state.transfer(), id)
     } else {
         state.completion().try_complete(id)
+    }
+}
+
+/// Fails a put or get whose connection, at the worker that gave its lease, has ended.
+#[inline]
+pub fn fail_with_its_lease(state: &mut State, id: OpId) {
+    if let Some(error) = state.leased.of(&state.requests[id]).and_then(Lease::error).cloned() {
+        state.completion().fail(id, error);
     }
 }
 

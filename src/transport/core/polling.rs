@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::state::{Lease, OpId, Phase, Retry, Role, State};
+use super::state::{OpId, Phase, Retry, Role, State};
 use super::transfer::byte_stream::StreamReader;
 use super::transfer::rma_owner::RegionOwner;
 use super::transfer::{landing, receive, rendezvous_recv, rendezvous_send, staged_recv};
@@ -84,7 +84,9 @@ pub fn poll(state: &mut State) -> bool {
     }
     busy |= followup::drain(state);
     if state.leased.has_failed() {
-        fail_leased(state);
+        for id in state.requests.select(|op| !op.has_ended()) {
+            copy_done::fail_with_its_lease(state, id);
+        }
     }
     if state.requests.needs_polling() {
         check_holds(state);
@@ -148,16 +150,6 @@ fn reap_stream_copies(state: &mut State) -> bool {
         followup::drain(state);
     }
     any
-}
-
-/// Fails the puts and gets whose connection, at the worker that gave their lease, has ended.
-#[cold]
-fn fail_leased(state: &mut State) {
-    for id in state.requests.select(|op| !op.has_ended()) {
-        if let Some(error) = state.leased.of(&state.requests[id]).and_then(Lease::error).cloned() {
-            state.completion().fail(id, error);
-        }
-    }
 }
 
 /// Lets go of what peers can no longer touch, and of requests that have waited long enough for that.

@@ -17,7 +17,7 @@ use crate::transport::core::state::{Job, OpId, PeerMemory, Plan, Role, Step};
 const BACKLOG: usize = 3;
 /// Below this, the frames that ask the sender cost what its copy would save.
 const SMALLEST_SHARE: usize = 16 << 10;
-/// See `Blocking::add_short`.
+/// Copies up to this size go to `Blocking`'s queue of short ones.
 const SHORT: usize = 256 << 10;
 /// What the receiver copies of a lone message while those frames travel.
 const HEAD_START: usize = 12 << 10;
