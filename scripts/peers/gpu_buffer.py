@@ -1,10 +1,17 @@
-"""The GPU memory with which NIXL and Mooncake are timed: 4,096 scattered pieces of 4 KiB, from cuMemAlloc on GPU 0."""
+"""The GPU memory with which NIXL and Mooncake are timed: 4,096 scattered pieces of 4 KiB, from cuMemAlloc on GPU 0.
+
+Each side's script also starts and ends its second process here.
+"""
 
 import ctypes
 import importlib
 import importlib.util
+import multiprocessing
 import random
+import statistics
 import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 
 PIECES: int = 4096
 PIECE: int = 4 << 10
@@ -48,3 +55,22 @@ class Buffer:
             if piece.raw != bytes([MARK]) * PIECE:
                 return False
         return True
+
+
+class Owner:
+    """The process with the target. It sends what the writer needs, and when asked, whether the pieces have arrived."""
+
+    def __init__(self, own_the_target: Callable[[Connection], None]) -> None:
+        multiprocessing.set_start_method("spawn")
+        self.pipe, other_end = multiprocessing.Pipe()
+        self.process = multiprocessing.Process(target=own_the_target, args=[other_end], daemon=True)
+        self.process.start()
+        other_end.close()
+
+    def check_and_report(self, seconds: list[float]) -> None:
+        """Prints the median of the times after the warm-up."""
+        self.pipe.send("check")
+        if not self.pipe.recv():
+            sys.exit("the pieces did not arrive")
+        self.process.join(5)
+        print(f"median {statistics.median(seconds[WARM_UP:]) * 1e6:.1f} us", flush=True)

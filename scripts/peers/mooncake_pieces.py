@@ -1,15 +1,13 @@
 """Times Mooncake's write of 4,096 scattered pieces of 4 KiB into the GPU memory of another process, and checks it."""
 
 import importlib
-import multiprocessing
 import os
-import statistics
 import sys
 import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from gpu_buffer import MARK, PIECE, PIECES, REPEATS, WARM_UP, Buffer, load_runtime
+from gpu_buffer import MARK, PIECE, PIECES, REPEATS, WARM_UP, Buffer, Owner, load_runtime
 
 
 def start(fill: int) -> tuple[Any, Buffer]:
@@ -36,23 +34,15 @@ def own_the_target(writer: Connection) -> None:
 
 
 def main() -> None:
-    multiprocessing.set_start_method("spawn")
-    owner, other_end = multiprocessing.Pipe()
-    process = multiprocessing.Process(target=own_the_target, args=[other_end], daemon=True)
-    process.start()
-    other_end.close()
+    owner = Owner(own_the_target)
     engine, buffer = start(MARK)
-    (name, remote_pieces), lengths, times = owner.recv(), [PIECE] * PIECES, []
+    (name, remote_pieces), lengths, times = owner.pipe.recv(), [PIECE] * PIECES, []
     for _ in range(WARM_UP + REPEATS):
         begin = time.perf_counter()
         if engine.batch_transfer_sync_write(name, buffer.pieces, remote_pieces, lengths):
             sys.exit("the transfer failed")
         times.append(time.perf_counter() - begin)
-    owner.send("check")
-    if not owner.recv():
-        sys.exit("the pieces did not arrive")
-    process.join(5)
-    print(f"median {statistics.median(times[WARM_UP:]) * 1e6:.1f} us", flush=True)
+    owner.check_and_report(times)
 
 
 if __name__ == "__main__":

@@ -3,18 +3,14 @@
 The transfer is prepared once, and checked afterwards.
 """
 
-
 import importlib
 import importlib.util
-import multiprocessing
-
-import statistics
 import sys
 import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from gpu_buffer import MARK, PIECE, REPEATS, WARM_UP, Buffer, load_runtime
+from gpu_buffer import MARK, PIECE, REPEATS, WARM_UP, Buffer, Owner, load_runtime
 
 
 class Side:
@@ -48,24 +44,16 @@ def write(agent: Any, transfer: Any) -> float:
 
 
 def main() -> None:
-    multiprocessing.set_start_method("spawn")
-    owner, other_end = multiprocessing.Pipe()
-    process = multiprocessing.Process(target=own_the_target, args=[other_end], daemon=True)
-    process.start()
-    other_end.close()
+    owner = Owner(own_the_target)
     side = Side("writer", MARK)
-    agent, (metadata, remote_pieces) = side.agent, owner.recv()
+    agent, (metadata, remote_pieces) = side.agent, owner.pipe.recv()
     agent.add_remote_agent(metadata)
     ours, theirs = (agent.get_xfer_descs(pieces, "VRAM") for pieces in (side.pieces, remote_pieces))
     transfer = agent.initialize_xfer("WRITE", ours, theirs, "owner")
-    times = [write(agent, transfer) for _ in range(WARM_UP + REPEATS)][WARM_UP:]
+    times = [write(agent, transfer) for _ in range(WARM_UP + REPEATS)]
     agent.release_xfer_handle(transfer)
     agent.remove_remote_agent("owner")
-    owner.send("check")
-    if not owner.recv():
-        sys.exit("the pieces did not arrive")
-    process.join(5)
-    print(f"median {statistics.median(times) * 1e6:.1f} us", flush=True)
+    owner.check_and_report(times)
 
 
 if __name__ == "__main__":
