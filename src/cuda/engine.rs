@@ -38,6 +38,12 @@ struct Flight {
     error: Option<Box<CudaError>>,
 }
 
+/// Builds a value at the back of a queue. `push_back` would build it on the stack, and stall on copying those fresh stores.
+#[inline(always)]
+fn push_in_place<T>(queue: &mut VecDeque<T>, make: impl FnOnce() -> T) {
+    queue.extend(std::iter::once_with(make));
+}
+
 /// Runs copies and atomics on one GPU.
 ///
 /// The caller gives a token `T` with each, and [`take_ended`](Self::take_ended) returns it once the GPU no longer touches
@@ -82,14 +88,14 @@ impl<T> Engine<T> {
     }
 
     /// # Safety
-    /// Both ranges are as `via` says, and stay valid until `token` comes back.
+    /// Both ranges are as `via` says, and stay valid until the token comes back.
     #[inline(always)]
-    pub unsafe fn copy(&mut self, piece: Piece, via: Via, token: T) {
+    pub unsafe fn copy(&mut self, piece: Piece, via: Via, token: impl FnOnce() -> T) {
         let weight = piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
         // A copy that is worth a launch by itself counts enough to start one, however busy the GPU is.
         self.gathered += if weight < GATHER_BYTES { weight } else { BACKED_UP_BYTES };
-        self.pending.push_back(GpuWork::One(piece, via));
-        self.tokens.push_back(token);
+        push_in_place(&mut self.pending, || GpuWork::One(piece, via));
+        push_in_place(&mut self.tokens, token);
     }
 
     /// # Safety
@@ -97,7 +103,7 @@ impl<T> Engine<T> {
     pub unsafe fn add(&mut self, work: GpuWork, token: T) {
         match work {
             // SAFETY: the caller vouches for the ranges.
-            GpuWork::One(piece, via) => return unsafe { self.copy(piece, via, token) },
+            GpuWork::One(piece, via) => return unsafe { self.copy(piece, via, || token) },
             GpuWork::Many(..) => self.gathered = BACKED_UP_BYTES,
             GpuWork::Atomic(_) => {}
         }

@@ -8,6 +8,7 @@ use cudarc::driver::{
 };
 
 use super::allocation::Allocation;
+use super::allocation_ref::AllocationRef;
 use super::layout::Layout;
 use super::lender::Lender;
 use super::span::Span;
@@ -55,10 +56,13 @@ impl Plain<'_> {
         fits
     }
 
+    /// # Safety
+    /// The span is used only while its buffer exists. Its clones have no such limit.
     #[inline(always)]
-    pub(crate) fn span(self) -> Span {
+    pub(crate) unsafe fn span(self) -> Span {
         match self.allocation {
-            Some(allocation) => Span::within(allocation.clone(), self.at, self.len),
+            // SAFETY: the buffer keeps its allocation.
+            Some(own) => Span::within(unsafe { AllocationRef::uncounted(own) }, self.at, self.len),
             None => Span::host(self.at, self.len),
         }
     }
@@ -84,6 +88,13 @@ pub trait SendBuffer: Send + 'static {
     #[doc(hidden)]
     #[inline(always)]
     fn plain_source(&self) -> Option<&[u8]> {
+        None
+    }
+
+    /// Its memory, if it owns it and that is plain GPU memory. It takes a shorter path too.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn plain_gpu_source(&mut self) -> Option<Plain<'_>> {
         None
     }
 }

@@ -181,7 +181,7 @@ impl<T> DeviceBuffer<T> {
 
     #[inline(always)]
     fn span(&self) -> Span {
-        Span::within(Arc::clone(&self.owner), self.offset, self.slice.num_bytes())
+        Span::within(Arc::<Allocation>::clone(&self.owner), self.offset, self.slice.num_bytes())
     }
 }
 
@@ -212,6 +212,16 @@ impl<T: 'static> SendBuffer for DeviceBuffer<T> {
         span.event = event;
         Ok(Description::owned(span))
     }
+
+    #[inline(always)]
+    fn plain_gpu_source(&mut self) -> Option<Plain<'_>> {
+        let is_ready = !*self.touched.get_mut();
+        is_ready.then(|| Plain {
+            allocation: Some(&self.owner),
+            at: self.offset,
+            len: self.slice.num_bytes(),
+        })
+    }
 }
 
 impl<T: Pod> RecvBuffer for DeviceBuffer<T> {
@@ -222,12 +232,7 @@ impl<T: Pod> RecvBuffer for DeviceBuffer<T> {
 
     #[inline(always)]
     fn plain_sink(&mut self) -> Option<Plain<'_>> {
-        let is_ready = !*self.touched.get_mut();
-        is_ready.then(|| Plain {
-            allocation: Some(&self.owner),
-            at: self.offset,
-            len: self.slice.num_bytes(),
-        })
+        self.plain_gpu_source()
     }
 }
 

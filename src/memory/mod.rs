@@ -1,6 +1,7 @@
 //! Buffers, kinds of memory, allocators and staging.
 
 mod allocation;
+mod allocation_ref;
 mod arena;
 mod buffer;
 mod bytes;

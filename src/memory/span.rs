@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::allocation::Allocation;
+use super::allocation_ref::AllocationRef;
 use super::layout::{Cursor, Layout, MAX_PARTS, pair_up};
 use crate::cuda::pointer::{self, Class};
 use crate::cuda::{Device, PooledEvent, Via};
@@ -21,7 +22,7 @@ pub(crate) struct Span {
     pub device: Option<&'static Device>,
     /// `None` when the bytes are contiguous.
     pub layout: Option<Arc<Scatter>>,
-    pub allocation: Option<Arc<Allocation>>,
+    pub allocation: Option<AllocationRef>,
     /// Work on a stream that must end before the memory is touched.
     pub event: Option<Arc<PooledEvent>>,
 }
@@ -87,9 +88,16 @@ impl Span {
 
     /// It does not check that the bytes lie within the allocation.
     #[inline(always)]
-    pub fn within(allocation: Arc<Allocation>, offset: u64, len: usize) -> Self {
+    pub fn within(allocation: impl Into<AllocationRef>, offset: u64, len: usize) -> Self {
+        let allocation = allocation.into();
         let (ptr, class, device) = (allocation.ptr + offset, allocation.class, allocation.device);
         Self { ptr, len, class, device, layout: None, allocation: Some(allocation), event: None }
+    }
+
+    /// What keeps its memory, if that is gpulane's own or a mapping.
+    #[inline(always)]
+    pub fn into_allocation(self) -> Option<Arc<Allocation>> {
+        self.allocation.map(AllocationRef::into_arc)
     }
 
     /// Asks the driver what kind of memory this is.

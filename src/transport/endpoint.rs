@@ -124,7 +124,12 @@ impl Endpoint {
     ///
     /// Not cancel-safe: a dropped request still sends the whole message, so sending it again delivers it twice.
     #[inline(always)]
-    pub fn send<B: SendBuffer>(&self, tag: u64, buffer: B) -> Request<B> {
+    pub fn send<B: SendBuffer>(&self, tag: u64, mut buffer: B) -> Request<B> {
+        if let Some(source) = buffer.plain_gpu_source().filter(|_| !process::is_fork()) {
+            // SAFETY: the request keeps the buffer until it has collected the op, or hands it to the op.
+            let op = unsafe { self.worker().shared().lock().post_plain_gpu_send(self.conn(), tag, source) };
+            return Request::running(self.worker(), op, buffer, give_back);
+        }
         let Some(data) = buffer.plain_source().filter(|_| !process::is_fork()) else {
             return self.post_message(Channel::Tag, tag, &[], buffer);
         };

@@ -54,7 +54,7 @@ pub struct RegionSlice {
 impl RegionSlice {
     /// All of the region that has this contiguous `span`.
     pub(super) fn whole(key: RemoteKey, lender: Arc<Lender>, mut span: Span, owned: bool) -> Self {
-        let allocation = span.allocation.take().as_ref().map_or_else(Weak::new, Arc::downgrade);
+        let allocation = span.allocation.take().as_deref().map_or_else(Weak::new, Arc::downgrade);
         Self {
             offset: 0,
             len: span.len,
@@ -125,7 +125,7 @@ impl RegionSlice {
 
 impl SendBuffer for RegionSlice {
     fn source(&self) -> Result<Description> {
-        let span = Span { allocation: self.region.allocation.upgrade(), ..self.span() };
+        let span = Span { allocation: self.region.allocation.upgrade().map(Into::into), ..self.span() };
         Ok(Description {
             owned: self.is_owned(),
             lender: Some(self.lender().clone()),

@@ -3,7 +3,7 @@
 use super::state::{Body, ConnId, Followup, Message, MessageId, Offered, Phase, Role, State};
 use super::transfer::byte_stream::StreamReader;
 use super::transfer::rma_owner::RegionOwner;
-use super::transfer::{matching, quick_pull, receive};
+use super::transfer::{matching, receive};
 use super::window;
 use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
@@ -121,9 +121,7 @@ fn deliver(state: &mut State, id: MessageId) -> Result<(), Violation> {
         },
         _ => {
             state.inbox[id].order = state.inbox.next_arrival();
-            if channel != Channel::Tag || quick_pull::start(&mut state.transfer(), id).is_none() {
-                matching::match_message(&mut state.transfer(), id);
-            }
+            matching::match_message(&mut state.transfer(), id);
         }
     }
     Ok(())

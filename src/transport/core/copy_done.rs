@@ -38,7 +38,7 @@ fn handle_any(state: &mut State, job: Job, result: Result<u64>) {
             state.conns[conn].cross_memory.record(true);
             step
         }
-        Step::Leased(_) => {
+        Step::Leased => {
             fail_with_its_lease(state, id);
             step
         }
@@ -85,8 +85,8 @@ fn handle_any(state: &mut State, job: Job, result: Result<u64>) {
             }
             return state.completion().succeed(id);
         }
-        Step::Leased(conn) => {
-            let moved = running.then_some((role, len));
+        Step::Leased => {
+            let (conn, moved) = (op.outcome.conn, running.then_some((role, len)));
             state
                 .leased
                 .end_copy(conn, moved)

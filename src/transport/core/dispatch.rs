@@ -3,13 +3,13 @@
 use super::state::{ConnId, State};
 use super::transfer::rma_owner::RegionOwner;
 use super::transfer::{
-    Others, eager, receive, rendezvous_recv, rendezvous_send, rma, send, staged_recv, staged_send,
+    Others, eager, quick_pull, receive, rendezvous_recv, rendezvous_send, rma, send, staged_recv, staged_send,
 };
 use super::{arrival, leaving, teardown};
 use crate::Error;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::Violation;
-use crate::transport::protocol::frame::{Farewell, Finish, Frame, Leave, Revoke, Revoked, Status};
+use crate::transport::protocol::frame::{Farewell, Finish, Frame, Leave, Offer, Revoke, Revoked, Status};
 
 /// Answers that may wait for a peer to read them. An honest peer's requests cause far fewer.
 const MAX_OVERFLOW: usize = 1 << 20;
@@ -32,6 +32,7 @@ pub fn read_frame(state: &mut State, conn: ConnId) -> Read {
     match link.recv(state.progress.frame()) {
         Ok(false) => return Read::Nothing,
         Ok(true) if receive_at_once(state, conn) => return Read::CompletedReceive,
+        Ok(true) if pull_at_once(state, conn) => {}
         Ok(true) => on_frame(state, conn),
         Err(broken) => teardown::end_broken(state, conn, broken),
     }
@@ -42,6 +43,12 @@ pub fn read_frame(state: &mut State, conn: ConnId) -> Read {
 fn receive_at_once(state: &mut State, conn: ConnId) -> bool {
     let (mut t, Others { progress, .. }) = state.split();
     eager::receive_at_once(&mut t, conn, progress.frame())
+}
+
+#[inline(never)]
+fn pull_at_once(state: &mut State, conn: ConnId) -> bool {
+    let (mut t, Others { progress, .. }) = state.split();
+    Offer::bare(progress.frame()).and_then(|head| quick_pull::start(&mut t, conn, head)).is_some()
 }
 
 #[inline(never)]

@@ -296,6 +296,14 @@ impl Eager {
     }
 }
 
+impl Offer {
+    /// The head, if the frame is one and has no payload.
+    #[inline(always)]
+    pub fn bare(frame: &[u8]) -> Option<&Self> {
+        Self::ref_from_bytes(frame.strip_prefix(&[Self::KIND])?).ok()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -33,7 +33,20 @@ impl State {
         }
         // SAFETY: the caller vouches for the memory.
         let source = unsafe { OpBuffer::new(Description::owned(data.into())) };
-        Some(send::post_plain(&mut self.transfer(), conn, tag, source))
+        let id = self.requests.create(Role::Send { channel: Channel::Tag, tag }, source);
+        Some(send::post_created(&mut self.transfer(), conn, id))
+    }
+
+    /// Posts a tagged message from plain GPU memory that its request owns.
+    ///
+    /// # Safety
+    /// As for [`OpBuffer::new`].
+    #[inline(never)]
+    pub unsafe fn post_plain_gpu_send(&mut self, conn: ConnId, tag: u64, source: Plain) -> OpId {
+        self.count_send();
+        // SAFETY: the caller vouches for the memory.
+        let id = unsafe { self.requests.create_plain(Role::Send { channel: Channel::Tag, tag }, source) };
+        send::post_created(&mut self.transfer(), conn, id)
     }
 
     /// Sends a small message without making an op, if its `data` is at hand and nothing is in its way.
@@ -197,7 +210,7 @@ impl State {
         endpoint: Option<ConnId>,
     ) -> OpId {
         // SAFETY: the caller vouches for the memory.
-        let id = unsafe { self.requests.create_plain_recv(sink) };
+        let id = unsafe { self.requests.create_plain(Role::Recv, sink) };
         self.match_quickly(id, Channel::Tag, filter, endpoint)
     }
 

@@ -37,8 +37,8 @@ pub enum Step {
     Written(Box<Fetch>),
     /// A lease has ended, at the worker that gave it.
     LeaseEnded,
-    /// A put or get under a lease on this connection of another worker.
-    Leased(ConnId),
+    /// A put or get under a lease. Its outcome names the other worker's connection.
+    Leased,
     /// A chunk of a send is in its staging buffer.
     Filled(Box<Chunk>),
     /// A put or get on mapped regions. If there are several, their layout keeps them mapped.

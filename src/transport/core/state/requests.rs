@@ -110,15 +110,16 @@ impl Requests {
         id
     }
 
-    /// As [`create`](Self::create), for a receive into plain memory that its request owns.
+    /// As [`create`](Self::create), for plain memory that its request owns.
     ///
     /// # Safety
     /// As for [`OpBuffer::new`].
     #[inline(always)]
-    pub unsafe fn create_plain_recv(&mut self, sink: Plain) -> OpId {
+    pub unsafe fn create_plain(&mut self, role: Role, memory: Plain) -> OpId {
         self.ops.insert_with(
+            // SAFETY: the buffer exists until the op is done, and the op's span has no allocation from then on.
             #[inline(always)]
-            || Op::of(Role::Recv, sink.span(), true),
+            || Op::of(role, unsafe { memory.span() }, true),
         )
     }
 
@@ -234,10 +235,15 @@ impl Requests {
 
     /// Every copy starts here, whether a GPU, the CPU or UCX does it. The op is not done until [`end_copy`](Self::end_copy).
     #[inline(always)]
+    pub fn count_copy(&mut self, id: OpId) -> CopyToken {
+        self.ops[id].copies += 1;
+        CopyToken(id)
+    }
+
+    /// The same, with the copy's job.
+    #[inline(always)]
     pub fn begin_copy(&mut self, id: OpId, step: Step) -> Job {
-        let op = &mut self.ops[id];
-        op.copies += 1;
-        Job { token: CopyToken(id), conn: op.conn, step, access: None, mapping: None }
+        Job { token: self.count_copy(id), conn: self.ops[id].conn, step, access: None, mapping: None }
     }
 
     #[inline(always)]

@@ -79,7 +79,7 @@ pub fn plan(
             false => Plan::copy(&op.span, at, &mapped, theirs.start, len, None),
         }
     };
-    Some(HostCopy { plan, len, mapping: mapped.allocation })
+    Some(HostCopy { plan, len, mapping: mapped.into_allocation() })
 }
 
 pub fn start(

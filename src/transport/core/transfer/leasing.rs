@@ -78,7 +78,7 @@ pub unsafe fn start(t: &mut Transfer<'_>, direct: Direct, region: &LeasedRegion,
             _ => Plan::copy(&op.span, 0, &region.whole, at, op.span.len, ours),
         }
     };
-    let job = t.requests.begin_copy(id, Step::Leased(direct.conn));
+    let job = t.requests.begin_copy(id, Step::Leased);
     launch::start(t, plan, job);
     t.copies.launch_if_idle();
     id

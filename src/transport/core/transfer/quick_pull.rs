@@ -2,29 +2,35 @@
 //!
 //! Each step leaves the records as the general path would, so whatever happens in between is handled there.
 
+use hashbrown::hash_map::Entry;
 use slotmap::Key;
 
 use super::context::Transfer;
 use crate::cuda::pointer::Class;
 use crate::cuda::{Piece, Via};
+use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    Body, Job, MessageId, Offered, OpId, PeerMemory, Phase, Role, Step, Transition,
+    Body, ConnId, Job, Message, Offered, OpId, PeerMemory, Phase, Role, Step, Transition,
 };
-use crate::transport::protocol::Reach;
-use crate::transport::protocol::frame::{Channel, Finish, Status};
+use crate::transport::protocol::frame::{self, Channel, Finish, Offer, Status, flag};
+use crate::transport::protocol::{Reach, message_cost};
 
-/// Matches a tagged message that has just arrived, and queues its copy. If it gives `None`, it has done nothing.
+/// Records and matches the offer that was just read, and queues its copy. If it gives `None`, the general path must take
+/// the frame.
 #[inline(always)]
-pub fn start(t: &mut Transfer<'_>, id: MessageId) -> Option<()> {
-    let message = &t.inbox[id];
-    let (conn, tag, len, order) = (&mut t.conns[message.conn], message.tag, message.len, message.order);
-    let Body::Offered(Offered {
-        device: Some(theirs), memory: PeerMemory::Placed(place), late: false, ..
-    }) = message.body
-    else {
+pub fn start(t: &mut Transfer<'_>, from: ConnId, head: &Offer) -> Option<()> {
+    let (conn, tag, len) = (&mut t.conns[from], head.tag, head.len as usize);
+    let (theirs, place) =
+        (frame::peer_device(head.device)?, Place { export: head.export, offset: head.offset });
+    if (head.channel, head.flags & !flag::LEADS, head.header) != (Channel::Tag as u8, 0, 0)
+        || head.op == 0
+        || conn.local
+        || conn.credits.is_spent()
+    {
         return None;
-    };
+    }
+    conn.copy_leader.on_receive(head.flags != 0);
     let reader = t.inbox.matcher(Channel::Tag).receive_for(tag, conn.source)?;
     let op = &mut t.requests[reader];
     let (Some(ours), Phase::Posted(at), Role::Recv) = (op.span.device, op.phase(), op.role) else {
@@ -44,25 +50,39 @@ pub fn start(t: &mut Transfer<'_>, id: MessageId) -> Option<()> {
     {
         return None;
     }
+    let Entry::Vacant(name) = conn.offers.entry(head.op) else { return None };
     let engine = t.copies.engine(ours);
     // An engine's copies end in order, so of those from one mapping only the last has to keep it.
     let earlier = engine.last_token().map(|job| &mut job.mapping);
     let (src, mapping) = conn.importer.imports().reopen(place, len, ours, earlier)?;
 
+    let (cost, order, sender) = (message_cost(0), t.inbox.next_arrival(), (conn.peer, conn.source));
+    _ = conn.credits.charge(cost);
     conn.copy_leader.take_sent();
-    [Transition::Unpost, Transition::Match, Transition::Receive]
-        .into_iter()
-        .for_each(|step| op.advance(step));
-    let (from, piece) = (message.conn, Piece { src, dst: op.span.ptr, len: len as u64 });
+    let id = *name.insert(t.inbox.insert_with(
+        #[inline(always)]
+        || {
+            let (device, memory) = (Some(theirs), PeerMemory::Placed(place));
+            let body =
+                Body::Offered(Offered { device, memory, late: false, follows: false, has_parts: false });
+            let mut message = Message::new(from, sender, Channel::Tag, tag, len, body);
+            (message.op, message.cost, message.order, message.reader) = (head.op, cost, order, reader);
+            message
+        },
+    ));
+    op.advance(Transition::Unpost);
+    op.advance(Transition::Match);
+    op.advance(Transition::Receive);
+    let piece = Piece { src, dst: op.span.ptr, len: len as u64 };
     (op.message, op.source, op.order, op.segment, op.has_read) = (id, Some(conn.source), order, len, true);
     (op.outcome.tag, op.outcome.peer, op.outcome.conn) = (tag, conn.peer, from);
     op.outcome.protocol = Protocol::ZeroCopy;
     if op.conn != from {
         t.completion().attach(reader, from);
     }
-    t.inbox[id].reader = reader;
     t.inbox.matcher_mut(Channel::Tag).unpost(at, reader);
-    let job = Job { mapping: Some(mapping), ..t.requests.begin_copy(reader, Step::Pulled) };
+    let token = t.requests.count_copy(reader);
+    let job = || Job { token, conn: from, step: Step::Pulled, access: None, mapping: Some(mapping) };
     // SAFETY: the request keeps its memory valid, and this job or a later one the mapping. Both hold `len` bytes.
     unsafe { t.copies.engine(ours).copy(piece, Via::Device, job) };
     Some(())
@@ -80,13 +100,17 @@ pub fn finish(t: &mut Transfer<'_>, id: OpId) -> bool {
         return false;
     };
     let message = std::mem::take(&mut op.message);
-    [Transition::End, Transition::Complete].into_iter().for_each(|step| op.advance(step));
+    op.advance(Transition::End);
+    op.advance(Transition::Complete);
     (op.outcome.len, op.has_read, op.span.allocation) = (len, false, None);
     (op.conn, conn.ops) = (Key::null(), conn.ops - 1);
     conn.counters.count_received(len, Protocol::ZeroCopy, true);
     t.waiters.wake(&mut op.waker);
     let status = Status::of(Ok(Protocol::ZeroCopy)) as u8;
-    t.conns.acknowledge(from, Finish { status, op: t.inbox[message].op, value: len as u64 });
-    t.completion().forget(message);
+    let Message { op: sender, cost, .. } = t.inbox[message];
+    conn.credits.free(cost);
+    conn.offers.remove(&sender);
+    t.inbox.remove(message);
+    t.conns.acknowledge(from, Finish { status, op: sender, value: len as u64 });
     true
 }

@@ -158,7 +158,7 @@ fn pull(t: &mut Transfer<'_>, id: OpId) -> Result<(), Why> {
     let plan =
         unsafe { Plan::copy(&op.span, op.outcome.len, &source, message.taken, op.segment, op.span.device) };
     let job = t.requests.begin_copy(id, Step::Landed { chunk: 0 });
-    launch::start(t, plan, Job { access, mapping: source.allocation, ..job });
+    launch::start(t, plan, Job { access, mapping: source.into_allocation(), ..job });
     Ok(())
 }
 

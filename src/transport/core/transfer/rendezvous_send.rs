@@ -125,7 +125,7 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
     // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
     let plan = unsafe { Plan::copy(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
     let job = t.requests.begin_copy(id, Step::Pushed { reader: fetch.reader, len });
-    launch::start(t, plan, Job { access: Some(access), mapping: sink.allocation, ..job });
+    launch::start(t, plan, Job { access: Some(access), mapping: sink.into_allocation(), ..job });
 }
 
 /// The same between host buffers.

@@ -55,7 +55,7 @@ pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> Op
         None => access.range(target, local.len),
         Some(pieces) => access.pieces(target.region, pieces),
     };
-    let remote = match remote {
+    let mut remote = match remote {
         Ok(remote) => remote,
         Err(Obstacle::Wait) => return Some(false),
         Err(Obstacle::Unmappable) => return None,
@@ -70,8 +70,8 @@ pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> Op
     // SAFETY: the request keeps its memory valid. The job keeps the mappings, and its `access` the regions.
     let plan = unsafe { Plan::copy(dst, 0, src, 0, local.len, ours) };
     t.requests[id].advance(Transition::Wait);
-    let job = t.requests.begin_copy(id, Step::Direct(remote.layout));
-    launch::start(t, plan, Job { access: Some(access), mapping: remote.allocation, ..job });
+    let job = t.requests.begin_copy(id, Step::Direct(remote.layout.take()));
+    launch::start(t, plan, Job { access: Some(access), mapping: remote.into_allocation(), ..job });
     Some(true)
 }
 

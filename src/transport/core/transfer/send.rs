@@ -11,13 +11,12 @@ use crate::transport::core::state::{
     ConnId, Op, OpBuffer, OpId, Phase, RemotePieces, Role, Transition, wire,
 };
 use crate::transport::protocol::Violation;
-use crate::transport::protocol::frame::{self, Channel, Flush, Offer, Status, flag};
+use crate::transport::protocol::frame::{self, Flush, Offer, Status, flag};
 use crate::{Error, Layout, Result};
 
-/// As [`post_message`], for a tagged message whose op is to report any error itself.
+/// As [`post`], for an op that has been made already, and is to report any error itself.
 #[inline(never)]
-pub fn post_plain(t: &mut Transfer<'_>, conn: ConnId, tag: u64, source: OpBuffer) -> OpId {
-    let id = t.requests.create(Role::Send { channel: Channel::Tag, tag }, source);
+pub fn post_created(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> OpId {
     match t.conns[conn].check_open() {
         Ok(()) => _ = take_turn(t, conn, id),
         Err(error) => t.completion().fail(id, error),

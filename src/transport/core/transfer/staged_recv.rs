@@ -69,7 +69,7 @@ pub fn on_chunk(
                 Plan::copy(&op.span, op.outcome.len + head.at as usize, &slot, 0, len, op.span.device)
             };
             let job = t.requests.begin_copy(id, Step::Landed { chunk });
-            launch::start(t, plan, Job { mapping: slot.allocation, ..job });
+            launch::start(t, plan, Job { mapping: slot.into_allocation(), ..job });
         }
         other => {
             let why = other.err().filter(|why| why.is_fallback()).unwrap_or(Why::MapFailed);
