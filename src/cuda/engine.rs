@@ -1,6 +1,7 @@
 //! The copy engine: gathers whatever is pending into few launches, and reports what has ended.
 
 use std::collections::VecDeque;
+use std::iter::once_with;
 
 use super::batch::{Batch, Pieces};
 use super::device::Device;
@@ -36,12 +37,6 @@ struct Flight {
     /// Where an atomic leaves its result, or 0.
     result_at: u64,
     error: Option<Box<CudaError>>,
-}
-
-/// Builds a value at the back of a queue. `push_back` would build it on the stack, and stall on copying those fresh stores.
-#[inline(always)]
-fn push_in_place<T>(queue: &mut VecDeque<T>, make: impl FnOnce() -> T) {
-    queue.extend(std::iter::once_with(make));
 }
 
 /// Runs copies and atomics on one GPU.
@@ -94,8 +89,12 @@ impl<T> Engine<T> {
         let weight = piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
         // A copy that is worth a launch by itself counts enough to start one, however busy the GPU is.
         self.gathered += if weight < GATHER_BYTES { weight } else { BACKED_UP_BYTES };
-        push_in_place(&mut self.pending, || GpuWork::One(piece, via));
-        push_in_place(&mut self.tokens, token);
+        // Both are built in their places. `push_back` would build them on the stack, and stall on copying those fresh stores.
+        self.pending.extend(once_with(|| GpuWork::One(Piece::default(), Via::Device)));
+        if let Some(GpuWork::One(its_piece, its_via)) = self.pending.back_mut() {
+            (its_piece.src, its_piece.dst, its_piece.len, *its_via) = (piece.src, piece.dst, piece.len, via);
+        }
+        self.tokens.extend(once_with(token));
     }
 
     /// # Safety

@@ -85,7 +85,7 @@ pub fn on_offer(state: &mut State, id: ConnId, head: &frame::Offer, payload: &[u
         // The verdict has completed its send, as if it had been eager.
         conn.counters.count_received(len, Protocol::Eager, true);
         state.inbox[message].op = 0;
-    } else if op == 0 || conn.offers.try_insert(op, message).is_err() {
+    } else if op == 0 || !conn.offers.insert(op, message) {
         state.inbox.remove(message);
         return Err("an offer without a name of its own");
     }

@@ -314,7 +314,7 @@ impl Completion<'_> {
         if let Some(conn) = conn {
             conn.credits_for(channel as u8).free(cost);
             if op != 0 {
-                conn.offers.remove(&op);
+                conn.offers.remove(op, id);
             }
         }
         if let Some(keeper) = keeper {
@@ -331,7 +331,7 @@ impl Completion<'_> {
             self.forget(id);
         } else {
             if let Some(conn) = self.conns.get_mut(message.conn) {
-                conn.offers.remove(&message.op);
+                conn.offers.remove(message.op, id);
             }
             (message.op, message.body) = (0, Body::Gone(Box::new(error)));
         }

@@ -114,7 +114,7 @@ fn on_revoke(state: &mut State, conn: ConnId, Revoke { what, id }: Revoke) -> Re
     state.conns[conn].count_revocation();
     match Revoked::decode(what)? {
         Revoked::Offer => {
-            if let Some(&message) = state.conns[conn].offers.get(&id) {
+            if let Some(message) = state.conns[conn].offers.get(id) {
                 state.completion().withdraw(message, Error::Aborted);
             }
         }

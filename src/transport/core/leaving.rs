@@ -71,7 +71,7 @@ fn decline_offers(state: &mut State, id: ConnId) {
             message.queued.is_some() || (message.channel == Channel::Stream && message.reader.is_null())
         };
         let mut unwanted: Vec<_> =
-            conn.offers.values().copied().filter(|&message| is_unwanted(&state.inbox[message])).collect();
+            conn.offers.messages().filter(|&message| is_unwanted(&state.inbox[message])).collect();
         unwanted.sort_by_key(|&message| state.inbox[message].order);
         unwanted.into_iter().for_each(|message| turn_away(state, message));
     }

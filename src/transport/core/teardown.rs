@@ -125,7 +125,7 @@ pub fn fail_requests(state: &mut State, id: ConnId) {
             _ => state.completion().fail(op, error.clone()),
         }
     }
-    let mut offers = Vec::from_iter(std::mem::take(&mut state.conns[id].offers).into_values());
+    let mut offers = Vec::from_iter(std::mem::take(&mut state.conns[id].offers).messages());
     offers.sort_unstable();
     for message in offers {
         state.completion().withdraw(message, error.clone());

@@ -2,7 +2,6 @@
 //!
 //! Each step leaves the records as the general path would, so whatever happens in between is handled there.
 
-use hashbrown::hash_map::Entry;
 use slotmap::Key;
 
 use super::context::Transfer;
@@ -50,7 +49,7 @@ pub fn start(t: &mut Transfer<'_>, from: ConnId, head: &Offer) -> Option<()> {
     {
         return None;
     }
-    let Entry::Vacant(name) = conn.offers.entry(head.op) else { return None };
+
     let engine = t.copies.engine(ours);
     // An engine's copies end in order, so of those from one mapping only the last has to keep it.
     let earlier = engine.last_token().map(|job| &mut job.mapping);
@@ -59,7 +58,7 @@ pub fn start(t: &mut Transfer<'_>, from: ConnId, head: &Offer) -> Option<()> {
     let (cost, order, sender) = (message_cost(0), t.inbox.next_arrival(), (conn.peer, conn.source));
     _ = conn.credits.charge(cost);
     conn.copy_leader.take_sent();
-    let id = *name.insert(t.inbox.insert_with(
+    let id = t.inbox.insert_with(
         #[inline(always)]
         || {
             let (device, memory) = (Some(theirs), PeerMemory::Placed(place));
@@ -69,11 +68,12 @@ pub fn start(t: &mut Transfer<'_>, from: ConnId, head: &Offer) -> Option<()> {
             (message.op, message.cost, message.order, message.reader) = (head.op, cost, order, reader);
             message
         },
-    ));
+    );
+    conn.offers.append(head.op, id);
     op.advance(Transition::Unpost);
     op.advance(Transition::Match);
     op.advance(Transition::Receive);
-    let piece = Piece { src, dst: op.span.ptr, len: len as u64 };
+    let dst = op.span.ptr;
     (op.message, op.source, op.order, op.segment, op.has_read) = (id, Some(conn.source), order, len, true);
     (op.outcome.tag, op.outcome.peer, op.outcome.conn) = (tag, conn.peer, from);
     op.outcome.protocol = Protocol::ZeroCopy;
@@ -84,7 +84,7 @@ pub fn start(t: &mut Transfer<'_>, from: ConnId, head: &Offer) -> Option<()> {
     let token = t.requests.count_copy(reader);
     let job = || Job { token, conn: from, step: Step::Pulled, access: None, mapping: Some(mapping) };
     // SAFETY: the request keeps its memory valid, and this job or a later one the mapping. Both hold `len` bytes.
-    unsafe { t.copies.engine(ours).copy(piece, Via::Device, job) };
+    unsafe { t.copies.engine(ours).copy(Piece { src, dst, len: len as u64 }, Via::Device, job) };
     Some(())
 }
 
@@ -109,7 +109,7 @@ pub fn finish(t: &mut Transfer<'_>, id: OpId) -> bool {
     let status = Status::of(Ok(Protocol::ZeroCopy)) as u8;
     let Message { op: sender, cost, .. } = t.inbox[message];
     conn.credits.free(cost);
-    conn.offers.remove(&sender);
+    conn.offers.remove(sender, message);
     t.inbox.remove(message);
     t.conns.acknowledge(from, Finish { status, op: sender, value: len as u64 });
     true

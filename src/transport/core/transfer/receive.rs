@@ -60,7 +60,7 @@ pub fn start(t: &mut Transfer<'_>, id: OpId) {
 }
 
 pub fn on_ready(t: &mut Transfer<'_>, conn: ConnId, op: u64) {
-    let Some(message) = t.conns[conn].offers.get(&op).map(|&id| &mut t.inbox[id]) else {
+    let Some(message) = t.conns[conn].offers.get(op).map(|id| &mut t.inbox[id]) else {
         return;
     };
     if let Body::Offered(offered) = &mut message.body

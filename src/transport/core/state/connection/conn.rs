@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
-
 use super::attachments::Attachments;
 use super::backlog::Backlog;
 use super::cross_memory::CrossMemory;
@@ -12,6 +10,7 @@ use super::exporter::Exporter;
 use super::importer::Importer;
 use super::layouts::Layouts;
 use super::link::FrameLink;
+use super::offers::Offers;
 use super::pipeline::Pipeline;
 use super::stalled_sends::StalledSends;
 use super::want_list::WantList;
@@ -20,7 +19,7 @@ use crate::memory::Span;
 use crate::transport::config::Config;
 use crate::transport::core::state::byte_streams::StreamKey;
 use crate::transport::core::state::counters::Counters;
-use crate::transport::core::state::keys::{MessageId, OpId};
+use crate::transport::core::state::keys::OpId;
 use crate::transport::core::state::lease::Lease;
 use crate::transport::core::state::peer_memory::PeerMemory;
 use crate::transport::group_latch::LatchHold;
@@ -74,8 +73,7 @@ pub struct Conn {
     pub want_list: WantList,
     pub pipeline: Pipeline,
 
-    /// The peer's unfinished messages, by the number of its op.
-    pub offers: HashMap<u64, MessageId>,
+    pub offers: Offers,
     pub layouts: Layouts,
     /// Messages that were sent, and how many of them a flush has confirmed.
     pub messages: usize,
@@ -139,7 +137,7 @@ impl Conn {
             stalled_sends: StalledSends::default(),
             want_list: WantList::default(),
             pipeline: Pipeline::default(),
-            offers: HashMap::new(),
+            offers: Offers::default(),
             layouts: Layouts::default(),
             messages: 0,
             flushed: 0,

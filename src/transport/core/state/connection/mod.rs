@@ -10,6 +10,7 @@ mod gpu_pairs;
 mod importer;
 mod layouts;
 mod link;
+mod offers;
 mod pipeline;
 mod stalled_sends;
 mod test_copy;
