@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use slotmap::{Key, KeyData, SlotMap};
-use zerocopy::FromBytes;
 
 use super::burst::Burst;
 use super::connection::{Envelope, Item, Pass, Remote, UcxConnection};
@@ -66,6 +65,8 @@ pub(super) struct UcxState {
     /// end before it had taken the new one would give up on messages that are still to come.
     unanswered: Vec<(UcxConnId, WorkerId)>,
     flights: Vec<Flight>,
+    /// Empty between two rounds.
+    notes: Vec<Note>,
     /// Whether a connection may have [`MAX_UNREAD`] messages.
     is_congested: bool,
     burst: Burst,
@@ -87,6 +88,7 @@ impl UcxState {
             endpoints,
             unanswered,
             flights,
+            notes: Vec::new(),
             is_congested,
             burst,
             held_back,
@@ -235,17 +237,19 @@ impl UcxState {
 
     fn advance(&mut self) -> bool {
         let mut busy = self.ucp.progress(self.flights.iter().find_map(|flight| flight.cargo.gpu()));
-        for note in self.ucp.take_notes() {
+        let mut notes = std::mem::take(&mut self.notes);
+        self.ucp.swap_notes(&mut notes);
+        for note in notes.drain(..) {
             busy = true;
             match note {
-                Note::Message { header, body } => self.deliver(&header, Item::Frames(body)),
-                Note::Parcel { mut header, parcel } => {
-                    let frame = header.split_off(header.len().min(size_of::<Envelope>()));
-                    self.deliver(&header, Item::Parcel { frame, parcel });
+                Note::Message { envelope, body } => self.deliver(envelope, Item::Frames(body)),
+                Note::Parcel { envelope, frame, parcel } => {
+                    self.deliver(envelope, Item::Parcel { frame, parcel })
                 }
                 Note::Failed(ep, status) => self.sever(ep, &self.explain(status)),
             }
         }
+        self.notes = notes;
         let mut index = 0;
         while let Some(flight) = self.flights.get(index) {
             let Some(status) = self.ucp.status(&flight.request) else {
@@ -263,8 +267,8 @@ impl UcxState {
     }
 
     /// Drops a message that does not carry the pass of an open connection.
-    fn deliver(&mut self, header: &[u8], item: Item) {
-        let addressee = Envelope::read_from_bytes(header).ok().and_then(|Envelope { pass, number }| {
+    fn deliver(&mut self, envelope: Option<Envelope>, item: Item) {
+        let addressee = envelope.and_then(|Envelope { pass, number }| {
             let id = UcxConnId::from(KeyData::from_ffi(pass.conn));
             self.conns
                 .get(id)

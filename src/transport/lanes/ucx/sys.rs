@@ -74,6 +74,7 @@ constants! {
     UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17, ucp_am_recv_attr_t;
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4, ucp_op_attr_t;
     UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6, ucp_op_attr_t;
+    UCP_OP_ATTR_FLAG_FAST_CMPL: u32 = 1 << 17, ucp_op_attr_t;
 }
 
 pub type OnMessage =

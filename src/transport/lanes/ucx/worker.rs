@@ -5,8 +5,9 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
 use parking_lot::Mutex;
-use zerocopy::FromZeros;
+use zerocopy::{FromBytes, FromZeros};
 
+use super::connection::Envelope;
 use super::context::UcpContext;
 use super::gpu_direct::memory_type;
 use super::info::{is_rdma, lanes, printed};
@@ -18,6 +19,9 @@ use crate::{Result, descriptors};
 
 /// The worker is ours alone, so any id will do.
 const MESSAGE_ID: u32 = 1;
+
+/// UCX is asked to copy a message of up to this size. Over TCP it would otherwise send even one byte in place, which is slower.
+const LARGEST_COPIED: usize = 1 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Ep(usize);
@@ -31,9 +35,10 @@ pub(super) struct Parcel {
     pub len: usize,
 }
 
+/// A message has no envelope if its header is not one.
 pub(super) enum Note {
-    Message { header: Vec<u8>, body: Vec<u8> },
-    Parcel { header: Vec<u8>, parcel: Parcel },
+    Message { envelope: Option<Envelope>, body: Vec<u8> },
+    Parcel { envelope: Option<Envelope>, frame: Vec<u8>, parcel: Parcel },
     Failed(Ep, Status),
 }
 
@@ -63,14 +68,16 @@ unsafe extern "C" fn on_message(
 ) -> Status {
     // SAFETY: `notes` outlives the worker, and UCX passes buffers of these lengths.
     unsafe {
-        let copy =
-            |bytes, len| if len == 0 { Vec::new() } else { std::slice::from_raw_parts(bytes, len).to_vec() };
-        let (mut notes, header) = ((*notes.cast::<Notes>()).lock(), copy(header, header_len));
+        let bytes = |start, len| if len == 0 { &[][..] } else { std::slice::from_raw_parts(start, len) };
+        let (mut notes, header) = ((*notes.cast::<Notes>()).lock(), bytes(header, header_len));
         if (*param).recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV == 0 {
-            notes.push(Note::Message { header, body: copy(data.cast(), len) });
+            let (envelope, body) = (Envelope::read_from_bytes(header).ok(), bytes(data.cast(), len).to_vec());
+            notes.push(Note::Message { envelope, body });
             return UCS_OK;
         }
-        notes.push(Note::Parcel { header, parcel: Parcel { descriptor: data as usize, len } });
+        let (envelope, frame) = Envelope::read_from_prefix(header).ok().unzip();
+        let (frame, parcel) = (frame.unwrap_or_default().to_vec(), Parcel { descriptor: data as usize, len });
+        notes.push(Note::Parcel { envelope, frame, parcel });
         UCS_INPROGRESS
     }
 }
@@ -190,8 +197,9 @@ impl UcpWorker {
         unsafe { (self.api().ucp_worker_progress)(self.handle) != 0 }
     }
 
-    pub fn take_notes(&mut self) -> Vec<Note> {
-        std::mem::take(&mut self.notes.lock())
+    /// Exchanges its notes for the caller's, which are none. So neither list is allocated anew.
+    pub fn swap_notes(&mut self, notes: &mut Vec<Note>) {
+        std::mem::swap(&mut *self.notes.lock(), notes)
     }
 
     /// UCX takes no length and checks little, so `address` must come from a peer that has been admitted.
@@ -230,7 +238,10 @@ impl UcpWorker {
     /// # Safety
     /// `ep` is open. `header` and the contiguous `data` stay valid until the operation ends.
     pub unsafe fn send(&mut self, ep: Ep, header: &[u8], data: &Span, as_parcel: bool) -> Started {
-        let param = param(if as_parcel { UCP_AM_SEND_FLAG_RNDV } else { UCP_AM_SEND_FLAG_EAGER }, data);
+        let mut param = param(if as_parcel { UCP_AM_SEND_FLAG_RNDV } else { UCP_AM_SEND_FLAG_EAGER }, data);
+        if !as_parcel && data.len <= LARGEST_COPIED {
+            param.op_attr_mask |= UCP_OP_ATTR_FLAG_FAST_CMPL;
+        }
         let (send, _current) = (self.api().ucp_am_send_nbx, data.device.map(|device| device.enter()));
         // SAFETY: the caller vouches for all of it.
         started(unsafe {
