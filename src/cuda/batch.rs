@@ -58,6 +58,10 @@ impl Batch {
         self.pieces.len() >= TABLE_PIECES || self.calls >= DRIVER_CALLS
     }
 
+    pub fn has_room_for(&self, pieces: usize) -> bool {
+        self.pieces.len() + pieces <= TABLE_PIECES
+    }
+
     /// The length from which the next piece is better left to the driver.
     #[inline]
     pub fn kernel_below(&self, via: Via, use_kernel: bool) -> u64 {
@@ -92,6 +96,28 @@ impl Batch {
             unsafe { self.add(device, queue, piece, via, use_kernel) }?;
         }
         Ok(list.has_ended())
+    }
+
+    /// Adds small copies within the GPU, for which it [has room](Self::has_room_for).
+    ///
+    /// # Safety
+    /// As [`add`](Self::add), for every piece.
+    pub unsafe fn add_run(
+        &mut self,
+        device: &Device,
+        queue: &mut Queue,
+        run: &[Piece],
+        use_kernel: bool,
+    ) -> Result<(), CudaError> {
+        if !use_kernel {
+            // SAFETY: the caller vouches for every piece.
+            return run
+                .iter()
+                .try_for_each(|&piece| unsafe { self.add(device, queue, piece, Via::Device, false) });
+        }
+        self.longest = run.iter().fold(self.longest, |longest, piece| longest.max(piece.len));
+        self.pieces.extend_from_slice(run);
+        Ok(())
     }
 
     /// Keeps a piece for the kernel, or else queues the driver's copy of it now.

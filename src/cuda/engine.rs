@@ -1,7 +1,6 @@
 //! The copy engine: gathers whatever is pending into few launches, and reports what has ended.
 
 use std::collections::VecDeque;
-use std::iter::once_with;
 
 use super::batch::{Batch, Pieces};
 use super::device::Device;
@@ -14,11 +13,13 @@ use super::warm_up::warm_up_later;
 
 /// While the GPU is busy with a launch, new copies are held back until there are this many, or this many bytes. A
 /// launch takes 4 µs of CPU time, whatever it holds.
-const GATHER_COPIES: usize = 96;
+const GATHER_COPIES: usize = 128;
 const GATHER_BYTES: u64 = 4 << 20;
 /// Replaces `GATHER_BYTES` while two or more launches are in flight. The GPU is then the bottleneck, and it loses time
 /// between launches, so larger ones pay.
 const BACKED_UP_BYTES: u64 = 128 << 20;
+/// The most copies in a [`GpuWork::Run`].
+pub(crate) const LONGEST_RUN: usize = 32;
 /// About how many times longer a byte takes over PCIe than within a GPU.
 const HOST_SLOWNESS: u64 = 64;
 /// Empty polls between two checks for a GPU fault, which leaves the flag unwritten.
@@ -27,6 +28,8 @@ const POLLS_PER_CHECK: u32 = 2048;
 /// What an [`Engine`] can be given.
 pub(crate) enum GpuWork {
     One(Piece, Via),
+    /// Small copies within the GPU that share a token and a launch. See [`Engine::join`].
+    Run(Vec<Piece>),
     Many(Box<dyn Pieces>, Via),
     Atomic(AtomicEntry),
 }
@@ -51,6 +54,8 @@ pub(crate) struct Engine<T> {
     /// Those of `flights`, and then those of `pending`.
     tokens: VecDeque<T>,
     pending: VecDeque<GpuWork>,
+    /// The copies of pending runs, beyond the first of each.
+    joined: usize,
     /// How many were pending at the last [`awaits_more`](Self::awaits_more).
     awaited: usize,
     /// The weight of the pending copies: their bytes, scaled by how slowly those move.
@@ -72,6 +77,7 @@ impl<T> Engine<T> {
             use_kernel,
             tokens: VecDeque::new(),
             pending: VecDeque::new(),
+            joined: 0,
             awaited: 0,
             gathered: 0,
             partial_error: None,
@@ -83,18 +89,37 @@ impl<T> Engine<T> {
     }
 
     /// # Safety
-    /// Both ranges are as `via` says, and stay valid until the token comes back.
+    /// Both ranges are as `via` says, and stay valid until `token` comes back.
     #[inline(always)]
-    pub unsafe fn copy(&mut self, piece: Piece, via: Via, token: impl FnOnce() -> T) {
+    pub unsafe fn copy(&mut self, piece: Piece, via: Via, token: T) {
         let weight = piece.len.min(GATHER_BYTES) * if via.is_between_gpus() { 1 } else { HOST_SLOWNESS };
         // A copy that is worth a launch by itself counts enough to start one, however busy the GPU is.
         self.gathered += if weight < GATHER_BYTES { weight } else { BACKED_UP_BYTES };
-        // Both are built in their places. `push_back` would build them on the stack, and stall on copying those fresh stores.
-        self.pending.extend(once_with(|| GpuWork::One(Piece::default(), Via::Device)));
-        if let Some(GpuWork::One(its_piece, its_via)) = self.pending.back_mut() {
-            (its_piece.src, its_piece.dst, its_piece.len, *its_via) = (piece.src, piece.dst, piece.len, via);
+        self.pending.push_back(GpuWork::One(piece, via));
+        self.tokens.push_back(token);
+    }
+
+    /// Adds a copy within the GPU to the latest work, if both are small and that is still pending, and says whether it did.
+    /// This takes a fraction of the time of a copy with a token of its own.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the [last token](Self::last_token) comes back.
+    #[inline(always)]
+    pub unsafe fn join(&mut self, Piece { src, dst, len }: Piece) -> bool {
+        let Some(last) = self.pending.back_mut().filter(|_| self.use_kernel && len < GATHER_BYTES) else {
+            return false;
+        };
+        if let GpuWork::One(first @ Piece { len: ..GATHER_BYTES, .. }, Via::Device) = *last {
+            let mut run = Vec::with_capacity(LONGEST_RUN);
+            run.push(first);
+            *last = GpuWork::Run(run);
         }
-        self.tokens.extend(once_with(token));
+        match last {
+            GpuWork::Run(run) if run.len() < LONGEST_RUN => run.push(Piece { src, dst, len }),
+            _ => return false,
+        }
+        (self.joined, self.gathered) = (self.joined + 1, self.gathered + len);
+        true
     }
 
     /// # Safety
@@ -102,7 +127,8 @@ impl<T> Engine<T> {
     pub unsafe fn add(&mut self, work: GpuWork, token: T) {
         match work {
             // SAFETY: the caller vouches for the ranges.
-            GpuWork::One(piece, via) => return unsafe { self.copy(piece, via, || token) },
+            GpuWork::One(piece, via) => return unsafe { self.copy(piece, via, token) },
+            GpuWork::Run(_) => unreachable!("only `join` makes one"),
             GpuWork::Many(..) => self.gathered = BACKED_UP_BYTES,
             GpuWork::Atomic(_) => {}
         }
@@ -124,14 +150,19 @@ impl<T> Engine<T> {
     /// Whether to put off the launch, for a caller that may have more work at once. That lasts only while more does come.
     #[inline]
     pub fn awaits_more(&mut self) -> bool {
-        let has_grown = self.pending.len() > std::mem::replace(&mut self.awaited, self.pending.len());
-        has_grown && !self.has_gathered_enough()
+        let copies = self.pending_copies();
+        copies > std::mem::replace(&mut self.awaited, copies) && !self.has_gathered_enough()
+    }
+
+    #[inline]
+    fn pending_copies(&self) -> usize {
+        self.pending.len() + self.joined
     }
 
     /// Launches now if the GPU has nothing of ours. Otherwise the work gathers until the next [`flush`](Self::flush).
     #[inline]
     pub fn start_if_idle(&mut self) {
-        if self.flights.is_empty() && self.pending.len() == 1 {
+        if self.flights.is_empty() && self.pending_copies() == 1 {
             self.flush();
         }
     }
@@ -146,7 +177,7 @@ impl<T> Engine<T> {
     fn has_gathered_enough(&self) -> bool {
         let ends = self.flights.front().zip(self.flights.back());
         let is_backed_up = ends.is_some_and(|(first, last)| first.sequence != last.sequence);
-        self.pending.len() >= GATHER_COPIES
+        self.pending_copies() >= GATHER_COPIES
             || self.gathered >= if is_backed_up { BACKED_UP_BYTES } else { GATHER_BYTES }
     }
 
@@ -209,7 +240,10 @@ impl<T> Engine<T> {
     /// Moves the first pending work to `flights`, as part of the launch `sequence`.
     #[inline(always)]
     fn land_front(&mut self, sequence: u32, result_at: u64) {
-        if self.pending.pop_front().is_some() {
+        if let Some(work) = self.pending.pop_front() {
+            if let GpuWork::Run(run) = work {
+                self.joined -= run.len() - 1;
+            }
             self.flights.push_back(Flight { sequence, result_at, error: None });
         }
     }
@@ -240,7 +274,7 @@ impl<T> Engine<T> {
         let (device, signal) = (self.device, queue.signal());
         let mut batch = std::mem::take(&mut self.batch);
         batch.clear();
-        let (lone, has_kernels) = (self.pending.len() <= 2, Kernels::are_loaded(device));
+        let (lone, has_kernels) = (self.pending_copies() <= 2, Kernels::are_loaded(device));
         while let Some(work) = self.pending.front_mut() {
             let use_kernel = self.use_kernel && has_kernels;
             let whole = match work {
@@ -252,6 +286,11 @@ impl<T> Engine<T> {
                     let use_kernel = use_kernel && (via.is_between_gpus() || !lone);
                     // SAFETY: the caller of `copy` vouches for the ranges.
                     unsafe { batch.add(device, queue, piece, via, use_kernel) }.map(|()| true)?
+                }
+                GpuWork::Run(run) if !batch.has_room_for(run.len()) => break,
+                // SAFETY: the callers of `copy` and `join` vouch for the ranges.
+                GpuWork::Run(run) => {
+                    unsafe { batch.add_run(device, queue, run, use_kernel) }.map(|()| true)?
                 }
                 GpuWork::Many(pieces, via) => {
                     let below = batch.kernel_below(*via, use_kernel);

@@ -36,7 +36,7 @@ pub(crate) use batch::Pieces;
 pub(crate) use current::{keeping_context, tracked};
 pub(crate) use device::Device;
 pub use driver::CudaError;
-pub(crate) use engine::{Engine, GpuWork};
+pub(crate) use engine::{Engine, GpuWork, LONGEST_RUN};
 pub(crate) use kernels::{AtomicEntry, Piece};
 pub(crate) use pooled_event::PooledEvent;
 pub(crate) use queue::note_neighbour;

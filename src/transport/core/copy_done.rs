@@ -11,13 +11,20 @@ use crate::{Error, Result};
 /// Takes the job's next step. `result` is an atomic's value, or why the copy failed.
 #[inline(always)]
 pub fn handle(state: &mut State, job: Job, result: Result<u64>) {
-    let (Step::Pulled, Ok(_)) = (&job.step, &result) else { return handle_any(state, job, result) };
-    let id = job.op();
-    state.requests.end_copy(job.token);
-    drop(job.mapping);
-    if !quick_pull::finish(&mut state.transfer(), id) {
-        landing::check_arrival(&mut state.transfer(), id);
-        state.completion().try_complete(id);
+    let Job { token, step: Step::Pulled(joined), mapping, .. } = job else {
+        return handle_any(state, job, result);
+    };
+    drop(mapping);
+    for token in std::iter::once(token).chain(joined) {
+        let id = token.op();
+        if let Err(error) = &result {
+            cancel::give_up(state, id, error.clone());
+        }
+        state.requests.end_copy(token);
+        if !quick_pull::finish(&mut state.transfer(), id) {
+            landing::check_arrival(&mut state.transfer(), id);
+            state.completion().try_complete(id);
+        }
     }
 }
 

@@ -13,8 +13,8 @@ pub enum Step {
     Landed {
         chunk: u64,
     },
-    /// The same for a whole message, by `quick_pull`.
-    Pulled,
+    /// The same for a whole message, by `quick_pull`, and for those whose copies have joined its own.
+    Pulled(Vec<CopyToken>),
     /// The same, from a slot of our own.
     Uploaded(#[expect(dead_code, reason = "the GPU reads it")] Box<Slot>),
     /// The same, from the buffer of a dropped receive, which the job holds.

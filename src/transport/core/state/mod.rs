@@ -69,7 +69,7 @@ pub use requests::{GRACE, Requests};
 pub use rights::Rights;
 pub(crate) use role::{Role, Target};
 pub use stream_order::StreamOrder;
-pub use tokens::Hold;
+pub use tokens::{CopyToken, Hold};
 pub use ucx::{BulkTransfer, Direction, Ucx};
 pub use waiters::{AfterUnlock, Waiters};
 

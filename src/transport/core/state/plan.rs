@@ -134,7 +134,7 @@ impl Plan {
         // SAFETY: the plan's constructor vouches for the memory.
         unsafe {
             match self.0 {
-                Kind::Piece(_, via, piece) => engine.copy(piece, via, || token),
+                Kind::Piece(_, via, piece) => engine.copy(piece, via, token),
                 Kind::Boxed(work) => match *work {
                     Work::Gpu { work, .. } => engine.add(work, token),
                     Work::Cpu { .. } | Work::Across(_) => unreachable!("it has no engine"),

@@ -16,3 +16,10 @@ impl Hold {
 /// A copy of ours that is in flight for an op.
 #[must_use = "the op is not done until this copy has been ended"]
 pub struct CopyToken(pub(super) OpId);
+
+impl CopyToken {
+    #[inline(always)]
+    pub fn op(&self) -> OpId {
+        self.0
+    }
+}

@@ -2,15 +2,18 @@
 //!
 //! Each step leaves the records as the general path would, so whatever happens in between is handled there.
 
+use std::sync::Arc;
+
 use slotmap::Key;
 
 use super::context::Transfer;
 use crate::cuda::pointer::Class;
-use crate::cuda::{Piece, Via};
+use crate::cuda::{Engine, LONGEST_RUN, Piece, Via};
 use crate::cuda_ipc::Place;
+use crate::memory::Allocation;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    Body, ConnId, Job, Message, Offered, OpId, PeerMemory, Phase, Role, Step, Transition,
+    Body, ConnId, CopyToken, Job, Message, Offered, OpId, PeerMemory, Phase, Role, Step, Transition,
 };
 use crate::transport::protocol::frame::{self, Channel, Finish, Offer, Status, flag};
 use crate::transport::protocol::{Reach, message_cost};
@@ -82,10 +85,40 @@ pub fn start(t: &mut Transfer<'_>, from: ConnId, head: &Offer) -> Option<()> {
     }
     t.inbox.matcher_mut(Channel::Tag).unpost(at, reader);
     let token = t.requests.count_copy(reader);
-    let job = || Job { token, conn: from, step: Step::Pulled, access: None, mapping: Some(mapping) };
-    // SAFETY: the request keeps its memory valid, and this job or a later one the mapping. Both hold `len` bytes.
-    unsafe { t.copies.engine(ours).copy(Piece { src, dst, len: len as u64 }, Via::Device, job) };
+    // SAFETY: the request keeps its memory valid, and `mapping` the peer's. Both hold `len` bytes.
+    unsafe { queue(t.copies.engine(ours), Piece { src, dst, len: len as u64 }, from, token, mapping) };
     Some(())
+}
+
+/// Has a copy join the latest if that is a pull from the same mapping, or else gives it a job of its own.
+///
+/// # Safety
+/// The destination stays valid until the token has been ended, and the source while `mapping` lives.
+#[inline(always)]
+unsafe fn queue(
+    engine: &mut Engine<Job>,
+    piece: Piece,
+    conn: ConnId,
+    token: CopyToken,
+    mapping: Arc<Allocation>,
+) {
+    // `start` has taken the mapping from a job that had the same.
+    let is_alike = matches!(engine.last_token(), Some(Job { step: Step::Pulled(_), mapping: None, .. }));
+    // SAFETY: the job keeps the token, and it or a later one the mapping.
+    unsafe {
+        if is_alike
+            && engine.join(piece)
+            && let Some(Job { step: Step::Pulled(joined), mapping: kept, .. }) = engine.last_token()
+        {
+            joined.reserve(LONGEST_RUN - joined.len());
+            joined.push(token);
+            *kept = Some(mapping);
+        } else {
+            let job =
+                Job { token, conn, step: Step::Pulled(Vec::new()), access: None, mapping: Some(mapping) };
+            engine.copy(piece, Via::Device, job);
+        }
+    }
 }
 
 /// Completes a receive whose copy has succeeded, unless something has befallen it. If so it does nothing, and says so.
