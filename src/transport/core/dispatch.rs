@@ -9,7 +9,9 @@ use super::{arrival, leaving, teardown};
 use crate::Error;
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::Violation;
-use crate::transport::protocol::frame::{Farewell, Finish, Frame, Leave, Offer, Revoke, Revoked, Status};
+use crate::transport::protocol::frame::{
+    Farewell, Finish, Frame, Head, Leave, Offer, Revoke, Revoked, Status,
+};
 
 /// Answers that may wait for a peer to read them. An honest peer's requests cause far fewer.
 const MAX_OVERFLOW: usize = 1 << 20;
@@ -48,7 +50,11 @@ fn receive_at_once(state: &mut State, conn: ConnId) -> bool {
 #[inline(never)]
 fn pull_at_once(state: &mut State, conn: ConnId) -> bool {
     let (mut t, Others { progress, .. }) = state.split();
-    Offer::bare(progress.frame()).and_then(|head| quick_pull::start(&mut t, conn, head)).is_some()
+    let frame = progress.frame();
+    match Offer::of(frame) {
+        Some((head, [])) => quick_pull::start(&mut t, conn, head).is_some(),
+        _ => Finish::of(frame).is_some_and(|(head, _)| quick_pull::on_finish(&mut t, conn, head)),
+    }
 }
 
 #[inline(never)]

@@ -185,8 +185,14 @@ impl Status {
 #[derive(IntoBytes, Immutable)]
 pub(crate) struct Wire<H>(u8, H);
 
-pub(crate) trait Head: IntoBytes + Immutable + Sized {
+pub(crate) trait Head: FromBytes + IntoBytes + Immutable + KnownLayout + Sized {
     const KIND: u8;
+
+    /// The head and the payload, if the frame is one of these.
+    #[inline(always)]
+    fn of(frame: &[u8]) -> Option<(&Self, &[u8])> {
+        Self::ref_from_prefix(frame.strip_prefix(&[Self::KIND])?).ok()
+    }
 
     #[inline]
     fn wire(self) -> Wire<Self> {
@@ -286,22 +292,6 @@ frames! {
     26 Verdict { taken: u8 }
     /// Credit for puts, gets and atomics.
     27 AccessCredit { bytes: u32 }
-}
-
-impl Eager {
-    /// The head and the payload, if the frame is one.
-    #[inline(always)]
-    pub fn of(frame: &[u8]) -> Option<(Self, &[u8])> {
-        Self::read_from_prefix(frame.strip_prefix(&[Self::KIND])?).ok()
-    }
-}
-
-impl Offer {
-    /// The head, if the frame is one and has no payload.
-    #[inline(always)]
-    pub fn bare(frame: &[u8]) -> Option<&Self> {
-        Self::ref_from_bytes(frame.strip_prefix(&[Self::KIND])?).ok()
-    }
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use crate::transport::core::state::{
 };
 use crate::transport::core::transfer::byte_stream::StreamReader;
 use crate::transport::core::transfer::rma_owner::RegionOwner;
-use crate::transport::core::transfer::{eager, matching, rma_host, send};
+use crate::transport::core::transfer::{eager, matching, quick_pull, rma_host, send};
 use crate::transport::core::{followup, polling};
 use crate::transport::protocol::frame::{Channel, Status};
 use crate::transport::protocol::{Source, TagFilter};
@@ -34,7 +34,7 @@ impl State {
         // SAFETY: the caller vouches for the memory.
         let source = unsafe { OpBuffer::new(Description::owned(data.into())) };
         let id = self.requests.create(Role::Send { channel: Channel::Tag, tag }, source);
-        Some(send::post_created(&mut self.transfer(), conn, id))
+        Some(self.post_created(conn, id))
     }
 
     /// Posts a tagged message from plain GPU memory that its request owns.
@@ -46,6 +46,12 @@ impl State {
         self.count_send();
         // SAFETY: the caller vouches for the memory.
         let id = unsafe { self.requests.create_plain(Role::Send { channel: Channel::Tag, tag }, source) };
+        if quick_pull::offer(&mut self.transfer(), conn, id, tag) { id } else { self.post_created(conn, id) }
+    }
+
+    /// Not inlined, so that a fast path has no `Transfer` to write to its stack.
+    #[inline(never)]
+    fn post_created(&mut self, conn: ConnId, id: OpId) -> OpId {
         send::post_created(&mut self.transfer(), conn, id)
     }
 

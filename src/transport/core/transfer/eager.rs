@@ -6,7 +6,7 @@ use super::context::Transfer;
 use crate::memory::copy_bytes;
 use crate::topology::Protocol;
 use crate::transport::core::state::{ConnId, OpId, Phase, SmallMessage, Transition};
-use crate::transport::protocol::frame::{Channel, Eager};
+use crate::transport::protocol::frame::{Channel, Eager, Head};
 use crate::transport::protocol::message_cost;
 
 /// Sends a small message without making an op, if its `data` is at hand and nothing is in its way.
@@ -31,7 +31,7 @@ pub fn send_at_once(
 /// and says so.
 #[inline(always)]
 pub fn receive_at_once(t: &mut Transfer<'_>, id: ConnId, frame: &[u8]) -> bool {
-    let Some((Eager { channel, header, tag }, data)) = Eager::of(frame) else { return false };
+    let Some((&Eager { channel, header, tag }, data)) = Eager::of(frame) else { return false };
     if channel != Channel::Tag as u8 || header != 0 {
         return channel == Channel::Active as u8 && claim_at_once(t, id, tag, header.into(), data);
     }

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use slotmap::Key;
+use zerocopy::IntoBytes;
 
 use super::context::Transfer;
 use crate::cuda::pointer::Class;
@@ -13,10 +14,60 @@ use crate::cuda_ipc::Place;
 use crate::memory::Allocation;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    Body, ConnId, CopyToken, Job, Message, Offered, OpId, PeerMemory, Phase, Role, Step, Transition,
+    Body, Conn, ConnId, CopyToken, Job, Message, Offered, Op, OpId, PeerMemory, Phase, Role, Step,
+    Transition, Waiters, device_of, wire,
 };
-use crate::transport::protocol::frame::{self, Channel, Finish, Offer, Status, flag};
+use crate::transport::protocol::frame::{self, Channel, Finish, Head, Offer, Status, flag};
 use crate::transport::protocol::{Reach, message_cost};
+
+const PULLED: u8 = Status::ZeroCopy as u8;
+
+/// Offers the new op of a tagged send from plain GPU memory, if the peer knows that and nothing is in its way. Otherwise it
+/// does nothing, and says so.
+#[inline(always)]
+pub fn offer(t: &mut Transfer<'_>, to: ConnId, id: OpId, tag: u64) -> bool {
+    let (op, conn) = (&mut t.requests[id], &mut t.conns[to]);
+    let may_go = conn.is_clear() && conn.has_credit() && op.span.len > 0;
+    let Some(Place { export, offset }) = conn.exporter.known(&op.span).filter(|_| may_go) else {
+        return false;
+    };
+    let (channel, flags) = (Channel::Tag as u8, if conn.copy_leader.on_send() { flag::LEADS } else { 0 });
+    let (device, len) = (device_of(&op.span), op.span.len as u64);
+    let head = Offer { channel, flags, header: 0, device, tag, len, op: wire(id), export, offset, at: 0 };
+    if !conn.link.try_send(&[head.wire().as_bytes(), &[], &[]]) {
+        return false;
+    }
+    op.advance(Transition::Offer);
+    (op.conn, op.left) = (to, op.span.len);
+    (conn.ops, conn.messages) = (conn.ops + 1, conn.messages + 1);
+    conn.credits.spend(message_cost(0));
+    t.conns.wrote(to);
+    true
+}
+
+/// Completes a send that the peer has pulled whole, unless something has befallen it. If so it does nothing, and says so.
+#[inline(always)]
+pub fn on_finish(t: &mut Transfer<'_>, from: ConnId, finish: &Finish) -> bool {
+    let Some(id) = t.requests.named(from, finish.op) else { return false };
+    let (op, conn) = (&mut t.requests[id], &mut t.conns[from]);
+    let is_plain = op.rare.is_none() && op.span.event.is_none() && !(op.is_held() | op.fenced | op.orphan);
+    if !is_plain || (op.phase(), op.left as u64, finish.status) != (Phase::Offered, finish.value, PULLED) {
+        return false;
+    }
+    (op.left, op.outcome.len, op.outcome.protocol) = (0, op.span.len, Protocol::ZeroCopy);
+    conn.counters.count_sent(op.span.len, Protocol::ZeroCopy);
+    complete(op, conn, t.waiters);
+    true
+}
+
+/// Makes a plain op of an open connection done.
+#[inline(always)]
+fn complete(op: &mut Op, conn: &mut Conn, waiters: &mut Waiters) {
+    op.advance(Transition::End);
+    op.advance(Transition::Complete);
+    (op.span.allocation, op.conn, conn.ops) = (None, Key::null(), conn.ops - 1);
+    waiters.wake(&mut op.waker);
+}
 
 /// Records and matches the offer that was just read, and queues its copy. If it gives `None`, the general path must take
 /// the frame.
@@ -133,17 +184,13 @@ pub fn finish(t: &mut Transfer<'_>, id: OpId) -> bool {
         return false;
     };
     let message = std::mem::take(&mut op.message);
-    op.advance(Transition::End);
-    op.advance(Transition::Complete);
-    (op.outcome.len, op.has_read, op.span.allocation) = (len, false, None);
-    (op.conn, conn.ops) = (Key::null(), conn.ops - 1);
+    (op.outcome.len, op.has_read) = (len, false);
     conn.counters.count_received(len, Protocol::ZeroCopy, true);
-    t.waiters.wake(&mut op.waker);
-    let status = Status::of(Ok(Protocol::ZeroCopy)) as u8;
+    complete(op, conn, t.waiters);
     let Message { op: sender, cost, .. } = t.inbox[message];
     conn.credits.free(cost);
     conn.offers.remove(sender, message);
     t.inbox.remove(message);
-    t.conns.acknowledge(from, Finish { status, op: sender, value: len as u64 });
+    t.conns.acknowledge(from, Finish { status: PULLED, op: sender, value: len as u64 });
     true
 }

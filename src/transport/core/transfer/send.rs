@@ -15,7 +15,7 @@ use crate::transport::protocol::frame::{self, Flush, Offer, Status, flag};
 use crate::{Error, Layout, Result};
 
 /// As [`post`], for an op that has been made already, and is to report any error itself.
-#[inline(never)]
+#[inline]
 pub fn post_created(t: &mut Transfer<'_>, conn: ConnId, id: OpId) -> OpId {
     match t.conns[conn].check_open() {
         Ok(()) => _ = take_turn(t, conn, id),

@@ -50,6 +50,12 @@ impl Exporter {
         Self { path, can_map, exports: Exports::default(), scratch: Vec::new(), owes_scratch: false }
     }
 
+    /// Where another process reaches `span`, if that needs no frame.
+    #[inline(always)]
+    pub fn known(&self, span: &Span) -> Option<Place> {
+        self.exports.known(span).filter(|_| !self.owes_scratch)
+    }
+
     /// Lets the peer reach `span`, if it can. The next frame on the link must name the place.
     ///
     /// With a `hold`, the allocation stays exported until that stream group's transfer has ended.
