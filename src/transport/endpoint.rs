@@ -176,7 +176,7 @@ impl Endpoint {
 
     /// As [`Worker::recv_am`], for the messages of this connection or pair. It fails as [`recv`](Self::recv) does, and is
     /// cancel-safe.
-    #[inline]
+    #[inline(always)]
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), crate::ActiveMessage> {
         self.worker().recv_am_from(id.into(), Some(self.conn()))
     }

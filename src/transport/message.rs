@@ -82,7 +82,11 @@ impl Received {
 #[derive(Debug)]
 pub struct ActiveMessage {
     worker: Worker,
-    received: Received,
+    // These are whole words, which a `Received` is not. Moves that straddle fresh stores stall.
+    len: usize,
+    id: u64,
+    peer: WorkerId,
+    conn: ConnId,
     body: Body,
 }
 
@@ -103,12 +107,18 @@ impl ActiveMessage {
             Some(small) => Body::Small(small),
             None => Body::Claimed(worker.take_header(outcome.message), Some(outcome.message)),
         };
-        Self { worker: worker.into_owned(), received: Received::of(outcome), body }
+        let Outcome { len, tag: id, peer, conn, .. } = *outcome;
+        Self { worker: worker.into_owned(), len, id, peer, conn, body }
+    }
+
+    #[inline(always)]
+    fn outcome(&self) -> Outcome {
+        Outcome { len: self.len, tag: self.id, peer: self.peer, conn: self.conn, ..Outcome::default() }
     }
 
     /// The id that it was sent with.
     pub fn id(&self) -> u64 {
-        self.received.tag()
+        self.id
     }
 
     /// The header.
@@ -121,17 +131,17 @@ impl ActiveMessage {
 
     /// The size of the payload in bytes.
     pub fn payload_len(&self) -> usize {
-        self.received.len()
+        self.len
     }
 
     /// The worker that sent it.
     pub fn sender(&self) -> WorkerId {
-        self.received.sender()
+        self.peer
     }
 
     /// An endpoint to the sender, as [`Worker::reply_to`] gives.
     pub fn reply_endpoint(&self) -> Result<Endpoint> {
-        self.worker.reply_to(&self.received)
+        self.worker.reply_to(&Received::of(&self.outcome()))
     }
 
     /// Moves the payload into `buffer`. If that is too short, the message is declined.
@@ -144,19 +154,17 @@ impl ActiveMessage {
                 .plain_sink()
                 .is_some_and(|sink| !process::is_fork() && sink.fill_on_host(small.payload()))
         {
-            return Request::done((buffer, self.received));
+            return Request::done((buffer, Received::of(&self.outcome())));
         }
         self.post_receive(buffer)
     }
 
     #[inline(never)]
     fn post_receive<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
-        let Facts { len, tag, peer, conn, .. } = self.received.0;
+        let claim = self.outcome();
         self.worker.post_sink(buffer, Received::with, |state, sink| {
             let message = match &mut self.body {
-                Body::Small(small) => {
-                    Some(state.claim_small(&Outcome { len, tag, peer, conn, ..Outcome::default() }, small))
-                }
+                Body::Small(small) => Some(state.claim_small(&claim, small)),
                 Body::Claimed(_, message) => message.take(),
             };
             Ok(message.map(|message| state.post_payload(Op::new(Role::Recv, sink), message)))

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::config::deadline_after;
 use super::core::{Collected, GRACE, OpId, Outcome, State};
 use super::message::Received;
+use super::runtime::Shared;
 use super::worker::Worker;
 use crate::{Error, process};
 
@@ -48,9 +49,9 @@ enum Stage<B, T> {
 }
 
 /// Waits until an op ends. If it has succeeded, it is collected.
-fn succeeds(worker: &Worker, op: OpId, outcome: &mut Outcome) -> bool {
+fn succeeds(worker: &Shared, op: OpId, outcome: &mut Outcome) -> bool {
     !process::is_fork()
-        && worker.shared().wait(
+        && worker.wait(
             None,
             #[inline(always)]
             |state| state.collect_success(op, outcome),
@@ -188,16 +189,18 @@ impl<B: Send + 'static, T> Request<B, T> {
     /// Waits for the result. It polls for a while, then sleeps.
     #[inline(always)]
     pub fn wait(self) -> Result<T, Failure<B>> {
-        // The usual case, with as few moves of the buffer as can be. If a waker panics, the buffer is leaked.
+        // No call sees the request's address, so its fields can stay in registers, and `finish` can be inlined. If a waker
+        // panics, the buffer is leaked.
         let (this, mut outcome) = (ManuallyDrop::new(self), Outcome::default());
-        if let Stage::Running { worker, op, .. } = &this.0
-            && !succeeds(worker, *op, &mut outcome)
-        {
-            return ManuallyDrop::into_inner(this).wait_in_place();
-        }
+        let has_succeeded = matches!(&this.0, Stage::Running { worker, op, .. } if succeeds(worker.shared(), *op, &mut outcome));
         // SAFETY: the request is never dropped or used again.
         match unsafe { std::ptr::read(&this.0) } {
-            Stage::Running { worker, buffer, finish, .. } => Ok(finish(buffer, &outcome, Cow::Owned(worker))),
+            Stage::Running { worker, buffer, finish, .. } if has_succeeded => {
+                Ok(finish(buffer, &outcome, Cow::Owned(worker)))
+            }
+            Stage::Running { worker, op, buffer, finish } => {
+                Self(Stage::Running { worker, op, buffer, finish }).wait_in_place()
+            }
             Stage::Ended(result) => result,
             Stage::Taken => Self(Stage::Taken).take(),
         }

@@ -261,7 +261,7 @@ impl Worker {
     /// Waits for the header of the next active message with a matching id, from any peer.
     ///
     /// Cancel-safe: the message of a dropped request goes to the next `recv_am`, ahead of later messages.
-    #[inline]
+    #[inline(always)]
     pub fn recv_am(&self, id: impl Into<TagFilter>) -> Request<(), ActiveMessage> {
         self.recv_am_from(id.into(), None)
     }

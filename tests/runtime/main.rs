@@ -13,6 +13,7 @@ mod long_copies;
 mod many;
 mod model;
 mod on_stream;
+mod pulls;
 mod seeing;
 mod shared_pool;
 mod strides;
@@ -28,6 +29,7 @@ fn main() {
         long_copies::tests,
         model::tests,
         on_stream::tests,
+        pulls::tests,
         seeing::tests,
         allocator::tests,
         arenas::tests,
