@@ -58,8 +58,12 @@ impl Batch {
         self.pieces.len() >= TABLE_PIECES || self.calls >= DRIVER_CALLS
     }
 
-    pub fn has_room_for(&self, pieces: usize) -> bool {
-        self.pieces.len() + pieces <= TABLE_PIECES
+    pub fn has_room_for(&self, pieces: usize, use_kernel: bool) -> bool {
+        if use_kernel {
+            self.pieces.len() + pieces <= TABLE_PIECES
+        } else {
+            self.calls + pieces <= DRIVER_CALLS
+        }
     }
 
     /// The length from which the next piece is better left to the driver.

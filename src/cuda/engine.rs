@@ -287,9 +287,9 @@ impl<T> Engine<T> {
                     // SAFETY: the caller of `copy` vouches for the ranges.
                     unsafe { batch.add(device, queue, piece, via, use_kernel) }.map(|()| true)?
                 }
-                GpuWork::Run(run) if !batch.has_room_for(run.len()) => break,
-                // SAFETY: the callers of `copy` and `join` vouch for the ranges.
+                GpuWork::Run(run) if !batch.has_room_for(run.len(), use_kernel) => break,
                 GpuWork::Run(run) => {
+                    // SAFETY: the callers of `copy` and `join` vouch for the ranges.
                     unsafe { batch.add_run(device, queue, run, use_kernel) }.map(|()| true)?
                 }
                 GpuWork::Many(pieces, via) => {
