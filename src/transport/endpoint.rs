@@ -126,19 +126,21 @@ impl Endpoint {
     #[inline(always)]
     pub fn send<B: SendBuffer>(&self, tag: u64, mut buffer: B) -> Request<B> {
         if let Some(source) = buffer.plain_gpu_source().filter(|_| !process::is_fork()) {
+            let mut state = self.worker().shared().lock();
             // SAFETY: the request keeps the buffer until it has collected the op, or hands it to the op.
-            let op = unsafe { self.worker().shared().lock().post_plain_gpu_send(self.conn(), tag, source) };
-            return Request::running(self.worker(), op, buffer, give_back);
+            let op = unsafe { state.post_plain_gpu_send(self.conn(), tag, source) };
+            return Request::running(self.worker(), op, buffer, give_back).unlocking(state);
         }
         let Some(data) = buffer.plain_source().filter(|_| !process::is_fork()) else {
             return self.post_message(Channel::Tag, tag, &[], buffer);
         };
+        let mut state = self.worker().shared().lock();
         // SAFETY: the request keeps the buffer until it has collected the op, or hands it to the op.
-        let posted = unsafe { self.worker().shared().lock().post_plain_send(self.conn(), tag, data) };
-        match posted {
-            None => Request::done(buffer),
-            Some(op) => Request::running(self.worker(), op, buffer, give_back),
+        if let Some(op) = unsafe { state.post_plain_send(self.conn(), tag, data) } {
+            return Request::running(self.worker(), op, buffer, give_back).unlocking(state);
         }
+        drop(state);
+        Request::done(buffer)
     }
 
     /// As [`Worker::recv`], for messages of this connection only, or of the one that is paired with it. It fails if

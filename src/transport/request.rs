@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::config::deadline_after;
 use super::core::{Collected, GRACE, OpId, Outcome, State};
 use super::message::Received;
-use super::runtime::Shared;
+use super::runtime::{Locked, Shared};
 use super::worker::Worker;
 use crate::{Error, process};
 
@@ -70,6 +70,14 @@ impl<B: Send + 'static, T> Request<B, T> {
     #[inline(always)]
     pub(super) fn running(worker: &Worker, op: OpId, buffer: B, finish: Finish<B, T>) -> Self {
         Self(Stage::Running { worker: worker.clone(), op, buffer, finish })
+    }
+
+    /// Releases the lock under which it was posted. That may call wakers, and if one panics, only a request keeps the buffer
+    /// for its op.
+    #[inline(always)]
+    pub(super) fn unlocking(self, state: Locked<'_>) -> Self {
+        drop(state);
+        self
     }
 
     #[inline(always)]

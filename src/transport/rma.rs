@@ -183,7 +183,7 @@ impl Endpoint {
         {
             // SAFETY: the request below keeps the buffer until it has collected the op, or hands it to the op.
             match unsafe { self.worker().post_on(own, Direct { conn: self.conn(), target, needed }, local) } {
-                Ok(op) => return Request::running(own, op, buffer, give_back),
+                Ok((op, state)) => return Request::running(own, op, buffer, give_back).unlocking(state),
                 Err(unused) => local = unused,
             }
         }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::core::{Direct, Held, Job, Lease, OpBuffer, OpId};
-use super::runtime::{THREAD_SLOTS, thread_slot};
+use super::runtime::{Locked, THREAD_SLOTS, thread_slot};
 use super::worker::Worker;
 use crate::memory::Description;
 
@@ -66,17 +66,17 @@ impl Worker {
         Some(own)
     }
 
-    /// Starts a put or get of one of our connections on a thread's `own` worker, or gives its buffer back.
+    /// Starts a put or get of one of our connections on a thread's `own` worker, which it leaves locked, or gives its buffer back.
     ///
     /// # Safety
     /// If it returns an op, the memory is kept as for [`OpBuffer::new`].
     #[inline(never)]
-    pub(super) unsafe fn post_on(
+    pub(super) unsafe fn post_on<'a>(
         &self,
-        own: &Self,
+        own: &'a Self,
         direct: Direct,
         local: Description,
-    ) -> Result<OpId, Description> {
+    ) -> Result<(OpId, Locked<'a>), Description> {
         if local.span.is_host() || local.span.len == 0 || local.span.event.is_some() {
             return Err(local);
         }
@@ -96,7 +96,7 @@ impl Worker {
                 held.regions.insert(direct.target.region, region);
             }
             match state.post_leased(direct, local, &mut new) {
-                Ok(op) => return Ok(op),
+                Ok(op) => return Ok((op, state)),
                 Err(unused) => local = unused,
             }
             let lease = state.held_lease(direct.conn).map(|held| held.lease.clone());

@@ -144,17 +144,18 @@ impl Worker {
             Ok(description) => description,
             Err(error) => return Request::failed(error, buffer),
         };
-        let started = {
-            let mut state = self.shared().lock();
-            match description.lender.as_ref().map(|lender| lender.lend_to(self.shared())) {
-                Some(Err(error)) => Err(error),
-                // SAFETY: the request below keeps the buffer until it has collected the op, or hands it to the op.
-                _ => start(&mut state, unsafe { OpBuffer::new(description) }),
-            }
+        let mut state = self.shared().lock();
+        let started = match description.lender.as_ref().map(|lender| lender.lend_to(self.shared())) {
+            Some(Err(error)) => Err(error),
+            // SAFETY: the request below keeps the buffer until it has collected the op, or hands it to the op.
+            _ => start(&mut state, unsafe { OpBuffer::new(description) }),
         };
+        if let Ok(Some(op)) = started {
+            return Request::running(self, op, buffer, finish).unlocking(state);
+        }
+        drop(state);
         match started {
-            Ok(Some(op)) => Request::running(self, op, buffer, finish),
-            Ok(None) => Request::done(finish(buffer, &Outcome::default(), Cow::Borrowed(self))),
+            Ok(_) => Request::done(finish(buffer, &Outcome::default(), Cow::Borrowed(self))),
             Err(error) => Request::failed(error, buffer),
         }
     }
@@ -234,9 +235,10 @@ impl Worker {
             if process::is_fork() {
                 return Request::failed(Error::Forked, buffer);
             }
+            let mut state = self.shared().lock();
             // SAFETY: the request keeps the buffer until it has collected the op, or hands it to the op.
-            let op = unsafe { self.shared().lock().post_plain_recv(sink, filter, from) };
-            return Request::running(self, op, buffer, Received::with);
+            let op = unsafe { state.post_plain_recv(sink, filter, from) };
+            return Request::running(self, op, buffer, Received::with).unlocking(state);
         }
         self.recv_any(filter, buffer, from)
     }

@@ -1,5 +1,10 @@
 //! Futures, the wake-up descriptor, the progress thread and sleeping.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Wake, Waker};
+use std::thread::ThreadId;
 use std::time::Duration;
 
 use gpulane::{Context, Error, Rights, StreamGroup};
@@ -21,9 +26,42 @@ pub fn tests() -> Vec<Test> {
     unthreaded.push(
         Way::IPC.test("without_the_thread_nothing_moves_unpolled", |side| serves_while_absent(side, false)),
     );
-    tests.extend(tests!(any_gpu: waiting_streams_leave_queues_for_copies));
+    tests.extend(
+        tests!(any_gpu: waiting_streams_leave_queues_for_copies, a_send_keeps_its_buffer_if_a_waker_panics),
+    );
     tests.extend(unthreaded.into_iter().map(|test| test.env("GPULANE_PROGRESS_THREAD", "0")));
     tests
+}
+
+/// Now and then a send makes progress, and so wakes the tasks of other requests.
+fn a_send_keeps_its_buffer_if_a_waker_panics() {
+    struct PanicsOn(ThreadId);
+    impl Wake for PanicsOn {
+        fn wake(self: Arc<Self>) {
+            if std::thread::current().id() == self.0 {
+                resume_unwind(Box::new(()));
+            }
+        }
+    }
+    let worker = Context::host().unwrap().worker().unwrap();
+    let peer = worker.connect(&worker.address().unwrap()).unwrap();
+    let waker = Waker::from(Arc::new(PanicsOn(std::thread::current().id())));
+    let data: Arc<[u8]> = pattern(LEN, 1).into();
+    // The progress thread may be the one that wakes it.
+    let has_panicked = (0..100_000).any(|_| {
+        let mut awaited = worker.recv(1, ());
+        assert!(Pin::new(&mut awaited).poll(&mut task::Context::from_waker(&waker)).is_pending());
+        let small = catch_unwind(AssertUnwindSafe(|| drop(peer.send(1, ()))));
+        let before = Arc::strong_count(&data);
+        let large = catch_unwind(AssertUnwindSafe(|| drop(peer.send(2, data.clone()))));
+        assert_eq!(Arc::strong_count(&data), before + 1, "the unreceived message has lost its buffer");
+        // A third send in each round has the progress fall to each in turn.
+        _ = catch_unwind(AssertUnwindSafe(|| drop(peer.send(3, ()))));
+        _ = catch_unwind(AssertUnwindSafe(|| drop(awaited.wait())));
+        small.is_ok() && large.is_err()
+    });
+    assert!(has_panicked);
+    assert_same(&worker.recv(2, vec![0u8; LEN]).wait().unwrap().0, &data, "the first");
 }
 
 const LEN: usize = 300_000;

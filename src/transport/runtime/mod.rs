@@ -5,5 +5,5 @@ pub(super) mod progress_thread;
 mod shared;
 mod thread_slot;
 
-pub(super) use shared::Shared;
+pub(super) use shared::{Locked, Shared};
 pub(super) use thread_slot::{THREAD_SLOTS, thread_slot};
