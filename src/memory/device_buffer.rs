@@ -66,7 +66,7 @@ pub struct DeviceBuffer<T> {
     /// Never dropped as a slice, which would free the pointer. It is boxed, as every request moves the buffer.
     slice: Box<ManuallyDrop<CudaSlice<T>>>,
     offset: u64,
-    /// Whether cudarc may have queued work on it since its stream was last seen idle. Asking costs 0.2 µs.
+    /// Whether cudarc may have queued work on it since its stream was last seen idle. Asking costs up to 2 µs.
     touched: AtomicBool,
     owner: Arc<Owner>,
 }
