@@ -7,7 +7,7 @@ use anyhow::Result;
 /// A sliding window: as soon as the oldest request `R` ends, its buffer `B` is posted again.
 pub struct Window<B, R> {
     /// Between rounds, all the buffers, in their first order.
-    pub(crate) idle: VecDeque<B>,
+    pub idle: VecDeque<B>,
     flying: VecDeque<R>,
 }
 

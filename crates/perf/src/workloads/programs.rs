@@ -1,11 +1,11 @@
 //! A new buffer for each message, a model's weights, pages of a KV cache, and one host buffer that is sent many times.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use gpulane::cudarc::driver::CudaSlice;
 use gpulane::{Layout, Rights};
+use gpulane_perf::Window;
 
 use crate::Figures;
 use crate::pair::{Pair, scaled, time_each, wait};
@@ -81,25 +81,14 @@ pub fn pages(pair: &Pair) -> Result<Figures> {
 pub fn one_source(pair: &Pair) -> Result<Figures> {
     const WINDOW: usize = 32;
     let (source, count) = (Arc::new(vec![7u8; 64 << 10]), scaled(2048));
-    let mut sinks = vec![vec![0u8; source.len()]; WINDOW.min(count)];
-    let time = pair.time(60, |_| {
-        if pair.leads {
-            let mut sends = VecDeque::from_iter((0..sinks.len()).map(|_| pair.peer.send(1, source.clone())));
-            for posted in sinks.len().. {
-                let Some(oldest) = sends.pop_front() else { break };
-                let source = wait(oldest)?;
-                sends.extend((posted < count).then(|| pair.peer.send(1, source)));
-            }
-        } else {
-            let mut receives = VecDeque::from_iter(sinks.drain(..).map(|sink| pair.peer.recv(1, sink)));
-            for posted in receives.len().. {
-                let Some(oldest) = receives.pop_front() else { break };
-                let (sink, _) = wait(oldest)?;
-                if posted < count { receives.push_back(pair.peer.recv(1, sink)) } else { sinks.push(sink) }
-            }
+    let mut sources = Window::new(vec![source.clone(); WINDOW.min(count)]);
+    let mut sinks = Window::new(vec![vec![0u8; source.len()]; WINDOW.min(count)]);
+    let time = pair.time(60, |_| match pair.leads {
+        true => sources.run(count as u64, |source, _| Ok(pair.peer.send(1, source)), wait),
+        false => {
+            sinks.run(count as u64, |sink, _| Ok(pair.peer.recv(1, sink)), |receive| Ok(wait(receive)?.0))
         }
-        Ok(())
     })?;
-    ensure!(pair.leads || sinks.iter().all(|sink| *sink == *source), "wrong data");
+    ensure!(pair.leads || sinks.idle.iter().all(|sink| *sink == *source), "wrong data");
     Ok(vec![("one_source", time / count as f64)])
 }
