@@ -16,7 +16,6 @@ use super::endpoint::Endpoint;
 use super::lanes::Lane;
 use super::lanes::ucx::ControlSocket;
 use super::message::{ActiveMessage, Received};
-
 use super::protocol::{TagFilter, WorkerId};
 use super::region_slice::RegionsByAddress;
 use super::request::{Finish, RecvRequest, Request};

@@ -13,9 +13,9 @@ pub enum Step {
     Landed {
         chunk: u64,
     },
-    /// The same for a whole message, by `quick_pull`, and for those whose copies have joined its own.
+    /// The same for a whole message that `quick_pull` has read, and for those whose copies have joined its own.
     Pulled(Vec<CopyToken>),
-    /// The same, from a slot of our own.
+    /// As `Landed`, from a slot of our own.
     Uploaded(#[expect(dead_code, reason = "the GPU reads it")] Box<Slot>),
     /// The same, from the buffer of a dropped receive, which the job holds.
     Reclaimed(Hold),
@@ -61,6 +61,6 @@ pub struct Job {
 impl Job {
     #[inline(always)]
     pub fn op(&self) -> OpId {
-        self.token.0
+        self.token.op()
     }
 }
