@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::context::Context;
 use crate::error::{Error, Result, ensure};
+use crate::graph::Graph;
 use crate::stream::{Capture, NON_BLOCKING, Stream};
 
 /// `CUstreamCaptureMode`.
@@ -23,6 +24,9 @@ struct Open {
     stream: Arc<Stream>,
     mode: u32,
     thread: libc::pthread_t,
+    graph: Arc<Graph>,
+    /// For a stream that was forked from the capture: whether another has waited for all its work since.
+    has_joined: Option<bool>,
 }
 
 static OPEN: Mutex<Vec<Open>> = Mutex::new(Vec::new());
@@ -40,23 +44,51 @@ pub fn exchange_mode(mode: u32) -> Result<u32> {
     ensure(mode <= RELAXED, Error::INVALID_VALUE).map(|()| THREAD_MODE.replace(mode))
 }
 
-pub fn begin(stream: Arc<Stream>, mode: u32) -> Result {
+pub fn begin(stream: Arc<Stream>, mode: u32, graph: Arc<Graph>) -> Result {
     ensure(mode <= RELAXED, Error::INVALID_VALUE)?;
     ensure(!stream.is_legacy(), Error::STREAM_CAPTURE_UNSUPPORTED)?;
     ensure(stream.capture() == Capture::None, Error::ILLEGAL_STATE)?;
-    stream.swap_capture(Capture::Active);
+    stream.capture_into(Some(graph.clone()));
     let mut open = OPEN.lock();
-    open.push(Open { stream, mode, thread: this_thread() });
+    open.push(Open { stream, mode, thread: this_thread(), graph, has_joined: None });
     ANY_OPEN.store(true, SeqCst);
     Ok(())
 }
 
-/// Returns the state that the capture was in.
-pub fn end(stream: &Arc<Stream>) -> Capture {
+/// Has `stream` wait for an event that `from` recorded while it was capturing `graph`. That forks it, or joins `from`.
+pub fn follow(stream: &Arc<Stream>, from: &Arc<Stream>, graph: &Arc<Graph>) -> Result {
     let mut open = OPEN.lock();
-    open.retain(|open| !Arc::ptr_eq(&open.stream, stream));
+    let source =
+        open.iter_mut().find(|open| Arc::ptr_eq(&open.stream, from) && Arc::ptr_eq(&open.graph, graph));
+    let source = source.ok_or(Error::INVALID_VALUE)?;
+    match stream.graph() {
+        Some(own) if !Arc::ptr_eq(&own, graph) => return Err(Error::STREAM_CAPTURE_MERGE),
+        Some(_) => source.has_joined = source.has_joined.map(|has| has || !Arc::ptr_eq(stream, from)),
+        None => {
+            ensure(!stream.is_legacy(), Error::STREAM_CAPTURE_IMPLICIT)?;
+            stream.capture_into(Some(graph.clone()));
+            let fork =
+                Open { stream: stream.clone(), graph: graph.clone(), has_joined: Some(false), ..*source };
+            open.push(fork);
+        }
+    }
+    Ok(())
+}
+
+/// Ends the capture that began on `stream`. Returns its graph, and whether that is valid.
+pub fn end(stream: &Arc<Stream>) -> Result<(Arc<Graph>, Result)> {
+    let mut open = OPEN.lock();
+    let origin = open.iter().find(|open| Arc::ptr_eq(&open.stream, stream)).ok_or(Error::ILLEGAL_STATE)?;
+    ensure(origin.has_joined.is_none(), Error::STREAM_CAPTURE_UNMATCHED)?;
+    let (graph, mut result) = (origin.graph.clone(), Ok(()));
+    for ended in open.extract_if(.., |open| Arc::ptr_eq(&open.graph, &graph)) {
+        let is_valid = ended.stream.capture_into(None) == Capture::Active;
+        result = ensure(is_valid, Error::STREAM_CAPTURE_INVALIDATED)
+            .and(result)
+            .and(ensure(ended.has_joined != Some(false), Error::STREAM_CAPTURE_UNJOINED));
+    }
     ANY_OPEN.store(!open.is_empty(), SeqCst);
-    stream.swap_capture(Capture::None)
+    Ok((graph, result))
 }
 
 /// Invalidates the captures that a call conflicts with, and fails with `error` if there are any.
@@ -99,7 +131,9 @@ pub fn check_legacy_use(context: &Context) -> Result {
     spoil(|open| joins_legacy_stream(open, context), Error::STREAM_CAPTURE_IMPLICIT)
 }
 
-/// Whether [`check_legacy_use`] would fail.
-pub fn blocks_legacy_stream(context: &Context) -> bool {
-    OPEN.lock().iter().any(|open| joins_legacy_stream(open, context))
+/// A stream's status. It fails, but spoils nothing, if [`check_legacy_use`] would.
+pub fn status(stream: &Arc<Stream>) -> Result<Capture> {
+    let is_blocked =
+        stream.is_legacy() && OPEN.lock().iter().any(|open| joins_legacy_stream(open, stream.context));
+    ensure(!is_blocked, Error::STREAM_CAPTURE_IMPLICIT).map(|()| stream.capture())
 }

@@ -9,9 +9,11 @@ use parking_lot::Mutex;
 
 use crate::abi::{Handle, Location};
 use crate::api::event::Event;
+use crate::api::graph::{Executable, Owned};
 use crate::api::module::{Function, Module};
 use crate::context::{self, Context};
 use crate::error::{Error, Result, ensure};
+use crate::graph::Graph;
 use crate::handles::Handles;
 use crate::ledger::Ledger;
 use crate::memory::{Physical, Pool, Space};
@@ -41,8 +43,9 @@ pub struct Driver {
     pub events: Handles<Arc<Event>>,
     pub modules: Handles<Arc<Module>>,
     pub functions: Handles<Arc<Function>>,
-    /// A captured graph can only be destroyed.
-    pub graphs: Handles<()>,
+    pub graphs: Handles<Arc<Graph>>,
+    pub executables: Handles<Arc<Executable>>,
+    pub user_objects: Handles<Owned>,
     pub pools: Handles<Arc<Pool>>,
     pub physical: Handles<Arc<Physical>>,
 }
@@ -108,6 +111,8 @@ impl Driver {
             modules: Handles::default(),
             functions: Handles::default(),
             graphs: Handles::default(),
+            executables: Handles::default(),
+            user_objects: Handles::default(),
             pools,
             physical: Handles::default(),
         })

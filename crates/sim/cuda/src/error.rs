@@ -75,6 +75,9 @@ errors! {
     NOT_SUPPORTED = 801, c"operation not supported";
     STREAM_CAPTURE_UNSUPPORTED = 900, c"not permitted while the stream is capturing";
     STREAM_CAPTURE_INVALIDATED = 901, c"an earlier error ended the capture";
+    STREAM_CAPTURE_MERGE = 902, c"two captures would be merged";
+    STREAM_CAPTURE_UNMATCHED = 903, c"the capture did not begin on this stream";
+    STREAM_CAPTURE_UNJOINED = 904, c"a stream that was forked from the capture has not joined it again";
     STREAM_CAPTURE_ISOLATION = 905, c"a capture would depend on work outside it";
     STREAM_CAPTURE_IMPLICIT = 906, c"the legacy stream would depend on a capturing stream";
     CAPTURED_EVENT = 907, c"the event was last recorded in a capture";

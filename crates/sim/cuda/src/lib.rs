@@ -12,6 +12,7 @@ mod capture;
 mod context;
 mod driver;
 mod error;
+mod graph;
 mod handles;
 mod kernels;
 mod ledger;

@@ -10,6 +10,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::context::Context;
 use crate::entry::ON_STREAM_THREAD;
 use crate::error::{Error, Result};
+use crate::graph::{Graph, Node};
 
 /// `CU_STREAM_NON_BLOCKING`.
 pub const NON_BLOCKING: u32 = 1;
@@ -20,7 +21,20 @@ const THREAD_LINGER: Duration = Duration::from_secs(1);
 pub static DELAY_NS: AtomicU64 = AtomicU64::new(0);
 
 /// An error becomes the context's sticky error.
-type Work = Box<dyn FnOnce() -> Result + Send>;
+enum Work {
+    /// A graph cannot replay it.
+    Once(Box<dyn FnOnce() -> Result + Send>),
+    Node(Node),
+}
+
+impl Work {
+    fn run(self) -> Result {
+        match self {
+            Self::Once(work) => work(),
+            Self::Node(node) => node(),
+        }
+    }
+}
 
 /// `CUstreamCaptureStatus`.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -36,6 +50,8 @@ struct Queue {
     work: VecDeque<Work>,
     has_thread: bool,
     capture: Capture,
+    /// What it is capturing into.
+    graph: Option<Arc<Graph>>,
 }
 
 pub struct Stream {
@@ -54,7 +70,7 @@ pub struct Stream {
 /// A point in a stream.
 #[derive(Clone)]
 pub struct Marker {
-    stream: Arc<Stream>,
+    pub stream: Arc<Stream>,
     position: u64,
 }
 
@@ -128,17 +144,23 @@ impl Stream {
         if marker.is_reached() || Arc::ptr_eq(&marker.stream, self) {
             return Ok(());
         }
-        self.push(Box::new(move || {
+        self.push(Work::Node(Arc::new(move || {
             marker.wait();
             Ok(())
-        }))
+        })))
         .map(drop)
     }
 
-    /// Queues work. It is dropped unrun if the stream is capturing or the context faults first.
-    pub fn submit(self: &Arc<Self>, work: impl FnOnce() -> Result + Send + 'static) -> Result<Marker> {
+    /// Queues work, or records it if the stream is capturing. It is dropped unrun if the context faults first.
+    pub fn submit(self: &Arc<Self>, work: impl Fn() -> Result + Send + Sync + 'static) -> Result<Marker> {
         self.mark()?;
-        self.push(Box::new(work))
+        self.push(Work::Node(Arc::new(work)))
+    }
+
+    /// The same for work that can run only once. A capture drops it, and its graph cannot be instantiated.
+    pub fn submit_once(self: &Arc<Self>, work: impl FnOnce() -> Result + Send + 'static) -> Result<Marker> {
+        self.mark()?;
+        self.push(Work::Once(Box::new(work)))
     }
 
     /// What a query or a synchronisation of this stream waits for. Either ruins a capture.
@@ -166,11 +188,27 @@ impl Stream {
         std::mem::replace(&mut self.queue.lock().capture, capture)
     }
 
+    pub fn graph(&self) -> Option<Arc<Graph>> {
+        self.queue.lock().graph.clone()
+    }
+
+    /// Begins or ends capturing, and returns the earlier status.
+    pub fn capture_into(&self, graph: Option<Arc<Graph>>) -> Capture {
+        let (mut queue, status) =
+            (self.queue.lock(), if graph.is_some() { Capture::Active } else { Capture::None });
+        queue.graph = graph;
+        std::mem::replace(&mut queue.capture, status)
+    }
+
     fn push(self: &Arc<Self>, work: Work) -> Result<Marker> {
         let mut queue = self.queue.lock();
         match queue.capture {
             Capture::None => {}
-            Capture::Active => return Ok(self.end()),
+            Capture::Active => {
+                let node = if let Work::Node(node) = work { Some(node) } else { None };
+                queue.graph.iter().for_each(|graph| graph.record(node.clone()));
+                return Ok(self.end());
+            }
             Capture::Invalidated => return Err(Error::STREAM_CAPTURE_INVALIDATED),
         }
         if !queue.has_thread {
@@ -197,7 +235,7 @@ impl Stream {
             drop(queue);
             std::thread::sleep(Duration::from_nanos(DELAY_NS.load(SeqCst)));
             let turn = poll_until(self.context, || self.context.queues.has_free());
-            if let Err(error) = turn.and(self.context.check()).and_then(|()| work()) {
+            if let Err(error) = turn.and(self.context.check()).and_then(|()| work.run()) {
                 self.context.fault(error);
             }
             queue = self.queue.lock();

@@ -128,7 +128,7 @@ fn copy(
     ensure(!wait || stream.capture() == Capture::None, Error::STREAM_CAPTURE_UNSUPPORTED)?;
 
     let done = stream.submit(move || {
-        let _staging = staging;
+        let _staging = &staging;
         if !from.gpu().zip(to.region.as_ref()).is_some_and(|(gpu, to)| to.loses_writes_from(driver, gpu)) {
             // SAFETY: pageable memory is either our staging, or the caller's while it waits below.
             unsafe { to.copy_from(&from, shape) };
@@ -167,7 +167,7 @@ fn planar(driver: &'static Driver, description: Copy2d, stream: Option<Handle>) 
 }
 
 /// Sets `height` rows of `count` elements.
-fn fill<T: Copy + Send + 'static>(
+fn fill<T: Copy + Send + Sync + 'static>(
     driver: &Driver,
     (address, pitch): (u64, u64),
     value: T,

@@ -10,6 +10,7 @@ use crate::abi::{Handle, Opaque, Out};
 use crate::context::Context;
 use crate::driver::Driver;
 use crate::error::{Error, Result, ensure};
+use crate::graph::Graph;
 use crate::ledger::{Block, Purpose};
 use crate::memory::{Mapping, PAGE};
 use crate::stream::{Capture, Marker, poll_until, readiness};
@@ -30,7 +31,8 @@ pub struct Event {
 struct Record {
     marker: Marker,
     time: Option<Arc<OnceLock<Instant>>>,
-    captured: bool,
+    /// The graph that its stream was capturing.
+    captured: Option<Arc<Graph>>,
 }
 
 /// The state of an interprocess event.
@@ -69,7 +71,7 @@ impl Event {
 
     /// Whether its last record was in a capture, if it has one.
     fn is_captured(&self) -> Option<bool> {
-        self.last.lock().as_ref().map(|record| record.captured)
+        self.last.lock().as_ref().map(|record| record.captured.is_some())
     }
 
     fn time(&self) -> Result<Instant> {
@@ -87,7 +89,7 @@ fn record(driver: &Driver, event: Handle, stream: Handle) -> Result {
             shared.counts().completed.fetch_max(number, SeqCst);
             Ok(())
         };
-        return stream.submit(complete).map(drop);
+        return stream.submit_once(complete).map(drop);
     }
     let time = event.timed.then(|| Arc::new(OnceLock::new()));
     let marker = match time.clone() {
@@ -97,7 +99,7 @@ fn record(driver: &Driver, event: Handle, stream: Handle) -> Result {
         }),
         None => stream.mark(),
     }?;
-    *event.last.lock() = Some(Record { marker, time, captured: stream.capture() != Capture::None });
+    *event.last.lock() = Some(Record { marker, time, captured: stream.graph() });
     Ok(())
 }
 
@@ -160,8 +162,11 @@ api! {
             stream.swap_capture(Capture::Invalidated);
             return Err(Error::STREAM_CAPTURE_ISOLATION);
         }
+        if let Some(Record { marker, captured: Some(graph), .. }) = event.last.lock().clone() {
+            return crate::capture::follow(&stream, &marker.stream, &graph);
+        }
         match event.shared.as_ref().map(Shared::watch) {
-            Some(complete) => stream.submit(move || poll_until(context, complete)).map(drop),
+            Some(complete) => stream.submit_once(move || poll_until(context, complete)).map(drop),
             None => event.marker().map_or(Ok(()), |marker| stream.follow(marker)),
         }
     }

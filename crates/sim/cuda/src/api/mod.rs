@@ -6,6 +6,7 @@ mod control;
 mod copy;
 mod device;
 pub mod event;
+pub mod graph;
 mod host;
 mod ipc;
 mod lookup;
@@ -25,6 +26,7 @@ static FAMILIES: &[&[&Entry]] = &[
     copy::ENTRIES,
     device::ENTRIES,
     event::ENTRIES,
+    graph::ENTRIES,
     host::ENTRIES,
     ipc::ENTRIES,
     lookup::ENTRIES,

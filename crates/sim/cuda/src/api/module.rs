@@ -125,8 +125,10 @@ fn launch(
         shape[1].iter().product::<u32>() <= BLOCK_THREADS && shared_bytes <= SHARED_BYTES,
         Error::INVALID_VALUE,
     )?;
-    let twin: Box<dyn Fn(&Launch) -> Result + Send> = match (ProgramTwin::find(&function.name), function.twin)
-    {
+    let twin: Box<dyn Fn(&Launch) -> Result + Send + Sync> = match (
+        ProgramTwin::find(&function.name),
+        function.twin,
+    ) {
         (Some(added), _) => Box::new(move |launch| added.run(launch)),
         (None, Some(built_in)) => Box::new(built_in.run),
         (None, None) => {
@@ -138,7 +140,7 @@ fn launch(
         }
     };
     let run = move || {
-        let launch = Launch::new(driver, context, shape, arguments);
+        let launch = Launch::new(driver, context, shape, arguments.clone());
         // A twin's bug must not leave the stream without a thread.
         catch_unwind(AssertUnwindSafe(|| twin(&launch))).unwrap_or(Err(Error::LAUNCH_FAILED))
     };

@@ -25,6 +25,8 @@ const LARGEST_IMPORT: u64 = 5248 << 20;
 
 /// On a capturing stream, an allocation or a free is part of the graph.
 fn check_capture(stream: &Stream) -> Result {
+    // A graph's own allocations are not modelled.
+    stream.graph().iter().for_each(|graph| graph.record(None));
     if stream.capture() == Capture::None { crate::capture::check_unsafe_call() } else { Ok(()) }
 }
 
@@ -114,7 +116,7 @@ api! {
         let idle = stream.mark()?.is_reached();
         let free = QueuedFree::new(driver, region);
         if !idle {
-            stream.submit(move || {
+            stream.submit_once(move || {
                 drop(free);
                 Ok(())
             })?;

@@ -8,6 +8,7 @@ use crate::capture;
 use crate::context::Context;
 use crate::driver::Driver;
 use crate::error::{Error, Result, ensure};
+use crate::graph::{Contents, Graph};
 use crate::memory::{Kind, Region, Span};
 use crate::stream::{Capture, NON_BLOCKING, poll_until, readiness};
 
@@ -68,7 +69,7 @@ fn wait_value(driver: &Driver, stream: Handle, address: u64, bytes: u64, value: 
     };
     let shift = 64 - 8 * bytes;
     let reached = move || holds(word.load() << shift, value << shift, u64::MAX << shift);
-    stream.submit(move || context.queues.hold_during(|| poll_until(context, reached))).map(drop)
+    stream.submit(move || context.queues.hold_during(|| poll_until(context, &reached))).map(drop)
 }
 
 fn write_value(driver: &'static Driver, stream: Handle, address: u64, bytes: u64, value: u64) -> Result {
@@ -172,23 +173,37 @@ api! {
     }
 
     fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: u32) |driver| {
-        capture::begin(driver.stream(stream)?, mode)
+        let graph = Graph::new();
+        capture::begin(driver.stream(stream)?, mode, graph.clone())?;
+        driver.graphs.insert(graph.handle, graph);
+        Ok(())
     }
 
     fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Handle, graph: Out<Handle>) |driver| {
         graph.set_optional(0);
-        match capture::end(&driver.stream(stream)?) {
-            Capture::None => Err(Error::ILLEGAL_STATE),
-            Capture::Active => graph.set_with(|| Ok(driver.graphs.add(()))),
-            Capture::Invalidated => Err(Error::STREAM_CAPTURE_INVALIDATED),
+        let (captured, result) = capture::end(&driver.stream(stream)?)?;
+        let result = result.and_then(|()| graph.set(captured.handle));
+        if result.is_err() {
+            *driver.graphs.remove(captured.handle)?.contents.lock() = Contents::default();
         }
+        result
+    }
+
+    fn cuStreamGetCaptureInfo_v2 | cuStreamGetCaptureInfo_v2_ptsz(
+        stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, _nodes: usize, count: Out<usize>,
+    ) |driver| {
+        let stream = driver.stream(stream)?;
+        status.set(capture::status(&stream)? as u32)?;
+        if let Some(captured) = stream.graph().filter(|_| stream.capture() == Capture::Active) {
+            id.set_optional(captured.handle as u64);
+            graph.set_optional(captured.handle);
+            count.set_optional(0);
+        }
+        Ok(())
     }
 
     fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Handle, status: Out<u32>) |driver| {
-        let stream = driver.stream(stream)?;
-        let blocked = stream.is_legacy() && capture::blocks_legacy_stream(stream.context);
-        ensure(!blocked, Error::STREAM_CAPTURE_IMPLICIT)?;
-        status.set(stream.capture() as u32)
+        status.set(capture::status(&driver.stream(stream)?)? as u32)
     }
 
     fn cuThreadExchangeStreamCaptureMode(mode: Out<u32>) |_driver| {
@@ -201,7 +216,4 @@ api! {
         ensure(target == 0 && matches!(scope, 100 | 200), Error::INVALID_VALUE)
     }
 
-    fn cuGraphDestroy(graph: Handle) |driver| {
-        driver.graphs.remove(graph)
-    }
 }

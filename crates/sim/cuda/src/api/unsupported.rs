@@ -12,10 +12,7 @@ macro_rules! unsupported {
 unsupported! {
     cuDestroyExternalMemory,
     cuExternalMemoryGetMappedBuffer,
-    cuGraphExecDestroy,
-    cuGraphInstantiateWithFlags,
-    cuGraphLaunch,
-    cuGraphUpload,
+
     cuImportExternalMemory,
     cuModuleGetGlobal_v2,
     cuOccupancyAvailableDynamicSMemPerBlock,
