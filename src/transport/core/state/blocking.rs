@@ -9,9 +9,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::connection::{Subject, TestCopy, TestResult};
+use super::copy_plan::CopyPlan;
 use super::job::{Job, Step};
 use super::keys::{ConnId, OpId};
-use super::plan::Plan;
 use crate::transport::config::Config;
 use crate::transport::lanes::ucx::{Call, ControlSocket, UcxStarter};
 use crate::transport::lanes::{Hello, Link};
@@ -20,7 +20,7 @@ use crate::{Result, may_block};
 pub enum Task {
     /// A copy by the CPU, or one for which the driver waits. It is exclusive if it touches a host region.
     Copy {
-        plan: Plan,
+        plan: CopyPlan,
         job: Job,
         is_exclusive: bool,
     },
@@ -65,7 +65,7 @@ pub struct Blocking {
     queued: Vec<Task>,
     /// Short copies between two processes. They run one at a time, between rounds and the user's calls, so that the peer
     /// hears of its share of the next ones meanwhile.
-    short: VecDeque<(Plan, Job)>,
+    short: VecDeque<(CopyPlan, Job)>,
     /// The ops for which a thread is copying to or from a host region, without the lock.
     ///
     /// Peers' accesses to a region may overlap, and two threads must not race on its bytes. So while this is not empty,
@@ -89,7 +89,7 @@ impl Blocking {
         !self.queued.is_empty() | !self.short.is_empty()
     }
 
-    pub fn add_short(&mut self, plan: Plan, job: Job) {
+    pub fn add_short(&mut self, plan: CopyPlan, job: Job) {
         self.short.push_back((plan, job));
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
+use super::copy_plan::CopyPlan;
 use super::job::Job;
-use super::plan::Plan;
 use crate::cuda::{CudaError, Device, Engine, StreamCopy};
 use crate::transport::config::Config;
 
@@ -33,9 +33,9 @@ impl Copies {
         self.engines.len() - 1
     }
 
-    /// Gives a copy to the engine of its [GPU](Plan::engine), where it waits for the next launch.
+    /// Gives a copy to the engine of its [GPU](CopyPlan::engine), where it waits for the next launch.
     #[inline(always)]
-    pub fn queue(&mut self, device: &'static Device, plan: Plan, job: Job) {
+    pub fn queue(&mut self, device: &'static Device, plan: CopyPlan, job: Job) {
         plan.queue(self.engine(device), job);
     }
 

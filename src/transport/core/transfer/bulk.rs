@@ -7,7 +7,7 @@ use super::launch;
 use crate::Error;
 use crate::memory::{Slot, Span};
 use crate::topology::Protocol;
-use crate::transport::core::state::{BulkTransfer, ConnId, Direction, OpId, Plan, Step};
+use crate::transport::core::state::{BulkTransfer, ConnId, CopyPlan, Direction, OpId, Step};
 use crate::transport::lanes::Broken;
 use crate::transport::protocol::Violation;
 use crate::transport::protocol::frame::{Bulk, Head};
@@ -74,7 +74,8 @@ pub fn on_ended(t: &mut Transfer<'_>, name: u64, failure: Option<String>) {
         }
         (Direction::In { at }, Some(slot)) if result.is_ok() && t.requests.is_running(op) => {
             // SAFETY: the request keeps its memory valid and holds the range, and the job keeps the slot.
-            let plan = unsafe { Plan::copy(&t.requests[op].span, at, &slot.span, 0, slot.span.len, None) };
+            let plan =
+                unsafe { CopyPlan::copy(&t.requests[op].span, at, &slot.span, 0, slot.span.len, None) };
             let upload = t.requests.begin_copy(op, Step::Uploaded(Box::new(slot)));
             launch::start(t, plan, upload);
         }

@@ -11,7 +11,7 @@ use super::launch;
 use crate::cuda_ipc::Place;
 use crate::memory::Allocation;
 use crate::memory::cma::CrossCopy;
-use crate::transport::core::state::{Job, OpId, PeerMemory, Plan, Role, Step};
+use crate::transport::core::state::{CopyPlan, Job, OpId, PeerMemory, Role, Step};
 
 /// This many messages under way are many.
 const BACKLOG: usize = 3;
@@ -48,7 +48,7 @@ pub fn senders_share(t: &mut Transfer<'_>, id: OpId) -> Option<(usize, Place)> {
 
 /// A copy between an op's buffer and the peer's, with what keeps that mapped.
 pub struct HostCopy {
-    plan: Plan,
+    plan: CopyPlan,
     len: usize,
     mapping: Option<Arc<Allocation>>,
 }
@@ -68,15 +68,15 @@ pub fn plan(
         let peer = op.span.is_plain().then(|| conn.cross_memory.peer())??;
         let (ours, theirs) = (op.span.ptr + at as u64, offset.wrapping_add(theirs.start as u64));
         // SAFETY: the request keeps its memory valid, and it holds the range.
-        let plan = unsafe { Plan::across(CrossCopy { peer, ours, theirs, len, writes }) };
+        let plan = unsafe { CopyPlan::across(CrossCopy { peer, ours, theirs, len, writes }) };
         return Some(HostCopy { plan, len, mapping: None });
     }
     let mapped = conn.importer.import(memory, None, theirs.end, None, t.blocking.tester(op.conn)).ok()??;
     // SAFETY: as above, and the job keeps the mapping, which holds the other range.
     let plan = unsafe {
         match writes {
-            true => Plan::copy(&mapped, theirs.start, &op.span, at, len, None),
-            false => Plan::copy(&op.span, at, &mapped, theirs.start, len, None),
+            true => CopyPlan::copy(&mapped, theirs.start, &op.span, at, len, None),
+            false => CopyPlan::copy(&op.span, at, &mapped, theirs.start, len, None),
         }
     };
     Some(HostCopy { plan, len, mapping: mapped.into_allocation() })

@@ -11,7 +11,7 @@ use super::launch;
 use crate::Error;
 use crate::memory::Span;
 use crate::transport::core::state::{
-    Body, ConnId, Followup, Hold, Message, MessageId, Op, OpId, Plan, Role, Step, Transition,
+    Body, ConnId, CopyPlan, Followup, Hold, Message, MessageId, Op, OpId, Role, Step, Transition,
 };
 use crate::transport::protocol::frame::{Channel, MAX_DATA};
 use crate::transport::protocol::{Source, message_cost};
@@ -74,7 +74,7 @@ fn save(t: &mut Transfer<'_>, message: MessageId, from: OpId) {
     let keeper = t.requests.insert(Op::with_bytes(Role::Recv, vec![0; len]));
     t.requests[keeper].advance(Transition::Keep);
     // SAFETY: the op has received this many bytes. The job keeps it from being done, and holds the keeper.
-    let plan = unsafe { Plan::copy(&t.requests[keeper].span, 0, &t.requests[from].span, 0, len, None) };
+    let plan = unsafe { CopyPlan::copy(&t.requests[keeper].span, 0, &t.requests[from].span, 0, len, None) };
     let step = Step::Saved { message, keeper: t.requests.hold(keeper) };
     let job = t.requests.begin_copy(from, step);
     launch::start(t, plan, job);
@@ -117,7 +117,7 @@ pub fn copy_kept(t: &mut Transfer<'_>, id: OpId, keeper: OpId) {
     }
     // SAFETY: the request keeps its memory valid, and the job holds the keeper.
     let plan = unsafe {
-        Plan::copy(&op.span, op.outcome.len, &kept.span, message.taken, op.segment, op.span.device)
+        CopyPlan::copy(&op.span, op.outcome.len, &kept.span, message.taken, op.segment, op.span.device)
     };
     let protocol = kept.outcome.protocol;
     let hold = t.requests.hold(keeper);

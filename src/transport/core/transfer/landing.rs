@@ -8,7 +8,7 @@ use super::context::Transfer;
 use super::{keeper, launch};
 use crate::memory::Span;
 use crate::transport::core::state::{
-    Blocking, Body, Env, Job, Message, OpId, Phase, Plan, Requests, Retry, Role, Step, Transition,
+    Blocking, Body, CopyPlan, Env, Job, Message, OpId, Phase, Requests, Retry, Role, Step, Transition,
 };
 use crate::transport::protocol::frame::{Finish, Status};
 
@@ -37,7 +37,7 @@ fn copy_in(
     id: OpId,
     at: usize,
     data: &[u8],
-) -> Option<(Plan, Job)> {
+) -> Option<(CopyPlan, Job)> {
     let (op, data) = (&mut requests[id], Span::from(data));
     let at = op.outcome.len + at;
     assert!(!op.has_ended() && at + data.len <= op.span.len, "the caller has checked the frame");
@@ -51,13 +51,13 @@ fn copy_in(
     // SAFETY: as above. The slot is as long as the data, and the job keeps it.
     let plan = unsafe {
         slot.span.copy_from(0, &data, 0, data.len);
-        Plan::copy(&op.span, at, &slot.span, 0, data.len, None)
+        CopyPlan::copy(&op.span, at, &slot.span, 0, data.len, None)
     };
     Some((plan, requests.begin_copy(id, Step::Uploaded(Box::new(slot)))))
 }
 
 #[inline]
-fn finish(t: &mut Transfer<'_>, id: OpId, upload: Option<(Plan, Job)>) {
+fn finish(t: &mut Transfer<'_>, id: OpId, upload: Option<(CopyPlan, Job)>) {
     match upload {
         Some((plan, job)) => launch::start(t, plan, job),
         None => check_arrival(t, id),

@@ -5,10 +5,10 @@
 
 use super::context::Transfer;
 use crate::Error;
-use crate::transport::core::state::{Job, Plan, Task};
+use crate::transport::core::state::{CopyPlan, Job, Task};
 
 #[inline(always)]
-pub fn start(t: &mut Transfer<'_>, plan: Plan, job: Job) {
+pub fn start(t: &mut Transfer<'_>, plan: CopyPlan, job: Job) {
     let op = &t.requests[job.op()];
     match plan.engine() {
         // The watchdog has let the group's stream go on, so its buffers may be in other use.

@@ -7,7 +7,8 @@ use super::launch;
 use super::rma_direct::Access;
 use crate::memory::Span;
 use crate::transport::core::state::{
-    ConnId, Held, Job, Lease, LeasedRegion, Op, OpBuffer, OpId, Plan, Rights, Role, Step, Target, Transition,
+    ConnId, CopyPlan, Held, Job, Lease, LeasedRegion, Op, OpBuffer, OpId, Rights, Role, Step, Target,
+    Transition,
 };
 
 /// A put or get between contiguous bytes of a region and GPU memory that is ready.
@@ -74,8 +75,8 @@ pub unsafe fn start(t: &mut Transfer<'_>, direct: Direct, region: &LeasedRegion,
     // SAFETY: the request keeps its memory valid, and the lease the mapping and the region, which holds the range.
     let plan = unsafe {
         match direct.needed {
-            Rights::WRITE => Plan::copy(&region.whole, at, &op.span, 0, op.span.len, ours),
-            _ => Plan::copy(&op.span, 0, &region.whole, at, op.span.len, ours),
+            Rights::WRITE => CopyPlan::copy(&region.whole, at, &op.span, 0, op.span.len, ours),
+            _ => CopyPlan::copy(&op.span, 0, &region.whole, at, op.span.len, ours),
         }
     };
     let job = t.requests.begin_copy(id, Step::Leased);

@@ -7,8 +7,8 @@ use super::{host_copy, landing, launch};
 use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    Body, ConnId, Job, Layouts, Message, Offered, Op, OpId, Outcome, PeerMemory, Phase, Plan, Retry, Step,
-    Transition, device_of, wire,
+    Body, ConnId, CopyPlan, Job, Layouts, Message, Offered, Op, OpId, Outcome, PeerMemory, Phase, Retry,
+    Step, Transition, device_of, wire,
 };
 use crate::transport::protocol::frame::{Channel, Fetch, Mode, flag};
 use crate::transport::protocol::{Case, Route, Violation, Why};
@@ -155,8 +155,9 @@ fn pull(t: &mut Transfer<'_>, id: OpId) -> Result<(), Why> {
     (op.left, op.has_read) = (0, !conn.local);
     op.outcome.protocol = Protocol::ZeroCopy;
     // SAFETY: the request keeps its memory valid. The job keeps the mapping, or its `access` the sender's buffer.
-    let plan =
-        unsafe { Plan::copy(&op.span, op.outcome.len, &source, message.taken, op.segment, op.span.device) };
+    let plan = unsafe {
+        CopyPlan::copy(&op.span, op.outcome.len, &source, message.taken, op.segment, op.span.device)
+    };
     let job = t.requests.begin_copy(id, Step::Landed { chunk: 0 });
     launch::start(t, plan, Job { access, mapping: source.into_allocation(), ..job });
     Ok(())

@@ -9,7 +9,7 @@ use super::{host_copy, launch, staged_send};
 use crate::cuda_ipc::Place;
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, Job, Layouts, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition, Way, device_of, wire,
+    ConnId, CopyPlan, Job, Layouts, OpId, PeerMemory, Phase, Retry, Step, Transition, Way, device_of, wire,
 };
 use crate::transport::protocol::frame::{self, Channel, Fetch, Head, Mode, Offer, Ready, flag};
 use crate::transport::protocol::{Violation, Why, message_cost};
@@ -123,7 +123,7 @@ pub fn push(t: &mut Transfer<'_>, id: OpId, fetch: Fetch, memory: PeerMemory) {
         return t.deferred.retry(Retry::Push(id, Box::new((fetch, memory))));
     };
     // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
-    let plan = unsafe { Plan::copy(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
+    let plan = unsafe { CopyPlan::copy(&sink, 0, &op.span, fetch.from as usize, len, op.span.device) };
     let job = t.requests.begin_copy(id, Step::Pushed { reader: fetch.reader, len });
     launch::start(t, plan, Job { access: Some(access), mapping: sink.into_allocation(), ..job });
 }

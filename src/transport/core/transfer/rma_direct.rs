@@ -6,7 +6,7 @@ use crate::Refusal;
 use crate::cuda::Device;
 use crate::memory::{Parts, Span};
 use crate::transport::core::state::{
-    Attachment, BatchRegion, Blocking, ConnId, Connections, Job, MappedRegion, OpId, Plan, RemotePieces,
+    Attachment, BatchRegion, Blocking, ConnId, Connections, CopyPlan, Job, MappedRegion, OpId, RemotePieces,
     Rights, Role, Step, Target, Transition,
 };
 use crate::transport::path::Carrier;
@@ -68,7 +68,7 @@ pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> Op
     let Some(access) = t.conns[conn].begin_access() else { return Some(false) };
     let (dst, src) = if is_put { (&remote, local) } else { (local, &remote) };
     // SAFETY: the request keeps its memory valid. The job keeps the mappings, and its `access` the regions.
-    let plan = unsafe { Plan::copy(dst, 0, src, 0, local.len, ours) };
+    let plan = unsafe { CopyPlan::copy(dst, 0, src, 0, local.len, ours) };
     t.requests[id].advance(Transition::Wait);
     let job = t.requests.begin_copy(id, Step::Direct(remote.layout.take()));
     launch::start(t, plan, Job { access: Some(access), mapping: remote.into_allocation(), ..job });

@@ -9,8 +9,8 @@ use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Parts, Span};
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, Hold, Message, MessageId, Op, OpBuffer, OpId, Plan, Regions, RemotePieces, Retry, Rights, Role,
-    State, Step, Transition, device_of,
+    ConnId, CopyPlan, Hold, Message, MessageId, Op, OpBuffer, OpId, Regions, RemotePieces, Retry, Rights,
+    Role, State, Step, Transition, device_of,
 };
 use crate::transport::protocol::frame::{
     Atomic, Attached, Channel, Eager, Finish, Get, Offer, Revoked, Status, flag,
@@ -269,7 +269,7 @@ impl<'a> RegionOwner<'a> {
         let entry = AtomicEntry { address, value, compare, operation: operation.into(), bytes: bytes.into() };
         // SAFETY: the word is aligned, and lies within the region. The plan runs at once, or its op holds the region. It
         // is dropped unless the GPU reaches the word.
-        let plan = unsafe { Plan::atomic(device, entry) };
+        let plan = unsafe { CopyPlan::atomic(device, entry) };
         if device.is_none() && !self.t.blocking.regions_are_busy() {
             self.t.conns[conn].access_credits.free(cost);
             let value = plan.run(self.t.env.config()).expect("the CPU's atomics cannot fail");

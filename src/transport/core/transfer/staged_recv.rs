@@ -4,7 +4,7 @@ use super::context::Transfer;
 use super::{bulk, landing, launch};
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, Job, LARGEST_BULK, OpId, PeerMemory, Phase, Plan, Retry, Step, Transition,
+    ConnId, CopyPlan, Job, LARGEST_BULK, OpId, PeerMemory, Phase, Retry, Step, Transition,
 };
 use crate::transport::protocol::frame::{self, Bulk, ChunkDone, Data};
 use crate::transport::protocol::{Violation, Why};
@@ -66,7 +66,7 @@ pub fn on_chunk(
             }
             // SAFETY: the request keeps its memory valid, the job keeps the mapping, and both hold the range.
             let plan = unsafe {
-                Plan::copy(&op.span, op.outcome.len + head.at as usize, &slot, 0, len, op.span.device)
+                CopyPlan::copy(&op.span, op.outcome.len + head.at as usize, &slot, 0, len, op.span.device)
             };
             let job = t.requests.begin_copy(id, Step::Landed { chunk });
             launch::start(t, plan, Job { mapping: slot.into_allocation(), ..job });

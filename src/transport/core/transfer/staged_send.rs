@@ -7,7 +7,7 @@ use super::context::Transfer;
 use super::{bulk, launch};
 use crate::memory::{Slot, Span, Staging};
 use crate::transport::core::state::{
-    Chunk, ConnId, DEPTH, LARGEST_BULK, OpId, Part, Plan, Step, Way, device_of,
+    Chunk, ConnId, CopyPlan, DEPTH, LARGEST_BULK, OpId, Part, Step, Way, device_of,
 };
 use crate::transport::protocol::frame::{self, ChunkDone, Fetch, Mode};
 use crate::transport::protocol::{Violation, Why};
@@ -100,7 +100,7 @@ fn fill_next(t: &mut Transfer<'_>, id: ConnId, mut part: Part) -> bool {
     let part = pipeline.split(part, slot.span.len, !slot.span.is_host());
     // SAFETY: the request keeps its memory valid, and the job keeps the slot.
     let plan = unsafe {
-        Plan::copy(&slot.span, 0, span, part.from + part.range.start, part.range.len(), span.device)
+        CopyPlan::copy(&slot.span, 0, span, part.from + part.range.start, part.range.len(), span.device)
     };
     let is_download = slot.span.is_host() && !span.is_host() && part.range.len() >= SMALLEST_GPU_CHUNK;
     let (op, chunk) = (part.op, Box::new(Chunk { part, slot }));

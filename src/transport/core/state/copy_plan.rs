@@ -35,9 +35,9 @@ enum Kind {
 }
 
 /// A description of work on valid memory. Making one touches nothing.
-pub struct Plan(Kind);
+pub struct CopyPlan(Kind);
 
-impl Plan {
+impl CopyPlan {
     /// Copies `len` bytes from `skip` bytes into `src` to `at` bytes into `dst`. Between two GPUs, `ours` does it.
     ///
     /// # Safety
