@@ -1,8 +1,7 @@
 // gpulane's kernels. After a change, run `scripts/build-ptx src/cuda/kernels.cu`, and keep the
 // structures in kernels.rs, strided.rs and the simulated driver's twins the same as these.
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
+#include "last_block.cuh"
 
 struct Piece {
   u64 src, dst, len;
@@ -20,47 +19,8 @@ struct Copy {
   Piece first[4];
 };
 
-// Copies with the widest word that both addresses can be aligned to. `rank` of `size` threads.
-template <class Word> __device__ void copy_as(const Piece &piece, u64 rank, u64 size) {
-  const char *src = (const char *)piece.src;
-  char *dst = (char *)piece.dst;
-  u64 head = min(piece.len, (0 - piece.dst) % sizeof(Word));
-  u64 words = (piece.len - head) / sizeof(Word);
-  const Word *from = (const Word *)(src + head);
-  Word *to = (Word *)(dst + head);
-  u64 tail = head + words * sizeof(Word), i = rank;
-  // The odd bytes at the ends are read now, so that they cost no round trip of their own.
-  char first = rank < head ? src[rank] : 0, last = tail + rank < piece.len ? src[tail + rank] : 0;
-  // Four loads in flight for each thread hide the latency of HBM and of NVLink.
-  for (; i + 3 * size < words; i += 4 * size) {
-    Word a = from[i], b = from[i + size], c = from[i + 2 * size], d = from[i + 3 * size];
-    to[i] = a, to[i + size] = b, to[i + 2 * size] = c, to[i + 3 * size] = d;
-  }
-  for (; i < words; i += size) to[i] = from[i];
-  if (rank < head) dst[rank] = first;
-  if (tail + rank < piece.len) dst[tail + rank] = last;
-  for (i = rank + size; i < head; i += size) dst[i] = src[i];
-  for (i = tail + rank + size; i < piece.len; i += size) dst[i] = src[i];
-}
-
 __device__ void copy_piece(const Piece &piece, u64 rank, u64 size) {
-  u64 skew = piece.src ^ piece.dst;
-  if (skew % 16 == 0) copy_as<uint4>(piece, rank, size);
-  else if (skew % 4 == 0) copy_as<u32>(piece, rank, size);
-  else copy_as<char>(piece, rank, size);
-}
-
-// Counts a block that has done its copies. It is true for one thread of the last block, once the host can see them all.
-__device__ bool is_last(u32 *finished) {
-  __syncthreads();
-  if (threadIdx.x != 0) return false;
-  u32 last = gridDim.x * gridDim.y - 1;
-  if (last != 0) {
-    __threadfence();
-    if (atomicInc(finished, last) != last) return false;
-  }
-  __threadfence_system();
-  return true;
+  gpulane::detail::copy((char *)piece.dst, (const char *)piece.src, piece.len, rank, size);
 }
 
 // The grid's x runs over the pieces, and its y over the parts of one piece.

@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
 
 use bytemuck::AnyBitPattern;
 
@@ -62,6 +63,12 @@ impl Launch {
     /// Fails once the context has faulted. A twin that waits or loops must call it.
     pub fn check(&self) -> Result {
         self.context.check()
+    }
+
+    /// Leaves the core to others for a moment, in a wait that began at `since`. It fails as [`check`](Self::check) does.
+    pub fn pause(&self, since: Instant) -> Result {
+        std::thread::sleep((since.elapsed() / 8).min(Duration::from_millis(1)));
+        self.check()
     }
 
     fn translate(&self, address: u64, len: u64, needed: u32) -> Result<*mut u8> {

@@ -9,12 +9,13 @@ mod perf;
 pub mod program;
 mod split;
 mod test;
+mod waiting;
 
 pub use launch::Launch;
 
 use crate::error::Result;
 
-const FAMILIES: &[&[Twin]] = &[gpulane::TWINS, perf::TWINS, split::TWINS, test::TWINS];
+const FAMILIES: &[&[Twin]] = &[gpulane::TWINS, waiting::TWINS, perf::TWINS, split::TWINS, test::TWINS];
 
 pub struct Twin {
     /// The name after `.entry` in the PTX.

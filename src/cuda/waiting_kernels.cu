@@ -1,0 +1,153 @@
+// The kernels that wait for a peer or for the host, which takes Volta's memory model. After a change, run
+// `scripts/build-ptx src/cuda/waiting_kernels.cu`, and keep plan_abi.rs, resident.rs and the twins the same as this.
+// Architecture: compute_70
+
+#include "last_block.cuh"
+
+using namespace gpulane::detail;
+
+// `rows` pieces of `width` bytes in each of `planes` planes. Pitches wrap, so they may be negative.
+struct alignas(16) Run {
+  u64 src, dst, width;
+  u32 rows, planes;
+  u64 src_row, dst_row, src_plane, dst_plane;
+};
+
+// What one block does in start n: it waits until `awaited` is n - lag, copies, and stores n in `signal`.
+struct alignas(16) Task {
+  const u64 *awaited;
+  u64 *signal;
+  const u32 *gone;
+  const Run *more;
+  u64 src_slot, dst_slot;  // added to the addresses in odd starts
+  u32 lag, more_count;
+  u32 closed;      // a code, once the peer's memory must not be touched
+  u32 needs_peer;  // whether the copy touches it. If not, a closed task only leaves out its signal
+  Run first;
+};
+
+enum : u32 { ASKS_HOST = 1, PAUSES = 2, ENDS = 4 };
+
+struct Phase {
+  State *state;
+  const Task *tasks;
+  u64 *turns;  // for each block, twice the starts that it has done, and one more during a start
+  u32 count, flags;
+};
+
+template <class Word> __device__ void copy_rows(const Run &run, u32 rank, u32 size) {
+  u32 columns = run.width / sizeof(Word), words = columns * run.rows * run.planes;
+  for (u32 first = rank; first < words; first += 2 * size) {
+    Word values[2], *places[2] = {};
+#pragma unroll
+    for (u32 k = 0, i = first; k < 2; k++, i += size) {
+      if (i >= words) break;
+      u32 piece = i / columns, column = i - piece * columns, plane = piece / run.rows, row = piece - plane * run.rows;
+      values[k] = ((const Word *)(run.src + plane * run.src_plane + row * run.src_row))[column];
+      places[k] = (Word *)(run.dst + plane * run.dst_plane + row * run.dst_row) + column;
+    }
+#pragma unroll
+    for (u32 k = 0; k < 2; k++)
+      if (places[k]) *places[k] = values[k];
+  }
+}
+
+__device__ void copy_run(const Run &run, u32 rank, u32 size) {
+  u64 bits = run.src | run.dst | run.width | run.src_row | run.dst_row | run.src_plane | run.dst_plane;
+  if (run.rows * run.planes == 1) copy((char *)run.dst, (const char *)run.src, run.width, rank, size);
+  else if (bits % 16 == 0) copy_rows<uint4>(run, rank, size);
+  else if (bits % 4 == 0) copy_rows<u32>(run, rank, size);
+  else copy_rows<char>(run, rank, size);
+}
+
+// One phase of a plan's start. Tasks that wait come after all that do not, so no block waits before it has sent.
+extern "C" __global__ void __launch_bounds__(256) gpulane_plan(const Phase phase) {
+  __shared__ u64 shared_start;
+  State *state = phase.state;
+  Task task = phase.tasks[blockIdx.x];
+  u32 code = 0;
+  if (threadIdx.x == 0) {
+    code = peek(&state->failed);
+    u64 turn = atomicAdd(&phase.turns[blockIdx.x], 1ull);
+    shared_start = turn / 2 + 1;
+    if (!code && phase.flags & ASKS_HOST) {
+      // The host fails the plan before it lets a paused stream go on. `resume` is 0 only while another start is paused.
+      u64 both = load_acquire((const u64 *)state->board);
+      code = (u32)both ? (u32)both : both >> 32 ? 0 : OVERLAP;
+    }
+    if (!code && turn % 2) code = OVERLAP;
+    if (code) fail(state, code);
+  }
+  if (__syncthreads_or(code)) return;
+  u64 start = shared_start;
+  for (u32 index = blockIdx.x;;) {
+    if (threadIdx.x == 0) {
+      if (task.closed && task.needs_peer) code = fail(state, task.closed);
+      else if (task.awaited) code = await(state, task.awaited, start - task.lag, task.gone);
+    }
+    if (__syncthreads_or(code)) return;
+    // With many runs, each warp takes some.
+    u32 size = task.more_count < 8 ? blockDim.x : 32;
+#pragma unroll 1
+    for (u32 i = threadIdx.x / size; i <= task.more_count; i += blockDim.x / size) {
+      Run run = task.first;
+      if (i) run = task.more[i - 1];
+      if (start % 2) run.src += task.src_slot, run.dst += task.dst_slot;
+      if (run.width) copy_run(run, threadIdx.x % size, size);
+    }
+    __syncthreads();
+    if (threadIdx.x == 0 && task.signal && !task.closed) store_release(task.signal, start);
+    if ((index += gridDim.x) >= phase.count) break;
+    task = phase.tasks[index];
+  }
+  if (threadIdx.x == 0) phase.turns[blockIdx.x] = 2 * start;
+  if (!(phase.flags & (PAUSES | ENDS))) return;
+  // A peer may be told of these writes, so each block releases its own to the whole system.
+  __syncthreads();
+  if (threadIdx.x == 0) fence();
+  if (!is_last(&state->finished_blocks)) return;
+  if (phase.flags & PAUSES) *(volatile u32 *)&state->board->resume = 0;
+  store_release(phase.flags & PAUSES ? &state->board->started : &state->board->finished, start);
+}
+
+struct Resident {
+  // Host memory. Each word has a ticket in its high half, so no order among them matters. The low halves are those of
+  // the source (two), the destination (two), the length, and the number for `flag`. A length of 0 asks it to leave.
+  const u64 *command;
+  u64 *left;
+  u32 *flag;
+  u32 ticket, idle_ns, life_ns;
+};
+
+// Does one small copy after another. When it leaves, it tells the host which ticket it did not take.
+extern "C" __global__ void __launch_bounds__(256) gpulane_resident(const Resident resident) {
+  const u32 WORDS = 6;
+  __shared__ u32 halves[WORDS];
+  u64 born = nanoseconds();
+  u32 ticket = resident.ticket;
+  for (;; ticket++) {
+    bool has_come = false;
+    if (threadIdx.x < 32) {
+      u64 word = (u64)ticket << 32, since = nanoseconds();
+      // It always looks for its first ticket, however late it began.
+      bool stays = ticket == resident.ticket || since - born < resident.life_ns;
+      while (!has_come && __all_sync(~0u, stays)) {
+        if (threadIdx.x < WORDS) word = load_acquire(resident.command + threadIdx.x);
+        has_come = __all_sync(~0u, word >> 32 == ticket);
+        stays = nanoseconds() - since < resident.idle_ns;
+      }
+      if (threadIdx.x < WORDS) halves[threadIdx.x] = word;
+    }
+    if (!__syncthreads_or(has_come) || halves[4] == 0) break;
+    u64 src = (u64)halves[1] << 32 | halves[0], dst = (u64)halves[3] << 32 | halves[2];
+    u32 sequence = halves[5];
+    copy((char *)dst, (const char *)src, halves[4], threadIdx.x, blockDim.x);
+    __syncthreads();
+    // Another warp waits for the fence, so that the first is free to poll.
+    if (threadIdx.x == 32) {
+      fence();
+      *(volatile u32 *)resident.flag = sequence;
+    }
+  }
+  if (threadIdx.x == 32) store_release(resident.left, 1ull << 32 | ticket);
+}
