@@ -190,6 +190,14 @@ entry_points! {
     cuStreamCreateWithPriority(stream: *mut RawStream, flags: c_uint, priority: c_int);
     cuStreamDestroy_v2(stream: RawStream);
     cuStreamIsCapturing(stream: RawStream, status: *mut c_uint);
+    cuStreamGetCaptureInfo_v2(
+        stream: RawStream, status: *mut c_uint, id: *mut u64, graph: *mut Opaque, nodes: *mut u64, count: *mut u64
+    );
+    cuUserObjectCreate(
+        object: *mut Opaque, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void), count: c_uint, flags: c_uint
+    );
+    cuUserObjectRelease(object: Opaque, count: c_uint);
+    cuGraphRetainUserObject(graph: Opaque, object: Opaque, count: c_uint, flags: c_uint);
     cuStreamQuery(stream: RawStream);
     cuStreamSynchronize(stream: RawStream);
     cuStreamWaitEvent(stream: RawStream, event: RawEvent, flags: c_uint);

@@ -8,6 +8,7 @@ use super::driver::{CudaError, has_ended};
 use super::health::Health;
 use super::kernels::{AtomicEntry, Kernels, Piece};
 use super::queue::{DEPTH, Queue, TABLE_BYTES};
+use super::resident::Resident;
 use super::via::Via;
 use super::warm_up::warm_up_later;
 
@@ -51,6 +52,9 @@ pub(crate) struct Engine<T> {
     /// `None` until the first launch.
     queue: Option<Queue>,
     use_kernel: bool,
+    use_resident: bool,
+    /// Whether the latest launch was a command to the resident kernel. No other follows until that has ended.
+    is_on_resident: bool,
     /// Those of `flights`, and then those of `pending`.
     tokens: VecDeque<T>,
     pending: VecDeque<GpuWork>,
@@ -75,6 +79,8 @@ impl<T> Engine<T> {
             device,
             queue: None,
             use_kernel,
+            use_resident: false,
+            is_on_resident: false,
             tokens: VecDeque::new(),
             pending: VecDeque::new(),
             joined: 0,
@@ -86,6 +92,12 @@ impl<T> Engine<T> {
             empty_polls: 0,
             health: Health::default(),
         }
+    }
+
+    /// Whether lone small copies go to a [`Resident`] kernel.
+    pub fn with_resident(mut self, is_on: bool) -> Self {
+        self.use_resident = is_on && self.use_kernel;
+        self
     }
 
     /// # Safety
@@ -181,7 +193,53 @@ impl<T> Engine<T> {
             || self.gathered >= if is_backed_up { BACKED_UP_BYTES } else { GATHER_BYTES }
     }
 
+    /// Gives the pending work to the resident kernel, or waits for that. `None` if it is for an ordinary launch.
+    fn post_to_resident(&mut self) -> Option<bool> {
+        let (is_lone, device) = (self.flights.is_empty() && self.pending_copies() == 1, self.device);
+        let queue = self.queue.as_mut()?;
+        if self.is_on_resident && queue.finished() != queue.issued {
+            return Some(false);
+        }
+        self.is_on_resident = false;
+        let piece = match self.pending.front() {
+            Some(&GpuWork::One(piece, via)) if is_lone && Resident::takes(device, piece, via) => piece,
+            _ => {
+                queue.resident.iter_mut().for_each(Resident::dismiss);
+                return None;
+            }
+        };
+        if queue.resident.is_none() {
+            queue.resident = device.hold_off_drains().and_then(|_no_drains| Resident::new(device).ok());
+        }
+        let sequence = queue.signal().sequence;
+        // SAFETY: nothing is in flight, and the caller of `copy` vouches for the ranges.
+        unsafe { queue.resident.as_mut()?.post(piece, sequence) };
+        (queue.issued, self.is_on_resident, self.gathered, self.awaited) = (sequence, true, 0, 0);
+        self.land_front(sequence, 0);
+        self.tend_resident();
+        Some(true)
+    }
+
+    /// Launches the resident kernel, if its command is waiting for that.
+    #[inline]
+    fn tend_resident(&mut self) {
+        let Some(queue) = self.queue.as_mut().filter(|queue| queue.finished() != queue.issued) else {
+            return;
+        };
+        let signal = queue.signal();
+        if let Some(resident) = queue.resident.as_mut().filter(|resident| resident.needs_launch())
+            && let Some(_no_drains) = self.device.hold_off_drains()
+            && let Err(error) = self.device.enter().and_then(|_current| resident.launch(self.device, signal))
+        {
+            queue.give_up();
+            self.fail_from(0, &error);
+        }
+    }
+
     fn launch(&mut self) -> bool {
+        if let Some(launched) = self.use_resident.then(|| self.post_to_resident()).flatten() {
+            return launched;
+        }
         let Some(_no_drains) = self.device.hold_off_drains() else { return false };
         let Some(mut queue) = self.queue.take().or_else(|| self.first_queue()) else { return true };
         // A table is free once its launch has ended and its results are read.
@@ -339,6 +397,9 @@ impl<T> Engine<T> {
     /// Whether the oldest work has ended.
     #[inline(always)]
     pub fn has_ended(&mut self) -> bool {
+        if self.is_on_resident {
+            self.tend_resident();
+        }
         let Some(flight) = self.flights.front() else { return false };
         let is_running = |queue: &Queue| (queue.finished().wrapping_sub(flight.sequence) as i32) < 0;
         let has_ended = !self.queue.as_ref().is_some_and(is_running);
@@ -377,8 +438,8 @@ impl<T> Engine<T> {
         // SAFETY: the stream is ours.
         let query = |_current| has_ended(unsafe { self.device.driver.cuStreamQuery(queue.stream) });
         let is_idle = self.health.judge(self.device.enter().and_then(query));
-        if is_idle == Ok(true) {
-            // A launch that failed has written no flag.
+        if is_idle == Ok(true) && !self.is_on_resident {
+            // A launch that failed has written no flag. A resident kernel that has left is launched again instead.
             queue.give_up();
         } else if let Err(error) = is_idle {
             let finished = queue.finished();

@@ -13,7 +13,7 @@ const STICKY: [u32; 16] = [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 
 /// Any error that lasts this long counts as a fault too. A GPU that has left the bus gives only "unknown error".
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub(super) fn is_sticky(error: &CudaError) -> bool {
+pub(crate) fn is_sticky(error: &CudaError) -> bool {
     error.code().is_some_and(|code| STICKY.contains(&code))
 }
 

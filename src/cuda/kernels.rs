@@ -1,4 +1,4 @@
-//! Loading and launching the kernels of `kernels.cu`.
+//! Loading and launching the kernels of `kernels.cu` and `waiting_kernels.cu`.
 
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
@@ -6,8 +6,11 @@ use std::sync::OnceLock;
 use super::device::Device;
 use super::driver::{CudaError, Opaque, RawStream, out};
 use super::per_device::PerDevice;
+use super::plan_abi::Phase;
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
+const WAITING_PTX: &str = concat!(include_str!("waiting_kernels.ptx"), "\0");
+const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
 /// Threads in a block. It equals the copy kernel's `__launch_bounds__`.
 pub(super) const BLOCK: u64 = 256;
 /// Each thread keeps four 16-byte loads in flight.
@@ -80,6 +83,9 @@ pub(super) struct Kernels {
     copy: Opaque,
     copy_strided: Opaque,
     atomics: Opaque,
+    /// These two are null before Volta.
+    plan: Opaque,
+    resident: Opaque,
 }
 
 static KERNELS: PerDevice<OnceLock<Kernels>> = PerDevice::new();
@@ -95,17 +101,57 @@ impl Kernels {
         if let Some(&kernels) = KERNELS.of(device).get() {
             return Ok(kernels);
         }
+        let driver = device.driver;
         // SAFETY: the image ends with a zero, and `out` supplies the place for the result.
-        let module = out(|module| unsafe { device.driver.cuModuleLoadData(module, PTX.as_ptr().cast()) })?;
+        let load =
+            |image: &str| out(|module| unsafe { driver.cuModuleLoadData(module, image.as_ptr().cast()) });
         // SAFETY: the module is never unloaded.
         let find =
-            |name: &CStr| out(|f| unsafe { device.driver.cuModuleGetFunction(f, module, name.as_ptr()) });
+            |module, name: &CStr| out(|f| unsafe { driver.cuModuleGetFunction(f, module, name.as_ptr()) });
+        let has_volta = driver.attribute(driver.device(device.ordinal)?, COMPUTE_CAPABILITY_MAJOR)? >= 7;
+        let (module, waiting) = (load(PTX)?, has_volta.then(|| load(WAITING_PTX)).transpose()?);
         let kernels = Self {
-            copy: find(c"gpulane_copy")?,
-            copy_strided: find(c"gpulane_copy_strided")?,
-            atomics: find(c"gpulane_atomics")?,
+            copy: find(module, c"gpulane_copy")?,
+            copy_strided: find(module, c"gpulane_copy_strided")?,
+            atomics: find(module, c"gpulane_atomics")?,
+            plan: waiting.map_or(Ok(0), |module| find(module, c"gpulane_plan"))?,
+            resident: waiting.map_or(Ok(0), |module| find(module, c"gpulane_resident"))?,
         };
         Ok(*KERNELS.of(device).get_or_init(|| kernels))
+    }
+
+    /// Whether there are the kernels that wait.
+    pub fn can_wait(self) -> bool {
+        self.plan != 0
+    }
+
+    /// # Safety
+    /// `device` is current. The stream is alive, and what the phase names stays valid for as long as it can run.
+    pub unsafe fn plan(
+        self,
+        device: &Device,
+        mut phase: Phase,
+        blocks: u32,
+        stream: RawStream,
+    ) -> Result<(), CudaError> {
+        // SAFETY: the caller vouches for the parameters.
+        unsafe {
+            launch(device, self.plan, (blocks, 1), BLOCK as u32, stream, &mut [(&raw mut phase).cast()])
+        }
+    }
+
+    /// # Safety
+    /// `device` is current. `parameters` is that kernel's structure, and its memory is never freed.
+    pub unsafe fn resident<P>(
+        self,
+        device: &Device,
+        mut parameters: P,
+        stream: RawStream,
+    ) -> Result<(), CudaError> {
+        // SAFETY: the caller vouches for the parameters.
+        unsafe {
+            launch(device, self.resident, (1, 1), BLOCK as u32, stream, &mut [(&raw mut parameters).cast()])
+        }
     }
 
     /// Launches a copy of `pieces`, which the kernel reads in place if there are more than [`INLINE_PIECES`].

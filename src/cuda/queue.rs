@@ -11,6 +11,7 @@ use super::health::Health;
 use super::kernels::{Kernels, LaunchSignal, Piece};
 use super::memory::alloc_pinned;
 use super::per_device::PerDevice;
+use super::resident::Resident;
 use super::via::Via;
 
 const NON_BLOCKING: u32 = 1;
@@ -43,6 +44,7 @@ pub(super) struct Queue {
     flag: u64,
     tables: Option<u64>,
     relay: Option<u64>,
+    pub resident: Option<Resident>,
     /// The sequence number of the latest launch.
     pub issued: u32,
 }
@@ -62,12 +64,13 @@ impl Queue {
             let counter = out(|ptr| driver.cuMemAlloc_v2(ptr, size_of::<u32>()))?;
             driver.cuMemsetD8Async(counter, 0, size_of::<u32>(), stream)?;
             (flag as *mut u32).write(0);
-            Ok(Self { stream, counter, flag, tables: None, relay: None, issued: 0 })
+            Ok(Self { stream, counter, flag, tables: None, relay: None, resident: None, issued: 0 })
         }
     }
 
     /// Keeps an idle queue of `device` for the next [`take`](Self::take).
-    pub fn give_back(self, device: &Device) {
+    pub fn give_back(mut self, device: &Device) {
+        self.resident.iter_mut().for_each(Resident::dismiss);
         SPARE_QUEUES.of(device).lock().push(self);
     }
 

@@ -4,6 +4,9 @@
 //! waiting for one of those launches, that is a deadlock. So chores run only while no stream waits for a transfer, and
 //! no stream begins to wait during a chore.
 //!
+//! A plan's waits may be in a graph, whose launches we do not see. Such a plan [holds chores off](hold_off) for as long as it
+//! could run, except when the user asks for memory.
+//!
 //! The thread is therefore idle whenever a stream waits, and runs the [watchdog](super::watchdog) then.
 
 use std::collections::VecDeque;
@@ -32,7 +35,16 @@ struct ReclaimState {
     /// Chores that are running now, on any thread.
     running: usize,
     watchdog: Watchdog,
+    /// The [`HoldOff`]s that exist, and the threads that overrule them just now.
+    hold_offs: usize,
+    insisting: usize,
     started: bool,
+}
+
+impl ReclaimState {
+    fn may_run(&self) -> bool {
+        self.watchdog.is_empty() && (self.hold_offs == 0 || self.insisting > 0)
+    }
 }
 
 static STATE: Mutex<ReclaimState> = Mutex::new(ReclaimState {
@@ -40,6 +52,8 @@ static STATE: Mutex<ReclaimState> = Mutex::new(ReclaimState {
     postponed: VecDeque::new(),
     running: 0,
     watchdog: Watchdog::new(),
+    hold_offs: 0,
+    insisting: 0,
     started: false,
 });
 static CHANGED: Condvar = Condvar::new();
@@ -88,7 +102,7 @@ pub(crate) unsafe fn defer_past_capture(stream: Stream, chore: impl FnOnce() + S
 pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
     if !process::is_fork() {
         let mut state = STATE.lock();
-        if state.watchdog.is_empty() {
+        if state.may_run() {
             return run(&mut state, chore);
         }
     }
@@ -97,7 +111,40 @@ pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
 
 /// Whether any user's stream is waiting for a transfer. No chore runs meanwhile.
 pub(crate) fn holds_a_stream() -> bool {
-    !STATE.lock().watchdog.is_empty()
+    !STATE.lock().may_run()
+}
+
+/// No chore begins until it is dropped.
+pub(crate) struct HoldOff(());
+
+/// It first waits for any chore that is running.
+pub(crate) fn hold_off() -> HoldOff {
+    let mut state = STATE.lock();
+    state.hold_offs += 1;
+    CHANGED.wait_while(&mut state, |state| state.running > 0);
+    HoldOff(())
+}
+
+impl Drop for HoldOff {
+    fn drop(&mut self) {
+        STATE.lock().hold_offs -= 1;
+        CHANGED.notify_all();
+    }
+}
+
+/// Chores run in spite of every [`HoldOff`] until it is dropped, as the user's own free would.
+pub(crate) struct Insisting(());
+
+pub(crate) fn insist() -> Insisting {
+    STATE.lock().insisting += 1;
+    CHANGED.notify_all();
+    Insisting(())
+}
+
+impl Drop for Insisting {
+    fn drop(&mut self) {
+        STATE.lock().insisting -= 1;
+    }
 }
 
 /// Waits up to a second for the deferred chores to end, and returns whether there were any that could run.
@@ -105,9 +152,7 @@ pub(crate) fn holds_a_stream() -> bool {
 /// Call it when an allocation or a mapping fails, as a deferred free may make room for a second try.
 pub(crate) fn catch_up() -> bool {
     let (mut state, deadline) = (STATE.lock(), Instant::now() + Duration::from_secs(1));
-    let busy = |state: &mut ReclaimState| {
-        state.watchdog.is_empty() && (state.running > 0 || !state.chores.is_empty())
-    };
+    let busy = |state: &mut ReclaimState| state.may_run() && (state.running > 0 || !state.chores.is_empty());
     let any = busy(&mut state);
     CHANGED.wait_while_until(&mut state, busy, deadline);
     any
@@ -163,6 +208,8 @@ fn work() {
     loop {
         if let Some(deadline) = state.watchdog.release_overdue() {
             CHANGED.wait_until(&mut state, deadline);
+        } else if !state.may_run() {
+            CHANGED.wait(&mut state);
         } else if let Some(chore) = state.chores.pop_front() {
             run(&mut state, || {
                 let _running = process::running();

@@ -221,6 +221,7 @@ impl Allocation {
             if !short || Instant::now() > deadline {
                 return result;
             }
+            let _insisting = reclaim::insist();
             if trimmed() || awaiting {
                 is_last_try = false;
                 std::thread::sleep(Duration::from_millis(5));
@@ -233,7 +234,7 @@ impl Allocation {
 
     /// Frees what is kept for later buffers on the host and on `device`, and waits a while for that to be done.
     pub fn trim(device: Option<&'static Device>) {
-        let deadline = Instant::now() + PATIENCE;
+        let (deadline, _insisting) = (Instant::now() + PATIENCE, reclaim::insist());
         Arenas::trim(None);
         if let Some(device) = device {
             Arenas::trim(Some(device));

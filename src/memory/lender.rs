@@ -9,13 +9,14 @@ use crate::{BatchEnd, BatchFault, Error, Result};
 /// Keeps a region's buffer until its last clone is dropped, which must be with no worker locked.
 pub(crate) type RegionHold = Arc<dyn Send + Sync>;
 
-/// A worker, whose requests may be using a lender's memory.
+/// A worker, whose requests may be using a lender's memory, or a plan.
 pub(crate) trait Borrower: Send + Sync {
     /// Cancels every use of a scope's memory, and waits until none can touch it.
     fn give_back(&self, scope: &Arc<Lender>);
 
     /// Cancels the receives into a region that have no message yet. Each other use keeps `hold` until it has ended.
-    fn wind_down(&self, region: &Arc<Lender>, hold: &RegionHold);
+    /// With `is_awaited`, the user waits for the buffer, and has not just dropped the region.
+    fn wind_down(&self, region: &Arc<Lender>, hold: &RegionHold, is_awaited: bool);
 }
 
 enum Kind {

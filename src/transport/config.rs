@@ -203,12 +203,16 @@ settings! {
     strict: bool = false, "GPULANE_STRICT", ();
     /// Leaves every copy to the driver and launches no copy kernel. Many small pieces become far slower.
     copy_engines_only: bool = false, "GPULANE_COPY_ENGINES_ONLY", ();
+    /// Lowers the latency of GPU copies of up to 16 KiB. A kernel of one block takes them from host memory, in place of a
+    /// launch each. It leaves after 0.2 ms without work, and a free or a synchronisation of the device waits for that.
+    resident_kernel: bool = false, "GPULANE_RESIDENT_KERNEL", ();
     /// Whether a background thread progresses a worker that nobody has polled for a millisecond. On by default.
     /// When off, transfers move only while a request of the worker is polled, waited for or awaited.
     progress_thread: bool = true, "GPULANE_PROGRESS_THREAD", ();
     /// How long a wait polls without news before it sleeps. 2 ms by default.
     spin: Duration = 2 * MILLISECOND, "GPULANE_SPIN", Duration::ZERO..=YEAR;
-    /// How long a stream waits for a [`StreamGroup`](crate::StreamGroup) before that fails. 60 s by default.
+    /// How long a stream waits for a [`StreamGroup`](crate::StreamGroup) or a [`Plan`](crate::Plan) before that fails. 60 s
+    /// by default.
     stream_timeout: Duration = Duration::from_secs(60), "GPULANE_STREAM_TIMEOUT", MILLISECOND..=YEAR;
     /// How long connecting may take. 10 s by default.
     connect_timeout: Duration = Duration::from_secs(10), "GPULANE_CONNECT_TIMEOUT", MILLISECOND..=YEAR;

@@ -11,13 +11,15 @@ pub struct Copies {
     /// One for each GPU that has been used.
     engines: Vec<Engine<Job>>,
     use_kernel: bool,
+    use_resident: bool,
     /// Those that were queued on a user's stream.
     on_stream: VecDeque<(StreamCopy, Job)>,
 }
 
 impl Copies {
     pub fn new(config: &Config) -> Self {
-        Self { engines: Vec::new(), use_kernel: !config.copy_engines_only, on_stream: VecDeque::new() }
+        let (use_kernel, use_resident) = (!config.copy_engines_only, config.resident_kernel);
+        Self { engines: Vec::new(), use_kernel, use_resident, on_stream: VecDeque::new() }
     }
 
     #[inline(always)]
@@ -29,7 +31,7 @@ impl Copies {
 
     #[cold]
     fn add_engine(&mut self, device: &'static Device) -> usize {
-        self.engines.push(Engine::new(device, self.use_kernel));
+        self.engines.push(Engine::new(device, self.use_kernel).with_resident(self.use_resident));
         self.engines.len() - 1
     }
 
