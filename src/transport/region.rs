@@ -53,6 +53,8 @@ pub struct Region<B: RecvBuffer> {
 struct Registration {
     worker: Worker,
     whole: RegionSlice,
+    /// Whether the user wants the buffer back.
+    is_awaited: bool,
 }
 
 impl Drop for Registration {
@@ -66,7 +68,7 @@ impl Drop for Registration {
         let hold: RegionHold = Arc::new(InUse(shared.clone(), state.hold_region(region)));
         state.deregister(region);
         drop(state);
-        borrowers.into_iter().for_each(|borrower| borrower.wind_down(lender, &hold));
+        borrowers.into_iter().for_each(|borrower| borrower.wind_down(lender, &hold, self.is_awaited));
     }
 }
 
@@ -123,7 +125,7 @@ impl Worker {
         let Some(whole) = registered else { return Err(request.into_failure()) };
         self.regions().insert(whole.clone());
         Ok(Region {
-            registration: Registration { worker: self.clone(), whole },
+            registration: Registration { worker: self.clone(), whole, is_awaited: false },
             request,
             copying: Box::default(),
         })
@@ -163,10 +165,12 @@ impl<B: RecvBuffer> Region<B> {
     }
 
     /// Revokes the key, and cancels the receives into its slices that have no message yet. The request gives the buffer
-    /// back once peers' accesses in flight, and the other requests on its slices, have ended.
+    /// back once peers' accesses in flight, and the other requests on its slices, have ended. The [plans](crate::Plan) that use it
+    /// end too, after the starts that are queued.
     ///
     /// Cancel-safe: the key is revoked at once, and a dropped request frees the buffer in its place.
-    pub fn deregister(self) -> Request<B> {
+    pub fn deregister(mut self) -> Request<B> {
+        self.registration.is_awaited = true;
         self.request
     }
 
@@ -176,7 +180,7 @@ impl<B: RecvBuffer> Region<B> {
     /// `other` is valid host memory, in which any bytes are valid unless it `writes` the region.
     unsafe fn copy(&self, offset: usize, other: Span, writes: bool) -> Result<()> {
         process::refuse_fork()?;
-        let (Registration { worker, whole }, key) = (&self.registration, self.key());
+        let (Registration { worker, whole, .. }, key) = (&self.registration, self.key());
         if key.on_gpu {
             return Err(Error::invalid("the region is GPU memory; copy from its view"));
         }

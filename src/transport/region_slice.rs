@@ -7,7 +7,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::core::Rights;
 use super::key::RemoteKey;
+use crate::cuda::pointer::Class;
 use crate::memory::{Allocation, Description, Lender, RecvBuffer, SendBuffer, Span};
 use crate::{Error, Result};
 
@@ -157,6 +159,19 @@ impl RegionsByAddress {
 
     pub fn remove(&self, whole: &RegionSlice) {
         self.0.lock().remove(&(whole.ptr(), whole.key().region));
+    }
+
+    /// Whether peers may access GPU memory among them that only the worker's own launches can reach.
+    pub fn has_unmappable(&self) -> bool {
+        self.0.lock().values().filter(|whole| whole.key().on_gpu && whole.key().rights != Rights::NONE).any(
+            |whole| {
+                let is_exportable = matches!(
+                    whole.region.span.class,
+                    Class::Legacy | Class::Vmm { exportable: true } | Class::Pool { exportable: true, .. }
+                );
+                !(is_exportable && whole.is_owned())
+            },
+        )
     }
 
     /// Regions may overlap, so the nearest need not be the one that holds the bytes.

@@ -119,6 +119,9 @@ fn deliver(state: &mut State, id: MessageId) -> Result<(), Violation> {
             }
             _ => state.completion().discard(id, Status::Aborted),
         },
+        Channel::Plan if tag & frame::PLAN_OFFER == 0 && !state.inbox.ports.contains(&tag) => {
+            state.completion().discard(id, Status::Closed)
+        }
         _ => {
             state.inbox[id].order = state.inbox.next_arrival();
             matching::match_message(&mut state.transfer(), id);

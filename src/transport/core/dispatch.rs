@@ -92,6 +92,9 @@ fn handle(state: &mut State, conn: ConnId, bytes: &[u8]) -> Result<(), Violation
         Frame::Atomic(&head) => RegionOwner::of(state).on_atomic(conn, head)?,
         Frame::Attach(&head) => RegionOwner::of(state).on_attach(conn, head.region),
         Frame::Attached(&head) => rma::on_attached(&mut state.transfer(), conn, head),
+        Frame::Pin(&head) => RegionOwner::of(state).on_pin(conn, head),
+        Frame::Pinned(&head) => state.conns[conn].pins.answer(head.pin, head.granted != 0),
+        Frame::Unpin(&head) => RegionOwner::of(state).on_unpin(conn, head.pin),
         Frame::Export(&head) => state.conns[conn].on_export(head, payload)?,
         Frame::Probe(&head) => state.conns[conn].on_probe(head)?,
         Frame::Release(&head) => {
@@ -129,7 +132,10 @@ fn on_revoke(state: &mut State, conn: ConnId, Revoke { what, id }: Revoke) -> Re
                 state.completion().fail(op, Error::Aborted);
             }
         }
-        Revoked::Region => state.conns[conn].attachments.revoke(id),
+        Revoked::Region => {
+            state.conns[conn].attachments.revoke(id);
+            state.conns[conn].pins.revoke(Some(id));
+        }
     }
     Ok(())
 }

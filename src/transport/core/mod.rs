@@ -43,7 +43,7 @@ pub use model_test::feed_frames;
 pub(super) use progress::Rest;
 pub(super) use state::{
     AfterUnlock, BatchRegion, Collected, ConnId, GRACE, Held, Hold, Job, Lease, MessageId, Op, OpBuffer,
-    OpId, Origin, Outcome, RemotePieces, Role, SmallMessage, State, TICK, Target,
+    OpId, Origin, Outcome, PinNews, RemotePieces, Role, SmallMessage, State, TICK, Target,
 };
 pub use state::{Counters, PeerEvent, Rights};
 pub(super) use transfer::leasing::Direct;

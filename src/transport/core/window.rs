@@ -37,12 +37,10 @@ fn send_want_list(state: &mut State, id: ConnId) {
     let conn = &state.conns[id];
     let read = byte_stream::is_starving(&state.streams, &state.requests, &state.inbox, conn.stream_key())
         .then(|| (Channel::Stream, 0.into()));
-    let tags =
-        state.inbox.matcher(Channel::Tag).receives_of(conn.source).map(|filter| (Channel::Tag, filter));
-    let active =
-        state.inbox.matcher(Channel::Active).receives_of(conn.source).map(|filter| (Channel::Active, filter));
-    let all: Vec<_> =
-        read.into_iter().chain(active.take(MAX_WANTS / 4)).chain(tags).take(MAX_WANTS / 2).collect();
+    let of =
+        |channel| state.inbox.matcher(channel).receives_of(conn.source).map(move |filter| (channel, filter));
+    let claims = of(Channel::Plan).chain(of(Channel::Active)).take(MAX_WANTS / 4);
+    let all: Vec<_> = read.into_iter().chain(claims).chain(of(Channel::Tag)).take(MAX_WANTS / 2).collect();
     state.conns.send_want_list(id, &all);
 }
 
@@ -55,7 +53,7 @@ pub fn judge_offer(
     &Offer { tag, len, at: mask, .. }: &Offer,
 ) -> bool {
     let (key, source) = (state.conns[id].stream_key(), state.conns[id].source);
-    let reader = matches!(channel, Channel::Tag | Channel::Active)
+    let reader = matches!(channel, Channel::Tag | Channel::Active | Channel::Plan)
         .then(|| state.inbox.matcher(channel).receive_for(tag, source));
     let mut taken = match reader.flatten().map(|reader| state.requests[reader].phase()) {
         Some(Phase::Posted(place)) => state.inbox.matcher(channel).mask_at(place) & mask == mask,

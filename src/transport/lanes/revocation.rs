@@ -28,6 +28,9 @@ pub(crate) struct RevocationEpoch {
 }
 
 impl RevocationEpoch {
+    /// Stands for a revocation, for a region that was pinned when its connection ended.
+    pub const PINS: u64 = u64::MAX - 1;
+
     pub(super) fn new(ring: &Ring, process: Option<Arc<OwnedFd>>) -> Self {
         Self { segment: ring.segment.clone(), side: ring.side, process }
     }
@@ -75,7 +78,15 @@ impl RevocationEpoch {
     /// Whether the peer has published that no copy from before this revocation runs.
     pub fn has_left(&self, revocation: u64) -> bool {
         let access = self.theirs(Word::OldestAccess);
-        access == 0 || access > revocation
+        if revocation == Self::PINS {
+            access == 0 && self.theirs(Word::Pins) == 0
+        } else {
+            access == 0 || access > revocation
+        }
+    }
+
+    pub fn set_pins(&self, count: usize) {
+        self.ours(Word::Pins).store(count as u64, Ordering::Release);
     }
 
     /// Tells the peer that we may map its memory, until the result is dropped.

@@ -34,6 +34,8 @@ pub(super) enum Word {
     OldestAccess,
     /// Whether this side may have some of the other's memory mapped.
     Mapping,
+    /// How many of the other's regions this side has pinned.
+    Pins,
 }
 
 /// The memory of both rings.
@@ -71,7 +73,7 @@ impl Segment {
 
     #[inline]
     pub fn word(&self, side: usize, word: Word) -> &AtomicU64 {
-        self.atomic((side * 5 + word as usize) * 2 * LINE)
+        self.atomic((side * 6 + word as usize) * 2 * LINE)
     }
 }
 

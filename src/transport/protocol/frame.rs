@@ -22,6 +22,9 @@ pub(crate) const MAX_HEADER: usize = 4 << 10;
 pub(crate) const MAX_DATA: usize = 16 << 10;
 pub(crate) const MAX_FRAME: usize = 64 + MAX_HEADER + MAX_DATA;
 
+/// Marks the tags on the plan channel that wait for a plan to be built. Others are dropped unless their port is open.
+pub(crate) const PLAN_OFFER: u64 = 1 << 63;
+
 /// The `device` of host memory.
 pub(crate) const HOST: u16 = u16::MAX;
 
@@ -78,6 +81,8 @@ codes! {
         Put,
         /// The tag is the `op` of a `Get`.
         Reply,
+        /// Between the two ends of a plan's message. The tag is a port, unless it has [`PLAN_OFFER`] set.
+        Plan,
     }
 }
 
@@ -292,6 +297,12 @@ frames! {
     26 Verdict { taken: u8 }
     /// Credit for puts, gets and atomics.
     27 AccessCredit { bytes: u32 }
+    /// Asks the owner to keep a region that is mapped, even past its revocation.
+    28 Pin { pin: u64, region: u64 }
+    /// The answer.
+    29 Pinned { granted: u8, pin: u64 }
+    /// The sender's kernels can no longer touch that region.
+    30 Unpin { pin: u64 }
 }
 
 #[cfg(test)]

@@ -20,14 +20,30 @@ const LINGER: Duration = Duration::from_micros(100);
 const BACKOFF: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
 const ROUNDS_PER_VISIT: usize = 16;
 
+/// Work that is polled beside the workers, such as a plan's.
+pub(crate) trait Service: Send + Sync {
+    /// Returns when it wants the next call at the latest, or `None` if it has ended.
+    fn poll(&self, now: Instant) -> Option<Instant>;
+}
+
+/// When to look again at what gives no signal, and has had no news for the time `quiet`.
+pub(crate) fn next_look(now: Instant, quiet: Duration, spin: Duration) -> Instant {
+    if quiet < spin { now } else { now + (quiet / 8).clamp(BACKOFF[0], BACKOFF[1]) }
+}
+
 struct Registry {
     workers: Vec<Weak<Shared>>,
     newcomers: Vec<Arc<Shared>>,
+    new_services: Vec<Arc<dyn Service>>,
     started: bool,
 }
 
-static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { workers: Vec::new(), newcomers: Vec::new(), started: false });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    workers: Vec::new(),
+    newcomers: Vec::new(),
+    new_services: Vec::new(),
+    started: false,
+});
 
 pub(crate) fn adopt(worker: &Arc<Shared>) -> Result<()> {
     let (poller, mut registry) = (Poller::get()?, REGISTRY.lock());
@@ -41,6 +57,12 @@ pub(crate) fn adopt(worker: &Arc<Shared>) -> Result<()> {
     registry.newcomers.push(worker.clone());
     worker.signal.kick();
     Ok(())
+}
+
+/// Has the thread poll `service`, which uses `worker`.
+pub(crate) fn serve(worker: &Shared, service: Arc<dyn Service>) {
+    REGISTRY.lock().new_services.push(service);
+    worker.signal.kick();
 }
 
 fn workers() -> Vec<Arc<Shared>> {
@@ -57,12 +79,16 @@ pub fn progress_all() -> bool {
 }
 
 fn run(poller: &Poller) {
-    let mut schedules: Vec<WorkerSchedule> = Vec::new();
+    let (mut schedules, mut services) = (Vec::<WorkerSchedule>::new(), Vec::new());
     loop {
         schedules.extend(REGISTRY.lock().newcomers.drain(..).map(WorkerSchedule::new));
+        services.append(&mut REGISTRY.lock().new_services);
         let running = process::running();
         let now = Instant::now();
-        let next = schedules.iter_mut().filter_map(|schedule| schedule.visit(now)).min();
+        let mut next = schedules.iter_mut().filter_map(|schedule| schedule.visit(now)).min();
+        services.retain(|service| {
+            service.poll(now).map(|due| next = Some(next.map_or(due, |next| next.min(due)))).is_some()
+        });
         schedules.retain(|schedule| !schedule.finished);
         drop(running);
         let timeout = next.map(|next| next.saturating_duration_since(now));
@@ -160,8 +186,7 @@ impl WorkerSchedule {
             return Some(now);
         }
         match state.rest() {
-            Rest::Poll if quiet < spin => Some(now),
-            Rest::Poll => Some(now + (quiet / 8).clamp(BACKOFF[0], BACKOFF[1])),
+            Rest::Poll => Some(next_look(now, quiet, spin)),
             Rest::Sleep(until) => {
                 state.set_armed(true);
                 until.map(|until| until.max(now + BACKOFF[0]))

@@ -336,7 +336,7 @@ impl Borrower for Shared {
         self.recall(scope);
     }
 
-    fn wind_down(&self, region: &Arc<Lender>, hold: &RegionHold) {
+    fn wind_down(&self, region: &Arc<Lender>, hold: &RegionHold, _is_awaited: bool) {
         self.lock().wind_down(region, hold);
     }
 }

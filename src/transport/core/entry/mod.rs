@@ -2,5 +2,6 @@
 
 mod connect;
 mod lease;
+mod plans;
 mod post;
 mod wait;

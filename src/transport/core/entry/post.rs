@@ -244,7 +244,7 @@ impl State {
 
     /// Not inlined, so that a fast path has no `Transfer` to write to its stack.
     #[inline(never)]
-    fn match_recv(&mut self, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
+    pub(super) fn match_recv(&mut self, id: OpId, filter: TagFilter, endpoint: Option<ConnId>) -> OpId {
         matching::match_recv(&mut self.transfer(), id, filter, endpoint)
     }
 

@@ -15,6 +15,9 @@ pub struct Inbox {
     messages: Table<MessageId, Message>,
     tags: Matcher<OpId, MessageId>,
     active: Matcher<OpId, MessageId>,
+    plans: Matcher<OpId, MessageId>,
+    /// The tags on the plan channel that some plan listens to.
+    pub ports: hashbrown::HashSet<u64>,
     /// Counts tagged and active messages.
     arrivals: u64,
     departed: Departed,
@@ -71,15 +74,23 @@ impl Inbox {
         self.arrivals
     }
 
-    /// The posted receives and the unexpected messages of the tagged or the active channel.
+    /// The posted receives and the unexpected messages of the tagged, the active or the plan channel.
     #[inline(always)]
     pub fn matcher(&self, channel: Channel) -> &Matcher<OpId, MessageId> {
-        if channel == Channel::Active { &self.active } else { &self.tags }
+        match channel {
+            Channel::Active => &self.active,
+            Channel::Plan => &self.plans,
+            _ => &self.tags,
+        }
     }
 
     #[inline(always)]
     pub fn matcher_mut(&mut self, channel: Channel) -> &mut Matcher<OpId, MessageId> {
-        if channel == Channel::Active { &mut self.active } else { &mut self.tags }
+        match channel {
+            Channel::Active => &mut self.active,
+            Channel::Plan => &mut self.plans,
+            _ => &mut self.tags,
+        }
     }
 
     /// Adds a message to the unexpected ones, at its place among the arrivals.

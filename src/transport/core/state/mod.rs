@@ -41,8 +41,8 @@ pub use acceptors::{Acceptors, MAX_UNACCEPTED};
 pub use blocking::{Blocking, Finished, Task, TaskResult};
 pub use byte_streams::{ByteStreams, Remains, StreamKey};
 pub use connection::{
-    Attachment, Chunk, Conn, DEPTH, LARGEST_BULK, Layouts, MAX_WANTS, MappedRegion, Origin, Pair, Part,
-    TestCopy, Way, device_of,
+    Attachment, Chunk, Conn, DEPTH, LARGEST_BULK, Layouts, MAX_PINS, MAX_WANTS, MappedRegion, Origin, Pair,
+    Part, PinNews, TestCopy, Way, device_of,
 };
 pub use connections::Connections;
 pub use copies::Copies;

@@ -43,6 +43,11 @@ impl Regions {
         }
     }
 
+    /// The region's op, if it was exported to this peer.
+    pub fn exported(&self, region: u64, conn: ConnId) -> Option<OpId> {
+        self.0.get(&region).filter(|entry| entry.attached.contains(&(conn, true))).map(|entry| entry.op)
+    }
+
     /// Forgets a connection, and returns the ops of the regions that its peer may have mapped.
     pub fn detach(&mut self, conn: ConnId) -> Vec<OpId> {
         let mut mapped = Vec::new();

@@ -1,9 +1,12 @@
 //! Puts and gets on regions that can be mapped: one copy, with no help from their owner.
 
+use std::task::Poll;
+
 use super::context::Transfer;
 use super::launch;
 use crate::Refusal;
 use crate::cuda::Device;
+use crate::cuda::pointer::Class;
 use crate::memory::{Parts, Span};
 use crate::transport::core::state::{
     Attachment, BatchRegion, Blocking, ConnId, Connections, CopyPlan, Job, MappedRegion, OpId, RemotePieces,
@@ -26,7 +29,7 @@ pub(super) enum Obstacle {
 #[inline]
 fn copier(t: &Transfer<'_>, span: &Span) -> Option<&'static Device> {
     span.device.or_else(|| {
-        let pinned = span.class == crate::cuda::pointer::Class::Pinned;
+        let pinned = span.class == Class::Pinned;
         Device::get(t.env.info().gpu.filter(|_| pinned)?.cuda_ordinal()?).ok()
     })
 }
@@ -73,6 +76,26 @@ pub fn issue(t: &mut Transfer<'_>, conn: ConnId, id: OpId, target: Target) -> Op
     let job = t.requests.begin_copy(id, Step::Direct(remote.layout.take()));
     launch::start(t, plan, Job { access: Some(access), mapping: remote.into_allocation(), ..job });
     Some(true)
+}
+
+/// A whole GPU region, if the kernels of `ours` can reach it, with the rights that its owner gives.
+pub fn map_for_kernels(
+    t: &mut Transfer<'_>,
+    conn: ConnId,
+    region: u64,
+    ours: &'static Device,
+) -> Poll<Option<(Span, Rights)>> {
+    if !t.conns[conn].path.maps {
+        return Poll::Ready(None);
+    }
+    // Where a pair of GPUs prefers the host, that is for long copies.
+    let local = &Span { class: Class::Legacy, device: Some(ours), ..Span::host(0, 1) };
+    let mut access =
+        Access { conns: t.conns, blocking: t.blocking, conn, local, ours: Some(ours), needed: Rights::NONE };
+    match access.attached(region).and_then(|mapped| Ok((access.map(region, &mapped, 0)?, mapped.rights))) {
+        Err(Obstacle::Wait) => Poll::Pending,
+        mapped => Poll::Ready(mapped.ok().filter(|(whole, _)| whole.is_mapped_on(ours))),
+    }
 }
 
 /// Finds the mapping for an access that one of our GPUs is to make, or the CPU if the region is host memory.

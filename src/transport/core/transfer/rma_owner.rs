@@ -9,11 +9,12 @@ use crate::cuda::AtomicEntry;
 use crate::memory::{Description, Parts, Span};
 use crate::topology::Protocol;
 use crate::transport::core::state::{
-    ConnId, CopyPlan, Hold, Message, MessageId, Op, OpBuffer, OpId, Regions, RemotePieces, Retry, Rights,
-    Role, State, Step, Transition, device_of,
+    ConnId, CopyPlan, Followup, Hold, MAX_PINS, Message, MessageId, Op, OpBuffer, OpId, Regions,
+    RemotePieces, Retry, Rights, Role, State, Step, Transition, device_of,
 };
+use crate::transport::lanes::RevocationEpoch;
 use crate::transport::protocol::frame::{
-    Atomic, Attached, Channel, Eager, Finish, Get, Offer, Revoked, Status, flag,
+    Atomic, Attached, Channel, Eager, Finish, Get, Offer, Pin, Pinned, Revoked, Status, flag,
 };
 use crate::transport::protocol::{Violation, message_cost};
 use crate::{Error, Refusal};
@@ -69,6 +70,24 @@ impl<'a> RegionOwner<'a> {
         let mapped = self.regions.detach(conn);
         if let Some(epoch) = self.t.conns[conn].epoch().cloned() {
             mapped.into_iter().for_each(|op| self.t.requests.quarantine(op, epoch.clone(), epoch.close()));
+            for (_, hold) in std::mem::take(&mut self.t.conns[conn].pins.theirs) {
+                self.t.requests.quarantine(hold.op(), epoch.clone(), RevocationEpoch::PINS);
+                self.t.deferred.follow_up(Followup::Release(hold));
+            }
+        }
+    }
+
+    pub fn on_pin(&mut self, conn: ConnId, Pin { pin, region }: Pin) {
+        let pins = &mut self.t.conns[conn].pins.theirs;
+        let op =
+            self.regions.exported(region, conn).filter(|_| pins.len() < MAX_PINS && !pins.contains_key(&pin));
+        pins.extend(op.map(|op| (pin, self.t.requests.hold(op))));
+        self.t.conns.send(conn, Pinned { granted: op.is_some().into(), pin });
+    }
+
+    pub fn on_unpin(&mut self, conn: ConnId, pin: u64) {
+        if let Some(hold) = self.t.conns[conn].pins.theirs.remove(&pin) {
+            self.t.completion().release(hold);
         }
     }
 

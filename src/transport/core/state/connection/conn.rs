@@ -11,6 +11,7 @@ use super::importer::Importer;
 use super::layouts::Layouts;
 use super::link::FrameLink;
 use super::offers::Offers;
+use super::pins::Pins;
 use super::pipeline::Pipeline;
 use super::stalled_sends::StalledSends;
 use super::want_list::WantList;
@@ -60,6 +61,7 @@ pub struct Conn {
     pub exporter: Exporter,
     pub importer: Importer,
     pub attachments: Attachments,
+    pub pins: Pins,
     pub cross_memory: CrossMemory,
     /// Under which threads' own workers put and get on it.
     pub leases: Vec<Arc<Lease>>,
@@ -131,6 +133,7 @@ impl Conn {
             epoch,
             accesses: AccessEpochs::default(),
             attachments: Attachments::default(),
+            pins: Pins::default(),
             credits: Credits::new(config.receive_window),
             access_credits: Credits::new(config.receive_window),
             backlog: Backlog::default(),
@@ -159,6 +162,7 @@ impl Conn {
     /// Revokes all our memory, drops the link, and forgets what was waiting for it.
     pub(in crate::transport::core::state) fn end(&mut self, error: Error) {
         self.leases.iter().for_each(|lease| lease.fail(error.clone()));
+        self.pins.revoke(None);
         (self.ended, self.is_ending) = (Some(error), true);
         self.epoch.iter().for_each(|epoch| _ = epoch.close());
         self.link.close();
@@ -359,6 +363,11 @@ impl Conn {
         if let Some(epoch) = &self.epoch {
             self.accesses.end_access(epoch, access);
         }
+    }
+
+    /// Shows the peer how many of its regions we have pinned. It can read that after the connection has ended.
+    pub fn publish_pins(&self) {
+        self.epoch.iter().for_each(|epoch| epoch.set_pins(self.pins.ours.len()));
     }
 
     /// Counts a `Revoke` frame.
