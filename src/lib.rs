@@ -23,6 +23,7 @@
 //! | wait for many things | [`wait_any`], [`CompletionQueue`], [`Worker::peer_event`] |
 //! | use views, pieces or another library's memory | [`scope`], [`Layout`], [`RawBuffer`] |
 //! | follow a CUDA stream | [`StreamGroup`] |
+//! | repeat transfers, capture them in a graph, or make them from a kernel | [`Plan`], [`DeviceHandle`] |
 //! | know the way and its cost | [`Path`], [`topology`] |
 //! | test your kernels without a GPU | [`sim`] |
 //!
@@ -63,3 +64,6 @@ pub use memory::{
     Scattered, Scope, SendBuffer, SharedBuffer, scope,
 };
 pub use transport::*;
+
+/// The text of `gpulane_device.cuh`, for kernels that NVRTC compiles. Put it before your source, or give it as a header.
+pub const DEVICE_HEADER: &str = include_str!("../include/gpulane_device.cuh");

@@ -150,7 +150,7 @@ impl Context {
     }
 
     /// The first call loads gpulane's kernels, so that no post has to.
-    fn device(&self) -> Result<&'static Device> {
+    pub(super) fn device(&self) -> Result<&'static Device> {
         process::refuse_fork()?;
         let ordinal = self.info.gpu.and_then(Gpu::cuda_ordinal);
         let device = Device::get(
@@ -175,7 +175,7 @@ impl Context {
         Ok(self.cuda.0.get_or_init(|| cuda))
     }
 
-    fn arenas(&self, device: Option<&'static Device>) -> (&Arc<Arenas>, usize) {
+    pub(super) fn arenas(&self, device: Option<&'static Device>) -> (&Arc<Arenas>, usize) {
         let arenas = self.arenas[usize::from(device.is_some())].get_or_init(|| Arenas::of(device));
         (arenas, self.info.config.arena_limit)
     }

@@ -102,7 +102,7 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn post_message<B: SendBuffer>(
+    pub(super) fn post_message<B: SendBuffer>(
         &self,
         channel: Channel,
         tag: u64,

@@ -169,6 +169,12 @@ impl<B: Send + 'static, T> Request<B, T> {
         })
     }
 
+    /// Its result, if it is known to have ended. It makes no progress, and leaves a busy worker alone.
+    pub(super) fn peek(&mut self) -> Option<Result<T, Error>> {
+        let has_ended = self.advance(|worker, op| worker.shared().try_lock(false)?.collect(op));
+        has_ended.then(|| Ok(self.take()?))
+    }
+
     /// As [`test`](Self::test). If it has not ended, `waker` is woken when it may have.
     pub(super) fn test_or_wake(&mut self, waker: &Waker) -> bool {
         let mut is_reclaiming = false;

@@ -14,8 +14,8 @@ use crate::{Error, Refusal, Result, process};
 /// Which bytes of a region: a `usize` converts to those from that offset on, and a [`&Layout`](Layout) to its pieces.
 #[derive(Debug, Clone)]
 pub struct At {
-    offset: usize,
-    layout: Option<Layout>,
+    pub(super) offset: usize,
+    pub(super) layout: Option<Layout>,
 }
 
 impl From<usize> for At {
@@ -115,14 +115,13 @@ impl Endpoint {
 
     /// Checks a put, which needs the right to write, or a get.
     #[inline]
-    fn role(
+    pub(super) fn role(
         &self,
-        local: &OpBuffer,
+        len: usize,
         key: &RemoteKey,
         At { offset, layout }: &At,
         needed: Rights,
     ) -> Result<Role> {
-        let len = local.span().len;
         if let Some(layout) = layout.as_ref().filter(|layout| layout.len() != len) {
             return Err(Error::invalid(format!(
                 "the remote layout has {} bytes, but the buffer has {len}",
@@ -135,7 +134,8 @@ impl Endpoint {
 
     /// The op of a put or get, for a caller that has more to add to it.
     pub(super) fn access(&self, local: OpBuffer, key: &RemoteKey, at: At, needed: Rights) -> Result<Op> {
-        Ok(Op::new(self.role(&local, key, &at, needed)?, local).with_pieces(at.layout.map(Into::into)))
+        Ok(Op::new(self.role(local.span().len, key, &at, needed)?, local)
+            .with_pieces(at.layout.map(Into::into)))
     }
 
     /// Does a small put or get on a mapped host region now, or says that it cannot.
@@ -188,7 +188,7 @@ impl Endpoint {
             }
         }
         let start = |state: &mut State, local: OpBuffer| {
-            let role = self.role(&local, key, &at, needed)?;
+            let role = self.role(local.span().len, key, &at, needed)?;
             state.post_access(self.conn(), role, at.layout, local)
         };
         // SAFETY: the caller vouches for the description.

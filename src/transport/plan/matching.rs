@@ -1,0 +1,320 @@
+//! Matching a plan's messages with its peers' plans, and mapping what its kernels will touch.
+//!
+//! A sender offers, the receiver accepts, and the sender confirms the route. Offers leave when the plan is built, and a
+//! receiver accepts all before it waits for anything else, so no ring of plans can wait for each other.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::mailbox::Shape;
+use super::memory::{Kept, PinnedRegion};
+use super::port::{self, Claim, Note, Port, Route, violation};
+use super::rounds::PERIOD;
+use crate::cuda::Device;
+use crate::transport::protocol::frame::MAX_DATA;
+use crate::{At, Endpoint, Error, Refusal, Region, RemoteKey, Request, Result, Rights, process};
+
+pub enum Action {
+    Send { tag: u64, local: Kept },
+    Recv { tag: u64, local: Kept },
+    Access { local: Kept, key: RemoteKey, at: At, needed: Rights },
+    Window { key: RemoteKey },
+}
+
+pub struct Item {
+    pub endpoint: Endpoint,
+    pub action: Action,
+}
+
+/// A send or a receive that has found its other end.
+pub struct Message {
+    pub port: Port,
+    pub is_send: bool,
+    pub local: Kept,
+    pub shape: Shape,
+    pub route: Route,
+    /// What the peer writes: a sender's credits, or a receiver's mailbox. And the peer's counterpart.
+    pub ours: Option<Region<Kept>>,
+    pub theirs: Option<PinnedRegion>,
+    /// The mailbox of a staged message.
+    pub staging: Option<Kept>,
+    pub follows_served: bool,
+}
+
+pub struct Access {
+    pub endpoint: Endpoint,
+    pub local: Kept,
+    pub key: RemoteKey,
+    pub at: At,
+    pub needed: Rights,
+    pub mapped: Option<PinnedRegion>,
+}
+
+pub struct Window {
+    pub endpoint: Endpoint,
+    pub key: RemoteKey,
+    pub mapped: Option<PinnedRegion>,
+}
+
+#[derive(Default)]
+pub struct Matched {
+    pub messages: Vec<Message>,
+    pub accesses: Vec<Access>,
+    pub windows: Vec<Window>,
+    pub is_time_sliced: bool,
+}
+
+/// Takes its offer back when it is dropped.
+struct Offer(Request<Vec<u8>>);
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+/// A plan whose offers are out, and whose receives have their places in the queue.
+pub struct Matching {
+    waiter: Waiter,
+    sends: Vec<(Message, Offer)>,
+    receives: Vec<(Endpoint, Kept, Claim)>,
+    matched: Matched,
+}
+
+struct Waiter {
+    device: &'static Device,
+    deadline: Instant,
+    is_dropped: Arc<AtomicBool>,
+}
+
+impl Waiter {
+    fn check(&self) -> Result<()> {
+        if self.is_dropped.load(SeqCst) {
+            return Err(Error::Cancelled);
+        }
+        if Instant::now() < self.deadline { Ok(()) } else { Err(Error::Timeout) }
+    }
+
+    fn wait<B: Send + 'static, T>(&self, mut request: Request<B, T>) -> Result<T> {
+        while !running(|| request.test_for(PERIOD)) {
+            self.check()?;
+        }
+        Ok(request.wait()?)
+    }
+
+    fn poll<T>(&self, endpoint: &Endpoint, mut step: impl FnMut() -> Poll<Result<T>>) -> Result<T> {
+        let since = Instant::now();
+        loop {
+            running(|| endpoint.worker().progress());
+            if let Poll::Ready(result) = running(&mut step) {
+                return result;
+            }
+            self.check()?;
+            std::thread::sleep((since.elapsed() / 4).clamp(Duration::from_micros(10), PERIOD));
+        }
+    }
+
+    /// The next note, unless it is the last.
+    fn hear(&self, port: &Port) -> Result<Note> {
+        match Note::of(&self.wait(port.claim())?, &port.endpoint)? {
+            Note::End { .. } => Err(Error::Aborted),
+            note => Ok(note),
+        }
+    }
+
+    /// Maps and pins a region, if our kernels can reach it.
+    fn map(&self, endpoint: &Endpoint, key: &RemoteKey) -> Result<Option<PinnedRegion>> {
+        let (conn, lock) = (endpoint.conn(), || endpoint.worker().shared().lock());
+        if !key.on_gpu {
+            return Ok(None);
+        }
+        let Some(mapped) = self.poll(endpoint, || lock().map_for_kernels(conn, key.region, self.device))?
+        else {
+            return Ok(None);
+        };
+        let region = PinnedRegion::ask(endpoint, key.region, mapped);
+        let is_granted = self.poll(endpoint, || match (region.end(), region.news.is_granted.get()) {
+            (Some(error), _) => Poll::Ready(Err(error)),
+            (None, answer) => answer.map_or(Poll::Pending, |&answer| Poll::Ready(Ok(answer))),
+        })?;
+        if is_granted { Ok(Some(region)) } else { Err(Error::Refused(Refusal::UnknownKey)) }
+    }
+
+    /// The same for a user's region. Strict mode refuses one that is not mapped.
+    fn map_or_note(&self, endpoint: &Endpoint, key: &RemoteKey) -> Result<Option<PinnedRegion>> {
+        let mapped = self.map(endpoint, key)?;
+        if mapped.is_none() && key.on_gpu {
+            self.note_unmapped(endpoint)?;
+        }
+        Ok(mapped)
+    }
+
+    /// The same for the `len` bytes whose key the other end of a message has sent, if it has.
+    fn map_shared(
+        &self,
+        endpoint: &Endpoint,
+        key: Option<Vec<u8>>,
+        len: usize,
+    ) -> Result<Option<PinnedRegion>> {
+        let Some(key) = key else { return Ok(None) };
+        match self.map(endpoint, &RemoteKey::from_bytes(&key).map_err(|_| violation(endpoint))?) {
+            Ok(Some(region)) if region.whole.len < len || !region.whole.ptr.is_multiple_of(16) => {
+                Err(violation(endpoint))
+            }
+            Err(Error::Refused(_)) => Err(Error::Aborted),
+            other => other,
+        }
+    }
+
+    fn note_unmapped(&self, endpoint: &Endpoint) -> Result<()> {
+        endpoint.worker().shared().lock().note_unmapped(endpoint.conn(), self.device)
+    }
+
+    /// Gives a message what its route needs, and no more.
+    fn settle(&self, message: &mut Message, route: Route) -> Result<()> {
+        message.route = route;
+        if route == Route::Staged {
+            (message.ours, message.theirs) = (None, None);
+            message.staging = Some(running(|| Kept::pinned(self.device, message.shape.size()))?);
+            self.note_unmapped(&message.port.endpoint)?;
+        }
+        Ok(())
+    }
+}
+
+/// Runs a step that may call CUDA. Matching has a thread of its own, which the process's exit must not find in the driver.
+pub fn running<T>(step: impl FnOnce() -> T) -> T {
+    let _running = process::running();
+    step()
+}
+
+impl Message {
+    fn new(port: Port, is_send: bool, local: Kept, shape: Shape, ours: Option<Region<Kept>>) -> Self {
+        Self {
+            port,
+            is_send,
+            local,
+            shape,
+            route: Route::Staged,
+            ours,
+            theirs: None,
+            staging: None,
+            follows_served: false,
+        }
+    }
+}
+
+fn key_of(region: &Option<Region<Kept>>) -> Option<Vec<u8>> {
+    region.as_ref().map(|region| region.key().to_bytes())
+}
+
+impl Matching {
+    /// It waits for no peer. `is_dropped` makes [`finish`](Self::finish) give up.
+    pub fn begin(
+        items: Vec<Item>,
+        device: &'static Device,
+        deadline: Instant,
+        is_dropped: Arc<AtomicBool>,
+    ) -> Result<Self> {
+        let (mut sends, mut receives, mut matched) = (Vec::new(), Vec::new(), Matched::default());
+        for Item { endpoint, action } in items {
+            match action {
+                Action::Send { tag, local } => {
+                    let shape = Shape { len: local.span.len };
+                    let share = || shape.share(endpoint.worker(), device, shape.flags());
+                    let credits = endpoint.path().maps.then(share).transpose()?;
+                    let (port, offer) = Port::offer(&endpoint, tag, shape.len, key_of(&credits));
+                    sends.push((Message::new(port, true, local, shape, credits), Offer(offer)));
+                }
+                Action::Recv { tag, local } => {
+                    let claim = port::claim_offer(&endpoint, tag);
+                    receives.push((endpoint, local, claim));
+                }
+                Action::Access { local, key, at, needed } => {
+                    matched.accesses.push(Access { endpoint, local, key, at, needed, mapped: None })
+                }
+                Action::Window { key } => matched.windows.push(Window { endpoint, key, mapped: None }),
+            }
+        }
+        Ok(Self { waiter: Waiter { device, deadline, is_dropped }, sends, receives, matched })
+    }
+
+    pub fn finish(self, is_time_sliced: impl Fn() -> bool) -> Result<Matched> {
+        let Self { waiter, sends, receives, mut matched } = self;
+        let accept = |(endpoint, local, claim)| accept(&waiter, &endpoint, local, claim, &is_time_sliced);
+        let receives: Vec<Message> = receives.into_iter().map(accept).collect::<Result<_>>()?;
+        for Access { endpoint, key, mapped, .. } in &mut matched.accesses {
+            *mapped = waiter.map_or_note(endpoint, key)?;
+        }
+        for Window { endpoint, key, mapped } in &mut matched.windows {
+            *mapped = waiter.map_or_note(endpoint, key)?;
+        }
+        for (mut message, _offer) in sends {
+            let is_served = |access: &Access| {
+                access.mapped.is_none() && access.endpoint.peer() == message.port.endpoint.peer()
+            };
+            message.follows_served = matched.accesses.iter().any(is_served);
+            confirm(&waiter, &mut message, &is_time_sliced)?;
+            matched.messages.push(message);
+        }
+        for mut message in receives {
+            match waiter.hear(&message.port)? {
+                Note::Confirm { route, follows_served }
+                    if route == Route::Staged || message.ours.is_some() =>
+                {
+                    message.follows_served = follows_served;
+                    waiter.settle(&mut message, route)?
+                }
+                _ => return Err(violation(&message.port.endpoint)),
+            }
+            matched.messages.push(message);
+        }
+        Ok(Matched { is_time_sliced: is_time_sliced(), ..matched })
+    }
+}
+
+fn accept(
+    waiter: &Waiter,
+    from: &Endpoint,
+    local: Kept,
+    claim: Claim,
+    is_time_sliced: impl Fn() -> bool,
+) -> Result<Message> {
+    let offer = waiter.wait(claim)?;
+    let Note::Offer { port, len, credits } = Note::of(&offer, from)? else { return Err(violation(from)) };
+    let (port, shape, capacity) = (Port::answer(from, port), Shape { len: len as usize }, local.span.len);
+    waiter.wait(running(|| offer.receive(vec![0u8; MAX_DATA + 1])))?;
+    if shape.len > capacity {
+        port.tell(&Note::TooShort { capacity: capacity as u64 });
+        return Err(Error::TooShort { needed: shape.len, capacity });
+    }
+    let theirs = waiter.map_shared(from, credits, shape.flags())?;
+    let share = |_| running(|| shape.share(from.worker(), waiter.device, shape.size()));
+    let mailbox = theirs.as_ref().map(share).transpose()?;
+    port.tell(&Note::Accept { mailbox: key_of(&mailbox), is_time_sliced: is_time_sliced() });
+    Ok(Message { theirs, ..Message::new(port, false, local, shape, mailbox) })
+}
+
+fn confirm(waiter: &Waiter, message: &mut Message, is_time_sliced: impl Fn() -> bool) -> Result<()> {
+    let (to, follows_served) = (&message.port.endpoint, message.follows_served);
+    let must_not_spin = match waiter.hear(&message.port)? {
+        Note::Accept { mailbox, is_time_sliced: theirs } if mailbox.is_none() || message.ours.is_some() => {
+            message.theirs = waiter.map_shared(to, mailbox, message.shape.size())?;
+            theirs || is_time_sliced()
+        }
+        Note::TooShort { capacity } => {
+            return Err(Error::TooShort { needed: message.shape.len, capacity: capacity as usize });
+        }
+        _ => return Err(violation(to)),
+    };
+    let route = match message.theirs {
+        None => Route::Staged,
+        Some(_) if must_not_spin || follows_served => Route::Signalled,
+        Some(_) => Route::Direct,
+    };
+    // The peer is told first, so that it does not take the end of the credits for a failure.
+    message.port.tell(&Note::Confirm { route, follows_served });
+    waiter.settle(message, route)
+}
