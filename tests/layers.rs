@@ -30,7 +30,7 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
     (
         "src",
         &[
-            &["devices", "mpi", "sim.rs"],
+            &["devices", "mpi", "sim"],
             &["transport"],
             &["cuda_ipc"],
             &["memory"],

@@ -13,10 +13,13 @@
 //! # Ok::<(), gpulane::Error>(())
 //! ```
 
+mod window;
+
 use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytemuck::Pod;
+pub use window::{Status, Window};
 
 use crate::cuda::twin::{self, RawLaunch};
 use crate::{Error, Result};
