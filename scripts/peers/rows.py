@@ -210,6 +210,22 @@ MPS: list[Row] = [
     *(under_mps(slice_routes(size)) for size in SLICE_SIZES[:5]),
 ]  # fmt: skip
 
+RESIDENT = (("GPULANE_RESIDENT_KERNEL", "1"),)
+ON_GPU: list[Row] = [
+    replace(under_mps(TARGETS[0], 2.2), id="resident", title="tag latency, 8 B, resident kernel", variables=RESIDENT),
+    Row("graph-swap", "halo swap of 64 KiB, replayed", "-t graph_swap -m cuda", 64 * KIB, "us", mps=True, at_most=6),
+    Row("graph-swap", "the same, with a kernel in each step", "-t graph_swap -m cuda --compute", 64 * KIB, "us", mps=True, at_most=6),
+    Row("graph-swap", "halo swap of 64 MiB, replayed", "-t graph_swap -m cuda", 64 * MIB, "us", mps=True),
+    Row("graph-lat", "latency in a graph, 8 B", "-t graph_lat -m cuda", 8, "us", mps=True),
+    Row("kernel-lat", "put with signal from a kernel, 16 B", "-t kernel_lat -m cuda", 16, "us", None, "put_signal_us",
+        near_floor=1.5, mps=True),
+    Row("kernel-lat", "put with signal from a kernel, 64 KiB", "-t kernel_lat -m cuda", 64 * KIB, "us", mps=True),
+    Row("graph-swap", "halo swap of 64 KiB, replayed", "-t graph_swap -m cuda", 64 * KIB, "us"),
+    Row("graph-swap", "the same, through the host", "-t graph_swap -m cuda --lane shm", 64 * KIB, "us", mps=True),
+    Row("kernel-lat", "put with signal from a kernel, 16 B", "-t kernel_lat -m cuda", 16, "us"),
+    Row("kernel-lat", "put with signal, 16 B, through the host", "-t kernel_lat -m cuda --lane shm", 16, "us", mps=True),
+]  # fmt: skip
+
 MATMULS: list[Row] = [
     Row("matmul", f"puts of {name}, {how}", f"-t put_bw -m cuda --matmul 2048{flag}", size, "GB/s")
     for how, flag in [("default settings", ""), ("copy engines only", " --copy-engines-only")]

@@ -42,12 +42,23 @@ pub enum Test {
     PutBibw,
     /// A window of gets each way at once
     GetBibw,
+    /// Ping-pong of a plan's messages, replayed from a CUDA graph
+    GraphLat,
+    /// A plan's message each way at once, as in a halo swap, replayed from a CUDA graph
+    GraphSwap,
+    /// Ping-pong of puts with signals, made by kernels
+    KernelLat,
 }
 
 impl Test {
     /// Whether an iteration is a message and its reply.
     pub fn is_ping_pong(self) -> bool {
-        matches!(self, Self::TagLat | Self::AmLat | Self::StreamLat)
+        matches!(self, Self::TagLat | Self::AmLat | Self::StreamLat | Self::GraphLat | Self::KernelLat)
+    }
+
+    /// Whether the GPU starts its transfers.
+    pub fn is_on_gpu(self) -> bool {
+        matches!(self, Self::GraphLat | Self::GraphSwap | Self::KernelLat)
     }
 
     /// Whether it keeps many requests in flight by default.
@@ -199,16 +210,19 @@ impl Case {
             "the buffers would take more than 1 TiB; lower the size, the pieces or the window"
         );
         ensure!(
-            window == 1 || !(test.is_ping_pong() || test == Test::TagCold),
+            window == 1 || !(test.is_ping_pong() || test.is_on_gpu() || test == Test::TagCold),
             "{test} sends one message at a time, so it takes no window"
         );
         ensure!(
             test != Test::Atomic || (self.size, self.pieces) == (8, 1),
             "atomic works on one word of 8 bytes"
         );
+        ensure!(!(test.is_on_gpu() && self.memory.is_host()), "{test} needs GPU memory, such as -m cuda");
+        ensure!(test != Test::KernelLat || self.pieces == 1, "kernel_lat moves one piece");
+        let takes_turns = (test.is_ping_pong() || test == Test::GraphSwap) && test != Test::KernelLat;
         ensure!(
-            !self.compute || (test.is_ping_pong() && !self.memory.is_host() && self.pieces == 1),
-            "--compute needs tag_lat, am_lat or stream_lat, on GPU memory in one piece"
+            !self.compute || (takes_turns && !self.memory.is_host() && self.pieces == 1),
+            "--compute needs tag_lat, am_lat, stream_lat, graph_lat or graph_swap, on GPU memory in one piece"
         );
         Ok(())
     }

@@ -56,6 +56,7 @@ impl<'a> Expectation<'a> {
             () if std::env::var_os("GPULANE_SIMULATED").is_some() => "the driver is simulated",
             () if beside_matmul => "the estimate is for an idle GPU",
             () if case.test == Test::TagCold => "the estimate leaves out the mapping of a new buffer",
+            () if case.test.is_on_gpu() => "the estimate is for a transfer that the host starts",
             () if case.test == Test::Atomic => "the estimate is for a copy, not an atomic",
             () if case.compute => "the estimate leaves out the kernels, and a GPU's switch between processes",
             () if case.test.is_both_ways() => "the estimate is for one direction",

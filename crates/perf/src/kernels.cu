@@ -1,6 +1,8 @@
 // The kernels of the measurements. Their twins are in crates/sim/cuda/src/kernels/perf.rs.
 // Regenerate the PTX with: scripts/build-ptx crates/perf/src/kernels.cu
 
+#include "gpulane_device.cuh"
+
 typedef unsigned char u8;
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -9,6 +11,25 @@ typedef unsigned long long u64;
 extern "C" __global__ void perf_step(u8* bytes, u64 len) {
     u64 stride = (u64)gridDim.x * blockDim.x;
     for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < len; i += stride) bytes[i]++;
+}
+
+struct PingPong {
+    const u8* from;
+    u64 len;
+    const u64* word;
+    u64 signal_at, first, count, leads;
+};
+
+// For kernel_lat. Its twin is in exercise/on_gpu.rs.
+extern "C" __global__ void __launch_bounds__(1024) perf_ping_pong(gpulane::Handle handle, PingPong work) {
+    const gpulane::Block block;
+    const gpulane::Status ok = gpulane::Status::Ok;
+    gpulane::Window peer = handle.window(0);
+    for (u64 round = work.first; round < work.first + work.count; round++) {
+        if (work.leads && peer.put_signal(block, 0, work.from, work.len, work.signal_at, round) != ok) return;
+        if (peer.wait(block, work.word, round) != ok) return;
+        if (!work.leads && peer.put_signal(block, 0, work.from, work.len, work.signal_at, round) != ok) return;
+    }
 }
 
 // A block of THREADS x THREADS makes a tile of TILE x TILE, so each thread makes EACH x EACH.
@@ -40,6 +61,23 @@ extern "C" __global__ void floor_word(u64* to, const u64* from, volatile u32* fl
     *to = *from;
     __threadfence_system();
     *flag = ticket;
+}
+
+// For gpulane-floors: two blocks pass 16 bytes back and forth. Each has 256 bytes of `memory`: its data, and at 128 its
+// flag. The flags count on from `done`. It gives up after a second.
+extern "C" __global__ void floor_ping_pong(u8* memory, u32 done, u32 rounds) {
+    u8 *ours = memory + 256 * blockIdx.x, *theirs = memory + 256 * (1 - blockIdx.x);
+    u64 deadline = gpulane::detail::nanoseconds() + 1000000000;
+    for (u32 turn = 2 * done + 1; turn <= 2 * (done + rounds); turn++) {
+        if (turn % 2 == blockIdx.x) {
+            for (u32 tries = 1; *(volatile u32*)(ours + 128) < turn; tries++)
+                if (tries % 1024 == 0 && gpulane::detail::nanoseconds() > deadline) return;
+        } else {
+            *(uint4*)theirs = *(const uint4*)ours;
+            __threadfence_system();
+            *(volatile u32*)(theirs + 128) = turn;
+        }
+    }
 }
 
 // For gpulane-floors: each block copies one piece, of which `list` has the destination and then the source.

@@ -98,7 +98,13 @@ impl Client {
         let [min, median, p90, p99, max] = clock
             .percentiles([0.0, 0.5, 0.9, 0.99, 1.0])
             .map_or([mean_us; 5], |all| all.map(|us| us / messages));
-        let protocol = main_protocol(&before, &peer.counters());
+        // The counters see only what a plan's kernels leave to the host.
+        let protocol = match main_protocol(&before, &peer.counters()) {
+            Some(_) if case.test.is_on_gpu() => Some(Protocol::HostStaging),
+            None if case.test == Test::KernelLat => Some(Protocol::ZeroCopy),
+            None if case.test.is_on_gpu() => Some(Protocol::DeviceBounce),
+            counted => counted,
+        };
         let expected = Expectation::new(case, peer.path(), protocol);
         // The figure that is shown beside the estimate.
         let shown_us = if window == 1 { median } else { mean_us };

@@ -82,7 +82,7 @@ pub struct What {
     /// Launch no copy kernels, at either side
     #[arg(long)]
     copy_engines_only: bool,
-    /// In a ping-pong, both sides run a kernel on each message before they send it
+    /// In a ping-pong or graph_swap, both sides run a kernel on each message before they send it
     #[arg(long)]
     compute: bool,
     /// Multiply N x N matrices on this side's GPU meanwhile, and report what that loses

@@ -4,6 +4,7 @@ mod both_ways;
 mod channel;
 mod cold;
 mod flood;
+mod on_gpu;
 mod ping_pong;
 mod remote;
 mod window;
@@ -15,12 +16,15 @@ use self::both_ways::{Mutual, Swap};
 use self::channel::{Active, Stream, Tagged};
 use self::cold::Cold;
 use self::flood::Flood;
+use self::on_gpu::{Kernels, Replay};
 use self::ping_pong::PingPong;
 use self::remote::{Access, Adder, Target};
-use crate::case::Test;
+use crate::case::{Memory, Test};
 use crate::clock::Clock;
 use crate::memory::{Payload, Pieces, with_buffer_type};
 use crate::side::{Role, Side};
+use gpulane::DeviceBuffer;
+use gpulane::cudarc::driver::CudaSlice;
 
 /// One side's half of a test. Both sides make the same calls in the same order.
 pub trait Exercise {
@@ -57,6 +61,14 @@ fn prepare_with<P: Payload>(side: &Side) -> Result<Box<dyn Exercise>> {
         Test::TagBw => Box::new(Flood::<Tagged, P>::new(side)?),
         Test::AmBw => Box::new(Flood::<Active, P>::new(side)?),
         Test::StreamBw => Box::new(Flood::<Stream, P>::new(side)?),
+        Test::KernelLat if side.case.memory == Memory::CudaAsync => {
+            Box::new(Kernels::<CudaSlice<u8>>::new(side)?)
+        }
+        Test::KernelLat => Box::new(Kernels::<DeviceBuffer<u8>>::new(side)?),
+        Test::GraphLat | Test::GraphSwap if side.case.memory == Memory::CudaAsync => {
+            Box::new(Replay::<CudaSlice<u8>>::new(side)?)
+        }
+        Test::GraphLat | Test::GraphSwap => Box::new(Replay::<DeviceBuffer<u8>>::new(side)?),
         Test::TagCold => Box::new(Cold::<P>::new()),
         Test::TagBibw => Box::new(Swap::<P>::new(side)?),
         Test::PutBibw | Test::GetBibw => Box::new(Mutual::<P>::new(side)?),

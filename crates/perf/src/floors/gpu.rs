@@ -4,11 +4,11 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use gpulane::cudarc::driver::{
     CudaEvent, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, result, sys,
 };
-use gpulane::{Context, PinnedBuffer};
+use gpulane::{Context, DeviceBuffer, PinnedBuffer};
 use gpulane_perf::load_kernel;
 
 use crate::board::spin_until;
@@ -35,6 +35,7 @@ pub struct Gpu {
     event: CudaEvent,
     word: CudaFunction,
     pieces: CudaFunction,
+    ping_pong: CudaFunction,
     /// Pinned, and never freed. Its address is the same for the GPU.
     flag: &'static AtomicU32,
     ticket: Cell<u32>,
@@ -57,6 +58,7 @@ impl Gpu {
             event: cuda.new_event(None)?,
             word: load_kernel(cuda, "floor_word")?,
             pieces: load_kernel(cuda, "floor_pieces")?,
+            ping_pong: load_kernel(cuda, "floor_ping_pong")?,
             // SAFETY: the word is aligned, leaked, and reached in no other way by the CPU.
             flag: unsafe { AtomicU32::from_ptr(flag.as_mut_ptr()) },
             ticket: Cell::new(0),
@@ -138,6 +140,18 @@ impl Gpu {
         // SAFETY: these are the kernel's parameters, and the list outlives it.
         unsafe { launch.arg(&address).arg(&piece_bytes).launch(shape(list.len() as u32, 256)) }?;
         self.wait()
+    }
+
+    /// Has two blocks of a kernel put and signal back and forth, and waits. `memory` has 512 bytes, and began as zeros.
+    pub fn ping_pong(&self, memory: &mut DeviceBuffer<u32>, done: u32, rounds: u32) -> Result<()> {
+        let mut launch = self.stream.launch_builder(&self.ping_pong);
+        // SAFETY: these are the kernel's parameters, and the buffer has the bytes that it uses.
+        unsafe { launch.arg(&mut *memory).arg(&done).arg(&rounds).launch(shape(2, 1)) }?;
+        ensure!(
+            self.stream.clone_dtoh(memory)?[32] == 2 * (done + rounds),
+            "the kernel's ping-pong timed out"
+        );
+        Ok(())
     }
 
     pub fn download(&self, into: &mut PinnedBuffer<u8>) -> Result<()> {

@@ -20,6 +20,8 @@ const WINDOW: usize = 4;
 const PIECES: usize = 4096;
 const PIECE: usize = 4 << 10;
 const PITCH: usize = 128 << 10;
+/// Of one kernel's ping-pong. Its launch is then a thousandth of its time.
+const ROUNDS: u32 = 10_000;
 const TIME: Duration = Duration::from_millis(80);
 /// The argument of the second process.
 const FOLLOW: &str = "--follow";
@@ -76,6 +78,10 @@ fn lead() -> Result<()> {
         best = best.min(median(|| gpu.word(ours, theirs, completion))?);
     }
     figures.insert("get_us".into(), best);
+
+    let (mut words, mut done) = (gpu.context.alloc::<u32>(128)?, (0..).step_by(ROUNDS as usize));
+    let kernel = median(|| gpu.ping_pong(&mut words, done.next().unwrap_or(0), ROUNDS))?;
+    figures.insert("put_signal_us".into(), kernel / f64::from(2 * ROUNDS));
 
     let offsets = (0..WINDOW).map(|index| (index * LARGE) as u64);
     let window = median(|| {

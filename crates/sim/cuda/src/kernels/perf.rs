@@ -9,6 +9,7 @@ pub const TWINS: &[Twin] = &[
     Twin { name: "perf_step", params: &[8, 8], run: step },
     Twin { name: "perf_matmul", params: &[8, 8, 8, 4], run: matmul },
     Twin { name: "floor_word", params: &[8, 8, 8, 4], run: word },
+    Twin { name: "floor_ping_pong", params: &[8, 4, 4], run: ping_pong },
     Twin { name: "floor_pieces", params: &[8, 4], run: pieces },
 ];
 
@@ -33,6 +34,15 @@ fn word(launch: &Launch) -> Result {
     launch.copy(launch.param(0), launch.param(1), 8)?;
     launch.atomic_u32(launch.param(2))?.store(launch.param(3), Release);
     Ok(())
+}
+
+fn ping_pong(launch: &Launch) -> Result {
+    let (memory, done, rounds): (u64, u32, u32) = (launch.param(0), launch.param(1), launch.param(2));
+    (2 * done + 1..=2 * (done + rounds)).try_for_each(|turn| {
+        let to = 256 * u64::from(turn % 2);
+        launch.copy(memory + to, memory + 256 - to, 16)?;
+        launch.store(memory + to + 128, turn)
+    })
 }
 
 fn pieces(launch: &Launch) -> Result {
