@@ -1,6 +1,7 @@
-//! Which calls spoil a graph capture.
+//! Which calls spoil a graph capture, and what a graph does and keeps.
 
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use gpulane_testkit::Test;
 
@@ -12,7 +13,58 @@ pub fn tests() -> Vec<Test> {
         waiting_for_the_context_spoils_a_capture_in_any_mode,
         a_capturing_stream_can_be_asked_only_whether_it_captures,
         the_legacy_stream_spoils_the_capture_of_a_blocking_stream,
+        a_graph_replays_its_work_and_keeps_its_user_objects,
+        a_forked_stream_must_join_the_capture_again,
     )
+}
+
+fn a_graph_replays_its_work_and_keeps_its_user_objects() {
+    static IS_DESTROYED: AtomicBool = AtomicBool::new(false);
+    unsafe extern "C" fn destroy(_: *mut std::ffi::c_void) {
+        IS_DESTROYED.store(true, SeqCst);
+    }
+    enter(0);
+    let (stream, memory, gate) = (stream(), allocate(16), Gate::new());
+    ok!(cuStreamBeginCapture_v2(stream, GLOBAL));
+    ok!(cuMemcpyDtoDAsync_v2(memory + 8, memory, 8, stream));
+    let mut graph = null_mut();
+    ok!(cuStreamEndCapture(stream, &mut graph));
+    let object = get!(cuUserObjectCreate(null_mut(), Some(destroy), 1, 1));
+    ok!(cuGraphRetainUserObject(graph, object, 1, 1));
+    let executable = get!(cuGraphInstantiateWithFlags(graph, 0));
+    ok!(cuGraphDestroy(graph));
+    for byte in [1, 2] {
+        set(memory, byte, 8);
+        ok!(cuGraphLaunch(executable, stream));
+        ok!(cuStreamSynchronize(stream));
+        assert_eq!(download(memory + 8, 8), [byte; 8]);
+    }
+    gate.hold(stream);
+    ok!(cuGraphLaunch(executable, stream));
+    ok!(cuGraphExecDestroy(executable));
+    std::thread::sleep(A_WHILE);
+    assert!(!IS_DESTROYED.load(SeqCst));
+    gate.open();
+    ok!(cuStreamSynchronize(stream));
+    assert!((0..200).inspect(|_| std::thread::sleep(A_WHILE)).any(|_| IS_DESTROYED.load(SeqCst)));
+}
+
+fn a_forked_stream_must_join_the_capture_again() {
+    enter(0);
+    let memory = allocate(8);
+    for (joins, expected) in [(true, 0), (false, 904)] {
+        let (origin, fork, event) = (stream(), stream(), event());
+        let ((), ended) = capturing(origin, GLOBAL, || {
+            ok!(cuEventRecord(event, origin));
+            ok!(cuStreamWaitEvent(fork, event, 0));
+            ok!(cuMemsetD8Async(memory, 1, 8, fork));
+            if joins {
+                ok!(cuEventRecord(event, fork));
+                ok!(cuStreamWaitEvent(origin, event, 0));
+            }
+        });
+        assert_eq!(ended, expected);
+    }
 }
 
 const WHOLE: (u32, u32) = (0, 0);
