@@ -26,14 +26,19 @@ fn main() {
     run(tests
         .into_iter()
         .chain(on_every_lane("prefill_decode", prefill_decode))
-        .chain(on_every_lane("stencil_3d", stencil_3d)))
+        .chain(on_every_lane("stencil_3d", stencil_3d))
+        .chain(on_every_lane("stencil_3d --graph", stencil_3d))
+        .chain(on_every_lane("compute_and_put", compute_and_put)))
 }
 
 /// Runs an example on each lane of one GPU, and on machines with several. `check` gets its output and the lane.
 fn on_every_lane(example: &'static str, check: fn(&str, &str)) -> Vec<Test> {
+    let (words, example) = (example, example.replace(" --", "_"));
     let test = |machine: Option<&'static str>, lane: &'static str| {
         let body = move || {
-            let mut command = Command::new(program(example));
+            let mut words = words.split(' ');
+            let mut command = Command::new(program(words.next().unwrap()));
+            command.args(words);
             match lane {
                 "cuda_copy" => command.arg("--threads").env("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
                 "shm" if machine.is_none() => command.env("GPULANE_LANES", "shm"),
@@ -227,6 +232,10 @@ fn prefill_decode(text: &str, lane: &str) {
     assert_eq!(count(text, &[&format!("8 requests over 32 layers came by {lane} and match")]), 2);
     assert_eq!(count(text, &["decoder 1 is lost"]), 1);
     assert_eq!(text.lines().last(), Some("80 of 80 blocks are free"));
+}
+
+fn compute_and_put(text: &str, lane: &str) {
+    assert_eq!(count(text, &[&format!("summed 2048 squares that came by {lane}")]), 2);
 }
 
 fn stencil_3d(text: &str, lane: &str) {

@@ -11,18 +11,25 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 /// What a peer runs, given its rank and the bytes that it was started with.
 pub type Body = fn(usize, &[u8]) -> Result<()>;
 
-/// Runs `first` in the process that the user started, and `peer` in those that it starts.
-pub fn main(first: fn() -> Result<()>, peer: Body) -> Result<()> {
-    match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+/// Runs `first` in the process that the user started, and `peer` in those that it starts. `flags` are the example's own.
+pub fn main(first: fn() -> Result<()>, peer: Body, flags: &[&str]) -> Result<()> {
+    let is_known = |word: &String| word == "--threads" || flags.contains(&word.as_str());
+    match &std::env::args().skip(1).filter(|word| !is_known(word)).collect::<Vec<_>>()[..] {
         [] => first(),
-        [flag] if flag == "--threads" => first(),
         [flag, rank] if flag == "--rank" => {
             let mut bytes = Vec::new();
             std::io::stdin().read_to_end(&mut bytes)?;
             peer(rank.parse()?, &bytes)
         }
-        _ => bail!("the only option is --threads, which runs all peers in one process"),
+        _ => bail!(
+            "the options are {}",
+            [flags, &["--threads, which runs all peers in one process"]].concat().join(" and ")
+        ),
     }
+}
+
+pub fn has_flag(flag: &str) -> bool {
+    std::env::args().any(|word| word == flag)
 }
 
 /// The context of a rank's GPU. The ranks go round the GPUs that there are.
@@ -39,11 +46,12 @@ pub enum Peer {
 
 impl Peer {
     pub fn start(body: Body, rank: usize, bytes: &[u8]) -> Result<Self> {
-        if std::env::args().any(|flag| flag == "--threads") {
+        if has_flag("--threads") {
             let bytes = bytes.to_vec();
             return Ok(Self::Thread(Some(std::thread::spawn(move || body(rank, &bytes)))));
         }
         let mut command = Command::new(std::env::current_exe()?);
+        command.args(std::env::args().skip(1));
         let mut child = command.args(["--rank", &rank.to_string()]).stdin(Stdio::piped()).spawn()?;
         child.stdin.take().context("it has no input")?.write_all(bytes)?;
         Ok(Self::Process(child))

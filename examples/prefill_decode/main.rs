@@ -137,5 +137,5 @@ fn decode(rank: usize, metadata: &[u8]) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    peers::main(prefill, decode)
+    peers::main(prefill, decode, &[])
 }

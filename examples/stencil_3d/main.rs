@@ -1,16 +1,19 @@
 //! A 7-point stencil on a periodic grid that 2 x 2 x 2 ranks share, checked against a serial run.
 //!
 //! Each step swaps six strided faces in place, in the order of the rank's stream. The host only queues the steps.
+//! With `--graph`, the swaps are plans, and the host only replays a graph of two steps.
 //! With `--threads` on one GPU, eight streams wait at once, which takes `CUDA_DEVICE_MAX_CONNECTIONS=32`.
 
 #[path = "../peers/mod.rs"]
 mod peers;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use gpulane::cudarc::driver::{LaunchConfig, PushKernelArg};
-use gpulane::{Address, Context, Layout, StreamGroup, sim};
+use anyhow::{Context as _, Result, ensure};
+use gpulane::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use gpulane::cudarc::driver::{CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
+use gpulane::{Address, Context, DeviceBuffer, Endpoint, Layout, Plan, Region, Rights, StreamGroup, sim};
 use peers::Peer;
 
 const RANKS: usize = 8;
@@ -21,6 +24,10 @@ const SIDE: usize = N + 2;
 /// The elements between neighbours along x, y and z.
 const STRIDES: [usize; 3] = [1, SIDE, SIDE * SIDE];
 const PATIENCE: Duration = Duration::from_secs(60);
+const SHAPE: LaunchConfig =
+    LaunchConfig { grid_dim: (N as u32, N as u32, 1), block_dim: (N as u32, 1, 1), shared_mem_bytes: 0 };
+
+type Grid = DeviceBuffer<u32>;
 
 /// The new value of a cell, given that of the cell `step` away along an axis. Each neighbour has a weight of its own.
 fn update(at: impl Fn(usize, isize) -> u32) -> u32 {
@@ -54,12 +61,85 @@ fn face(axis: usize, depth: usize) -> gpulane::Result<Layout> {
     Layout::strided(depth * normal + a + b, size_of::<u32>(), N, a)?.repeated(N, b)
 }
 
+/// What a rank works with.
+struct Rank {
+    stream: Arc<CudaStream>,
+    kernel: CudaFunction,
+    neighbours: [Endpoint; 3],
+}
+
+impl Rank {
+    /// The six swaps: with whom, by which tag, the face that is sent, and the halo that is received.
+    fn swaps(&self) -> gpulane::Result<Vec<(&Endpoint, u64, Layout, Layout)>> {
+        let ways = (0..3).flat_map(|axis| [(axis, 0, 1, N + 1), (axis, 1, N, 0)]);
+        ways.map(|(axis, tag, from, to)| {
+            Ok((&self.neighbours[axis], tag, face(axis, from)?, face(axis, to)?))
+        })
+        .collect()
+    }
+
+    fn in_stream_order(&self, [mut now, mut next]: [Grid; 2]) -> Result<Grid> {
+        let (swaps, mut groups) = (self.swaps()?, Vec::new());
+        for _ in 0..STEPS {
+            let mut group = StreamGroup::new(&self.stream).in_place(&mut now);
+            for (peer, tag, face, halo) in &swaps {
+                group = group.send_pieces(peer, *tag, face).recv_pieces(peer, *tag, halo);
+            }
+            groups.push(group.commit()?);
+            let mut launch = self.stream.launch_builder(&self.kernel);
+            // SAFETY: these are the kernel's parameters, and both grids have SIDE cells each way.
+            unsafe { launch.arg(&now).arg(&mut next).arg(&(SIDE as u32)).launch(SHAPE) }?;
+            std::mem::swap(&mut now, &mut next);
+        }
+        groups.into_iter().try_for_each(|group| group.wait().map(drop))?;
+        Ok(now)
+    }
+
+    fn in_a_graph(&self, [even, odd]: [Grid; 2]) -> Result<Grid> {
+        let (worker, stream) = (self.neighbours[0].worker(), &self.stream);
+        let grids = [worker.register(even, Rights::NONE)?, worker.register(odd, Rights::NONE)?];
+        let plan_for = |grid: &Region<Grid>| {
+            let mut plan = Plan::builder(worker);
+            for (peer, tag, face, halo) in self.swaps()? {
+                plan = plan.send(peer, tag, face.over(grid.as_slice())).recv(
+                    peer,
+                    tag,
+                    halo.over(grid.as_slice()),
+                );
+            }
+            plan.build()
+        };
+        let plans = [plan_for(&grids[0])?, plan_for(&grids[1])?];
+
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        for turn in 0..2 {
+            plans[turn].start_on(stream)?;
+            // Plain addresses, since cudarc would order a buffer by events from before the capture.
+            let [now, next] = [turn, 1 - turn].map(|grid| grids[grid].as_slice().ptr());
+            // SAFETY: as above.
+            unsafe {
+                stream.launch_builder(&self.kernel).arg(&now).arg(&next).arg(&(SIDE as u32)).launch(SHAPE)
+            }?;
+        }
+        let graph =
+            stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
+        let graph = graph.context("nothing was captured")?;
+
+        (0..STEPS / 2).try_for_each(|_| graph.launch())?;
+        stream.synchronize()?;
+        plans.iter().try_for_each(Plan::status)?;
+        drop((graph, plans));
+        let [even, _] = grids;
+        Ok(even.deregister().wait()?)
+    }
+}
+
 fn run_rank(rank: usize, root: &[u8]) -> Result<()> {
     sim::add_twin("stencil", twin)?;
     let context = peers::open_gpu(rank)?;
     let (worker, stream) = (context.worker()?, context.cuda()?.new_stream()?);
     let kernel = context.cuda()?.load_module(include_str!("stencil.ptx").into())?.load_function("stencil")?;
-    let (mut now, mut next) = (context.alloc::<u32>(SIDE.pow(3))?, context.alloc::<u32>(SIDE.pow(3))?);
+    let (mut now, next) = (context.alloc::<u32>(SIDE.pow(3))?, context.alloc::<u32>(SIDE.pow(3))?);
     let mut cells = vec![0; SIDE.pow(3)];
     (0..N.pow(3)).for_each(|nth| cells[place(nth)] = global(rank, nth) as u32);
     stream.memcpy_htod(&cells, &mut now)?;
@@ -68,32 +148,14 @@ fn run_rank(rank: usize, root: &[u8]) -> Result<()> {
     let root = worker.connect(&Address::from_bytes(root)?)?;
     root.send(rank as u64, worker.address()?.to_bytes()).wait()?;
     let connect = |axis| worker.connect(&Address::from_bytes(&root.recv_vec(axis).wait()?.0)?);
-    let neighbours = [connect(0)?, connect(1)?, connect(2)?];
+    let this = Rank { stream, kernel, neighbours: [connect(0)?, connect(1)?, connect(2)?] };
 
-    let mut swaps = Vec::new();
-    for _ in 0..STEPS {
-        let mut group = StreamGroup::new(&stream).in_place(&mut now);
-        for (axis, neighbour) in neighbours.iter().enumerate() {
-            group = group.send_pieces(neighbour, 0, &face(axis, 1)?).recv_pieces(
-                neighbour,
-                0,
-                &face(axis, N + 1)?,
-            );
-            group =
-                group.send_pieces(neighbour, 1, &face(axis, N)?).recv_pieces(neighbour, 1, &face(axis, 0)?);
-        }
-        swaps.push(group.commit()?);
-        let shape = LaunchConfig {
-            grid_dim: (N as u32, N as u32, 1),
-            block_dim: (N as u32, 1, 1),
-            shared_mem_bytes: 0,
-        };
-        // SAFETY: these are the kernel's parameters, and both grids have SIDE cells each way.
-        unsafe { stream.launch_builder(&kernel).arg(&now).arg(&mut next).arg(&(SIDE as u32)).launch(shape) }?;
-        std::mem::swap(&mut now, &mut next);
-    }
-    swaps.into_iter().try_for_each(|swap| swap.wait().map(drop))?;
-    root.send_am(rank as u64, neighbours[0].path().lane().to_string().as_bytes(), now).wait()?;
+    let last = if peers::has_flag("--graph") {
+        this.in_a_graph([now, next])
+    } else {
+        this.in_stream_order([now, next])
+    };
+    root.send_am(rank as u64, this.neighbours[0].path().lane().to_string().as_bytes(), last?).wait()?;
     // Unloading a kernel waits for the whole GPU, so nobody leaves while another's stream may be waiting.
     Ok(root.recv(3, ()).wait().map(drop)?)
 }
@@ -135,5 +197,5 @@ fn root() -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    peers::main(root, run_rank)
+    peers::main(root, run_rank, &["--graph"])
 }

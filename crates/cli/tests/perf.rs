@@ -18,7 +18,7 @@ fn main() {
     let each_test = TESTS
         .split(' ')
         .map(|test| Test::any_gpu(format!("{test}_verifies_its_data"), move || verifies(test)));
-    let any = tests!(any_gpu(): each_memory_takes_its_protocol, a_lane_can_be_forced, computing_peers_count_their_steps,
+    let any = tests!(any_gpu(): the_gpu_can_start_the_transfers, each_memory_takes_its_protocol, a_lane_can_be_forced, computing_peers_count_their_steps,
         a_matrix_product_is_timed_alone_and_beside, a_sweep_is_a_list_a_table_or_a_picture);
     let none = tests!(no_driver(): the_json_has_its_keys_and_its_figures_agree, bad_flags_are_named,
         a_server_on_loopback_ends_after_its_client, a_server_can_outlive_failed_and_killed_clients,
@@ -78,6 +78,20 @@ fn verifies(test: &str) {
             [&json!(test), &json!(window), &json!(7)]
         );
     }
+}
+
+fn the_gpu_can_start_the_transfers() {
+    for (flags, protocol) in [
+        ("graph_lat -m cuda -s 100003 --compute", "device bounce buffers"),
+        ("graph_swap -m cuda-async -s 100 --pieces 37 --pitch 333", "device bounce buffers"),
+        ("graph_swap -m cuda -s 100003 --compute --lane shm", "host staging"),
+        ("kernel_lat -m cuda -s 100003", "zero copy"),
+        ("kernel_lat -m cuda-async -s 9", "host staging"),
+    ] {
+        let result = local(&format!("-t {flags} -n 103"));
+        assert_eq!([&result["protocol"], &result["iterations"]], [&json!(protocol), &json!(103)], "{flags}");
+    }
+    fails("--local -t graph_lat", "needs GPU memory");
 }
 
 fn each_memory_takes_its_protocol() {
