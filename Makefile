@@ -30,6 +30,7 @@ install: linker
 	$(CARGO) build --locked --profile $(PROFILE) -p gpulane-cli -p gpulane-preload
 	install -D -m 755 $(GPULANE) "$(DESTDIR)$(PREFIX)/bin/gpulane"
 	install -D -m 644 $(BUILT)/libgpulane_preload.so "$(DESTDIR)$(PREFIX)/lib/libgpulane_preload.so"
+	install -D -m 644 include/gpulane_device.cuh "$(DESTDIR)$(PREFIX)/include/gpulane_device.cuh"
 
 linker:
 	@scripts/install-packages build
