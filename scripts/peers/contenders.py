@@ -1,4 +1,4 @@
-"""Running gpulane, UCX, NIXL, Mooncake and the driver's floors, and reading their figures."""
+"""Running gpulane, UCX, NIXL, Mooncake, NVSHMEM and the driver's floors, and reading their figures."""
 
 import json
 import os
@@ -96,6 +96,20 @@ def mooncake(steps: Steps, packages: Path | None) -> Figures:
     variables = in_front("PYTHONPATH", packages) | in_front("LD_LIBRARY_PATH", packages / "lib") if packages else {}
     output = steps.output([sys.executable, str(Path(__file__).with_name("mooncake_pieces.py"))], variables)
     return {"us": find(r"median (\S+) us", output)}
+
+
+def nvshmem(steps: Steps, prefix: Path | None, scratch: Path) -> dict[str, Figures]:
+    """Builds and runs nvshmem_latency.cu. Two processes on one GPU must be clients of MPS."""
+    if not prefix:
+        where = "import nvidia.nvshmem as package; print(*package.__path__)"
+        prefix = Path(steps.output([sys.executable, "-c", where], {}).strip())
+    source, program = Path(__file__).with_name("nvshmem_latency.cu"), str(scratch / "nvshmem_latency")
+    libraries = [f"-L{prefix / 'lib'}", "-l:libnvshmem_host.so.3", "-lnvshmem_device"]
+    steps.output(["nvcc", "-O2", "-arch=native", "-rdc=true", f"-I{prefix / 'include'}", str(source), *libraries, "-o", program], {}, 4 * steps.each)
+    variables = in_front("LD_LIBRARY_PATH", prefix / "lib")
+    variables |= {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo", "NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_DISABLE_NCCL": "1"}
+    lines = re.findall(r"^(\w+) ([\d.]+)$", steps.output([program], variables), re.MULTILINE)
+    return {f"NVSHMEM {case}": {"us": float(time)} for case, time in lines}
 
 
 def floors(steps: Steps, gpulane_program: Path) -> dict[str, float]:

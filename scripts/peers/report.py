@@ -54,7 +54,7 @@ def verdict(margin: float | None) -> str:
 
 def compared(row: Row, results: Results) -> list[str]:
     peer = show(results.peer(row), row.unit)
-    peer = peer and f"{row.peer if isinstance(row.peer, str) else 'UCX'} {peer}"
+    peer = peer and f"{row.peer.split()[0] if isinstance(row.peer, str) else 'UCX'} {peer}"
     return [row.title, show(results.ours(row), row.unit), peer, show(results.floor(row), row.unit), show(results.ratio(row), "x")]
 
 

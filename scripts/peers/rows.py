@@ -28,7 +28,7 @@ class Row:
     size: int
     # "us", of which less is better, or "GB/s" or "M/s".
     unit: str
-    # "NIXL", "Mooncake", a run of UCX, or none.
+    # "NIXL", "Mooncake", "NVSHMEM" and one of its cases, a run of UCX, or none.
     peer: Ucx | str | None = None
     # A key of gpulane-floors' output.
     floor: str | None = None
@@ -213,13 +213,15 @@ MPS: list[Row] = [
 RESIDENT = (("GPULANE_RESIDENT_KERNEL", "1"),)
 ON_GPU: list[Row] = [
     replace(under_mps(TARGETS[0], 2.2), id="resident", title="tag latency, 8 B, resident kernel", variables=RESIDENT),
-    Row("graph-swap", "halo swap of 64 KiB, replayed", "-t graph_swap -m cuda", 64 * KIB, "us", mps=True, at_most=6),
-    Row("graph-swap", "the same, with a kernel in each step", "-t graph_swap -m cuda --compute", 64 * KIB, "us", mps=True, at_most=6),
+    Row("graph-swap", "halo swap of 64 KiB, replayed", "-t graph_swap -m cuda", 64 * KIB, "us", "NVSHMEM swap",
+        mps=True, at_most=6),
+    Row("graph-swap", "the same, with a kernel in each step", "-t graph_swap -m cuda --compute", 64 * KIB, "us",
+        "NVSHMEM swap_compute", mps=True, at_most=6),
     Row("graph-swap", "halo swap of 64 MiB, replayed", "-t graph_swap -m cuda", 64 * MIB, "us", mps=True),
     Row("graph-lat", "latency in a graph, 8 B", "-t graph_lat -m cuda", 8, "us", mps=True),
-    Row("kernel-lat", "put with signal from a kernel, 16 B", "-t kernel_lat -m cuda", 16, "us", None, "put_signal_us",
+    Row("kernel-lat", "put with signal from a kernel, 16 B", "-t kernel_lat -m cuda", 16, "us", "NVSHMEM signal_16", "put_signal_us",
         near_floor=1.5, mps=True),
-    Row("kernel-lat", "put with signal from a kernel, 64 KiB", "-t kernel_lat -m cuda", 64 * KIB, "us", mps=True),
+    Row("kernel-lat", "put with signal from a kernel, 64 KiB", "-t kernel_lat -m cuda", 64 * KIB, "us", "NVSHMEM signal_65536", mps=True),
     Row("graph-swap", "halo swap of 64 KiB, replayed", "-t graph_swap -m cuda", 64 * KIB, "us"),
     Row("graph-swap", "the same, through the host", "-t graph_swap -m cuda --lane shm", 64 * KIB, "us", mps=True),
     Row("kernel-lat", "put with signal from a kernel, 16 B", "-t kernel_lat -m cuda", 16, "us"),

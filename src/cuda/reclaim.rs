@@ -4,8 +4,8 @@
 //! waiting for one of those launches, that is a deadlock. So chores run only while no stream waits for a transfer, and
 //! no stream begins to wait during a chore.
 //!
-//! A plan's waits may be in a graph, whose launches we do not see. Such a plan [holds chores off](hold_off) for as long as it
-//! could run, except when the user asks for memory.
+//! A plan's waits are on the GPU, and may be in a graph whose launches we do not see. So it [holds chores off](hold_off),
+//! except when the user waits for memory.
 //!
 //! The thread is therefore idle whenever a stream waits, and runs the [watchdog](super::watchdog) then.
 
@@ -44,6 +44,13 @@ struct ReclaimState {
 impl ReclaimState {
     fn may_run(&self) -> bool {
         self.watchdog.is_empty() && (self.hold_offs == 0 || self.insisting > 0)
+    }
+
+    /// Queues the postponed chores whose time has come, and says whether there were any.
+    fn resume_due(&mut self) -> bool {
+        let due = self.postponed.partition_point(|&(due, _)| due <= Instant::now());
+        self.chores.extend(self.postponed.drain(..due).map(|(_, chore)| chore));
+        due > 0
     }
 }
 
@@ -117,6 +124,12 @@ pub(crate) fn holds_a_stream() -> bool {
 /// No chore begins until it is dropped.
 pub(crate) struct HoldOff(());
 
+/// Whether there are chores that a [`HoldOff`] may be keeping from running.
+pub(crate) fn is_held_off() -> bool {
+    let state = STATE.lock();
+    state.hold_offs > 0 && !(state.chores.is_empty() && state.postponed.is_empty())
+}
+
 /// It first waits for any chore that is running.
 pub(crate) fn hold_off() -> HoldOff {
     let mut state = STATE.lock();
@@ -127,8 +140,11 @@ pub(crate) fn hold_off() -> HoldOff {
 
 impl Drop for HoldOff {
     fn drop(&mut self) {
-        STATE.lock().hold_offs -= 1;
-        CHANGED.notify_all();
+        let mut state = STATE.lock();
+        state.hold_offs -= 1;
+        if !(state.chores.is_empty() && state.postponed.is_empty()) {
+            CHANGED.notify_all();
+        }
     }
 }
 
@@ -152,6 +168,9 @@ impl Drop for Insisting {
 /// Call it when an allocation or a mapping fails, as a deferred free may make room for a second try.
 pub(crate) fn catch_up() -> bool {
     let (mut state, deadline) = (STATE.lock(), Instant::now() + Duration::from_secs(1));
+    if state.hold_offs == 0 && state.resume_due() {
+        CHANGED.notify_all();
+    }
     let busy = |state: &mut ReclaimState| state.may_run() && (state.running > 0 || !state.chores.is_empty());
     let any = busy(&mut state);
     CHANGED.wait_while_until(&mut state, busy, deadline);
@@ -217,9 +236,7 @@ fn work() {
             });
         } else if let Some(&(due, _)) = state.postponed.front() {
             CHANGED.wait_until(&mut state, due);
-            let due = state.postponed.partition_point(|&(due, _)| due <= Instant::now());
-            let ReclaimState { chores, postponed, .. } = &mut *state;
-            chores.extend(postponed.drain(..due).map(|(_, chore)| chore));
+            state.resume_due();
         } else {
             CHANGED.wait(&mut state);
         }

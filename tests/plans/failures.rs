@@ -161,10 +161,16 @@ fn a_region_comes_back_from_a_peer_s_plan(side: &Side) {
 fn a_region_comes_back_from_our_own_graph(side: &Side) {
     let (gpu, swap) = Swap::between(side, 9000);
     gpu.write(&swap.edge, &[1; 9000]);
-    let graph =
-        gpu.capture_in(crate::support::raw::THREAD_LOCAL, || swap.plan.start_on(&gpu.stream).unwrap());
+    let graph = gpu.capture(|| swap.plan.start_on(&gpu.stream).unwrap());
     side.barrier();
+    // Within a process, the other side's graph puts frees off meanwhile.
+    if !side.first {
+        side.barrier();
+    }
     let buffer = swap.region.deregister().wait_timeout(PATIENCE).unwrap();
+    if side.first {
+        side.barrier();
+    }
     side.barrier();
     graph.launch().unwrap();
     gpu.stream.synchronize().unwrap();

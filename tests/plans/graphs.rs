@@ -41,6 +41,15 @@ pub fn tests() -> Vec<Test> {
     );
     let mps = simulated.test("graphs::under_mps_no_stream_pauses", |side| assert_eq!(pauses(side), 0));
     tests.push(mps.env("GPULANE_SIM_MPS", "1"));
+    tests.push(
+        Way::IPC
+            .test("graphs::deregistering_waits_for_queued_launches", deregistering_waits_for_queued_launches),
+    );
+    tests.push(
+        simulated
+            .test("graphs::a_loop_of_starts_lets_our_frees_run", a_loop_of_starts_lets_our_frees_run)
+            .env("GPULANE_ARENA_LIMIT", "0"),
+    );
     tests.extend(tests!(simulated "h100-1": our_own_frees_wait_while_a_graph_needs_launches));
     tests
 }
@@ -121,7 +130,7 @@ fn a_graph_keeps_what_it_needs(side: &Side) {
 fn a_forked_stream_can_swap(side: &Side) {
     let other = side.context.cuda().unwrap().new_stream().unwrap();
     let (gpu, swap) = Swap::between(side, 8192);
-    let graph = gpu.capture_in(THREAD_LOCAL, || {
+    let graph = gpu.capture(|| {
         gpu.advance(&swap.edge, &swap.halo, swap.seeds);
         other.join(&gpu.stream).unwrap();
         swap.plan.start_on(&other).unwrap();
@@ -137,7 +146,7 @@ fn a_plan_can_be_built_during_a_capture(side: &Side) {
     let (gpu, peer) = (Gpu::new(&side.worker), &side.peer);
     let region = gpu.region(8000, Rights::NONE);
     let (edge, halo) = (region.slice(..4000).unwrap(), region.slice(4000..).unwrap());
-    let graph = gpu.capture(|| {
+    let graph = gpu.capture_in(GLOBAL, || {
         gpu.advance(&edge, &halo, side.seeds(0));
         plan(peer)
             .send(peer, 1, edge.clone())
@@ -149,6 +158,46 @@ fn a_plan_can_be_built_during_a_capture(side: &Side) {
     });
     (0..10).for_each(|_| graph.launch().unwrap());
     assert_eq!(gpu.counts(), [10, 0]);
+    side.barrier();
+}
+
+fn deregistering_waits_for_queued_launches(side: &Side) {
+    let (gpu, swap) = Swap::between(side, 8192);
+    let graph = swap.graph(&gpu, 1);
+    if side.first {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    (0..20).for_each(|_| graph.launch().unwrap());
+    swap.region.deregister().wait_timeout(crate::PATIENCE).unwrap();
+    assert_eq!(gpu.counts(), [20, 0]);
+    side.barrier();
+}
+
+/// The free must wait while the start does, since the peer starts only after a transfer that the free would block.
+fn a_loop_of_starts_lets_our_frees_run(side: &Side) {
+    let ((gpu, swap), frees) = (Swap::between(side, 4096), || sim_control::call_count("cuMemFree_v2"));
+    let [spare, message] = [(); 2].map(|()| side.context.alloc::<u8>(4096).unwrap());
+    let before = frees();
+    if side.first {
+        swap.step(&gpu);
+        drop(spare);
+    }
+    let _message = if side.first {
+        side.peer.recv(2, message).wait().unwrap().0
+    } else {
+        side.peer.send(2, message).wait().unwrap()
+    };
+    if !side.first {
+        swap.step(&gpu);
+    }
+    eventually("the free runs between two starts", || {
+        swap.step(&gpu);
+        gpu.stream.synchronize().unwrap();
+        let has_freed = frees() > before;
+        let theirs = side.swap(&[has_freed.into()]);
+        if side.first { has_freed } else { theirs == [1] }
+    });
+    swap.plan.status().unwrap();
     side.barrier();
 }
 

@@ -9,7 +9,7 @@ use gpulane::cudarc::driver::{
 use gpulane::sim::{self, Launch, Status};
 use gpulane::{DeviceBuffer, Plan, Region, RegionSlice, Rights, Worker};
 
-use crate::support::raw::GLOBAL;
+use crate::support::raw::THREAD_LOCAL;
 
 #[repr(C)]
 struct Words<const N: usize>([u64; N]);
@@ -254,8 +254,9 @@ impl Gpu {
             .unwrap()
     }
 
+    /// The other side may be a thread, whose calls a global capture would refuse.
     pub fn capture(&self, work: impl FnOnce()) -> CudaGraph {
-        self.capture_in(GLOBAL, work)
+        self.capture_in(THREAD_LOCAL, work)
     }
 }
 

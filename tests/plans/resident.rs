@@ -105,7 +105,6 @@ fn frees_and_synchronisations_get_past_it() {
         }
         is_done.store(true, SeqCst);
     });
-
 }
 
 /// A busy machine may keep the host away for longer than the kernel stays, so one run of two puts on one launch will do.

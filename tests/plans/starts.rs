@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
             a_message_follows_the_puts_and_gets,
             equal_tags_match_in_order_and_never_an_ordinary_message,
             plans_may_be_built_in_any_order,
+            a_buffer_can_be_swapped_in_place,
             a_sender_that_runs_ahead_waits,
             starts_on_several_streams_follow_each_other,
             a_dropped_plan_finishes_its_starts,
@@ -171,6 +172,24 @@ fn plans_may_be_built_in_any_order(side: &Side) {
     side.barrier();
     let plan = &plans[usize::from(side.first)];
     plan.start().and_then(|()| plan.wait()).unwrap();
+    side.barrier();
+}
+
+fn a_buffer_can_be_swapped_in_place(side: &Side) {
+    const LEN: usize = 2 << 20;
+    let (gpu, peer, (ours, theirs)) = (Gpu::new(&side.worker), &side.peer, side.seeds(0));
+    let region = gpu.region(LEN + 50_000, Rights::NONE);
+    let (from, into) = (region.slice(50_000..).unwrap(), region.slice(..LEN).unwrap());
+    let plan = plan(peer).send(peer, 1, from.clone()).recv(peer, 1, into.clone()).build().unwrap();
+    gpu.write(&from, &pattern(LEN, ours));
+    plan.ready().unwrap();
+    side.barrier();
+    // The other side's message is then there before ours has been read.
+    if side.first {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    plan.start_on(&gpu.stream).unwrap();
+    assert_same(&gpu.read(&into), &pattern(LEN, theirs), "in place");
     side.barrier();
 }
 

@@ -1,6 +1,6 @@
 //! A plan's windows, as a kernel's argument.
 
-use cudarc::driver::{CudaStream, DeviceRepr};
+use cudarc::driver::{CudaStream, DeviceRepr, LaunchArgs, PushKernelArg};
 use zerocopy::IntoBytes;
 
 use super::live::Live;
@@ -14,28 +14,33 @@ use crate::{Result, process};
 /// Make it with [`Plan::device_handle`](crate::Plan::device_handle), launch on that stream, and drop it. The plan's
 /// mappings then last until those kernels have ended. If it is made or dropped while the stream is capturing, they last
 /// as long as the graph. Launching is unsafe as always: a copy of the handle is not valid in any other launch.
-#[repr(C)]
 pub struct DeviceHandle<'a> {
-    /// It comes first, since a launch reads the argument from the address of the whole.
-    raw: RawHandle,
     live: &'a Live,
     stream: &'a CudaStream,
+    began_in_capture: bool,
     _token: Token,
 }
 
-// SAFETY: it begins with what the kernel's parameter consists of.
-unsafe impl DeviceRepr for DeviceHandle<'_> {}
+// SAFETY: it is plain words, laid out as the header's `Handle`.
+unsafe impl DeviceRepr for RawHandle {}
+
+// SAFETY: it pushes what the kernel's parameter consists of, which outlives the launch's arguments.
+unsafe impl<'a, 'b: 'a> PushKernelArg<&'b DeviceHandle<'_>> for LaunchArgs<'a> {
+    fn arg(&mut self, handle: &'b DeviceHandle<'_>) -> &mut Self {
+        self.arg(&handle.live.launches.handle)
+    }
+}
 
 impl<'a> DeviceHandle<'a> {
     pub(super) fn new(live: &'a Live, stream: &'a CudaStream, on: Stream) -> Result<Self> {
         let uses = &live.for_use()?.uses;
-        on.keep_in_graph(|| uses.token())?;
-        Ok(Self { raw: live.launches.handle, live, stream, _token: uses.token() })
+        let began_in_capture = on.keep_in_graph(|| uses.token())?;
+        Ok(Self { live, stream, began_in_capture, _token: uses.token() })
     }
 
     /// The argument, for a launch that is not cudarc's. It needs an alignment of 8 bytes.
     pub fn as_bytes(&self) -> &[u8] {
-        self.raw.as_bytes()
+        self.live.launches.handle.as_bytes()
     }
 }
 
@@ -43,7 +48,7 @@ impl Drop for DeviceHandle<'_> {
     fn drop(&mut self) {
         // SAFETY: the handle borrows the stream.
         if let Some(Ok(stream)) = (!process::is_fork()).then(|| unsafe { Stream::of(self.stream) }) {
-            self.live.owned().uses.follow_kernels(stream);
+            self.live.owned().uses.follow_kernels(stream, self.began_in_capture);
         }
     }
 }

@@ -1,35 +1,33 @@
-//! A plan that has been matched: what it owns, and letting go of each part when no kernel can touch it any more.
-//!
-//! A peer's region goes when its owner wants it back or is gone. The user's own go when the plan fails or one of them is
-//! deregistered. The rest stays until the plan is dropped and its graphs are destroyed.
+//! A plan that has been matched, from the set-up of its parts to their end.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::sync::{Arc, Once, Weak};
+use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::board::Board;
 use super::commands::Commands;
 use super::link::Link;
-use super::matching::{Matched, Message, Window, running};
-use super::memory::{Borrowed, Kept, PinnedRegion};
+use super::matching::{Matched, Message, Window};
+use super::memory::{Borrowed, Kept};
+use super::owned::{Foreign, Owned};
 use super::port::Route;
 use super::program::{Launches, Program, User};
 use super::proxy::{Proxy, Work};
-use super::rounds::Rounds;
-use super::uses::{Barrier, Uses};
+use super::rounds::{PERIOD, Rounds};
 use crate::cuda::plan_abi::{SLOT_BYTES, SLOTS};
-use crate::cuda::{CudaError, Device, OwnStream, Stream, is_sticky, keeping_context, reclaim};
+use crate::cuda::{Device, keeping_context, reclaim};
 use crate::transport::path::Carrier;
 use crate::transport::runtime::progress_thread;
-use crate::{Endpoint, Error, Refusal, Region, Result, Worker};
+use crate::{Endpoint, Result, Worker, process};
 
 /// How long a kernel spins by default where it keeps another process off the GPU.
 const TIME_SLICED_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// It makes driver calls, which may block, so it is not the progress thread.
 static KEEPER: Rounds = Rounds::new("gpulane-plans");
+static ALL: Mutex<Vec<Weak<Live>>> = Mutex::new(Vec::new());
 
 pub struct Live {
     pub device: &'static Device,
@@ -38,25 +36,10 @@ pub struct Live {
     pub proxy: Arc<Proxy>,
     pub is_mapped: bool,
     /// Whether its kernels may wait for something that a launch of this process has to do.
-    needs_launches: bool,
+    pub needs_launches: bool,
     is_dropped: Arc<AtomicBool>,
     /// `None` once it has ended.
     owned: Mutex<Option<Owned>>,
-}
-
-pub struct Owned {
-    pub uses: Uses,
-    program: Program,
-    /// `None` once the plan has been stopped.
-    borrowed: Option<Arc<Borrowed>>,
-    /// Each with whether the plan is of no more use without it.
-    regions: Vec<(User, PinnedRegion, bool)>,
-    /// Those whose closing the GPU has yet to be told of.
-    closed: Vec<PinnedRegion>,
-    is_doomed: bool,
-    retiring: Vec<(Barrier, Box<dyn Send>)>,
-    stream: Option<OwnStream>,
-    _mailboxes: (Vec<Region<Kept>>, Vec<Kept>),
 }
 
 impl Live {
@@ -90,7 +73,7 @@ impl Live {
         for (index, Message { port, is_send, shape, route, ours, theirs, staging, .. }) in
             messages.into_iter().enumerate()
         {
-            regions.extend(theirs.map(|region| (User::Message(index), region, is_send)));
+            regions.extend(theirs.map(|region| (User::Message(index), region)));
             shared.extend(ours);
             pinned.extend(staging.clone());
             links.push(Link::new(port, is_send, shape, route, staging));
@@ -98,11 +81,10 @@ impl Live {
         let mut indices = 0..;
         accesses.retain_mut(|access| {
             let user = indices.next().map(User::Access);
-            user.zip(access.mapped.take()).map(|(user, region)| regions.push((user, region, true))).is_none()
+            user.zip(access.mapped.take()).map(|(user, region)| regions.push((user, region))).is_none()
         });
-        let is_only = windows.len() == 1;
         let window = |(index, Window { endpoint, key, mapped })| {
-            regions.extend(mapped.map(|region| (User::Window(index), region, is_only)));
+            regions.extend(mapped.map(|region| (User::Window(index), region)));
             (endpoint, key)
         };
         let (windows, pauses) = (windows.into_iter().enumerate().map(window).collect(), launches.pauses);
@@ -117,17 +99,8 @@ impl Live {
             pauses,
             timeout,
         };
-        let owned = Owned {
-            uses: Uses::default(),
-            program,
-            borrowed: Some(borrowed),
-            regions,
-            closed: Vec::new(),
-            is_doomed: false,
-            retiring: Vec::new(),
-            stream: None,
-            _mailboxes: (shared, pinned),
-        };
+        let owned =
+            Owned::new(device, program, Foreign { ours: Some(borrowed), theirs: regions }, (shared, pinned));
         let (proxy, owned) = (Arc::new(Proxy::new(work)), Mutex::new(Some(owned)));
         let live =
             Arc::new(Self { device, board, launches, proxy, is_mapped, needs_launches, is_dropped, owned });
@@ -135,107 +108,101 @@ impl Live {
             live.board.watch_pauses(timeout)?;
         }
         let kept = live.clone();
-        KEEPER.add(move || running(|| kept.tidy()))?;
+        KEEPER.add(move || {
+            let _running = process::running();
+            // A user's thread may keep the lock for as long as a launch blocks.
+            kept.owned.try_lock().is_none_or(|mut owned| kept.tidy(&mut owned))
+        })?;
         progress_thread::serve(worker.shared(), live.proxy.clone());
+        list(&live);
         Ok(live)
     }
 
     /// For as long as the plan has not been dropped.
-    pub fn owned(&self) -> parking_lot::MappedMutexGuard<'_, Owned> {
+    pub fn owned(&self) -> MappedMutexGuard<'_, Owned> {
         MutexGuard::map(self.owned.lock(), |owned| {
             owned.as_mut().expect("it ends only after the plan is dropped")
         })
     }
 
-    /// The same for a caller that is about to let kernels use the plan.
-    pub fn for_use(&self) -> Result<parking_lot::MappedMutexGuard<'_, Owned>> {
+    /// The same for a caller that is about to let kernels use the plan. gpulane's frees are put off from now on, as one
+    /// would wait for those kernels and block the transfers that their peers may be waiting for.
+    pub fn for_use(&self) -> Result<MappedMutexGuard<'_, Owned>> {
+        let_chores_run();
         let mut owned = self.owned();
-        self.board.result()?;
-        if owned.borrowed.as_ref().is_none_or(|borrowed| borrowed.is_wanted_back()) {
-            return Err(deregistered());
-        }
-        if self.needs_launches && !owned.is_doomed {
-            owned.uses.hold_off.get_or_insert_with(reclaim::hold_off);
-        }
+        self.board.result().and_then(|()| owned.check_regions())?;
+        owned.uses.hold_off();
         Ok(owned)
     }
 
+    /// Stops putting frees off, unless work is queued or a graph could need our launches. Other graphs must not keep memory
+    /// from being freed for as long as they live.
+    fn relax(&self, owned: &mut Owned) {
+        owned.uses.relax(self.needs_launches && !self.board.has_failed());
+    }
+
+    /// For when the plan has been dropped. If nothing uses it, it ends here and not in the background.
+    pub fn tidy_now(&self) {
+        self.tidy(&mut self.owned.lock());
+    }
+
     /// Lets go of what it can, and says whether anything is left.
-    pub fn tidy(&self) -> bool {
-        let Some(mut guard) = self.owned.try_lock() else { return true };
-        let Some(owned) = guard.as_mut() else { return false };
-        let is_dropped = self.is_dropped.load(SeqCst);
-        if (is_dropped || owned.uses.hold_off.is_some()) && owned.uses.are_over() {
-            owned.uses.hold_off = None;
-            if is_dropped && self.proxy.is_idle() {
-                self.proxy.end();
-                keeping_context(|| *guard = None);
-                return false;
-            }
+    fn tidy(&self, left: &mut Option<Owned>) -> bool {
+        let Some(owned) = left else { return false };
+        if self.is_dropped.load(SeqCst) && owned.uses.are_over() && self.proxy.is_idle() {
+            self.proxy.end();
+            keeping_context(|| *left = None);
+            return false;
         }
-        if let Err(error) = self.close_what_has_ended(owned) {
-            tracing::debug!(%error, "cannot update a plan on its GPU");
-        }
-        let Owned { retiring, uses, .. } = owned;
-        keeping_context(|| retiring.retain_mut(|(barrier, _)| !barrier.has_passed(uses)));
+        self.relax(owned);
+        keeping_context(|| owned.release(&self.board, &self.proxy));
         true
     }
+}
 
-    /// If it fails, the next call tries again.
-    fn close_what_has_ended(&self, owned: &mut Owned) -> Result<(), CudaError> {
-        // Nothing runs on a GPU that has faulted.
-        let told = |result: Result<(), CudaError>| {
-            result.or_else(|error| if is_sticky(&error) { Ok(()) } else { Err(error) })
-        };
-        let Some(borrowed) = &owned.borrowed else { return Ok(()) };
-        if borrowed.is_wanted_back()
-            && owned.uses.events().iter().all(|event| event.is_over())
-            && self.proxy.is_idle()
-        {
-            self.proxy.end();
-            self.board.fail(deregistered());
+fn list(live: &Arc<Live>) {
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: the handler is a plain function.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(await_dropped) });
+    let mut all = ALL.lock();
+    all.retain(|other| other.strong_count() > 0);
+    all.push(Arc::downgrade(live));
+}
+
+fn all() -> Vec<Arc<Live>> {
+    ALL.lock().iter().filter_map(Weak::upgrade).collect()
+}
+
+/// A loop that starts plans again as soon as they end would put frees off for ever. So now and then, if there are any and
+/// no plan is busy, they run first.
+fn let_chores_run() {
+    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+    if !reclaim::is_held_off() {
+        return;
+    }
+    let mut last = LAST.lock();
+    if last.is_none_or(|last| last.elapsed() > PERIOD) {
+        *last = Some(Instant::now());
+        drop(last);
+        for live in all() {
+            live.owned
+                .try_lock()
+                .iter_mut()
+                .filter_map(|owned| owned.as_mut())
+                .for_each(|owned| live.relax(owned));
         }
-        if self.board.has_failed() {
-            told(owned.program.stop(self.board.words().failed.load(SeqCst)))?;
-            let all = (
-                owned.borrowed.take(),
-                std::mem::take(&mut owned.regions),
-                std::mem::take(&mut owned.closed),
-            );
-            (owned.is_doomed, owned.uses.hold_off) = (true, None);
-            owned.retiring.push((owned.uses.barrier(self.device), Box::new(all)));
-            return Ok(());
-        }
-        for (user, region, is_vital) in owned.regions.extract_if(.., |(_, region, _)| region.end().is_some())
-        {
-            let error = match (user, region.end().unwrap_or(Error::Closed)) {
-                // A mailbox goes with its plan.
-                (User::Message(_), Error::Refused(Refusal::UnknownKey)) => Error::Closed,
-                (_, error) => error,
-            };
-            owned.program.close(user, self.board.code_for(error));
-            owned.closed.push(region);
-            owned.is_doomed |= is_vital;
-        }
-        if !owned.closed.is_empty() {
-            told(owned.program.upload())?;
-            owned.uses.hold_off.take_if(|_| owned.is_doomed);
-            owned
-                .retiring
-                .push((owned.uses.barrier(self.device), Box::new(std::mem::take(&mut owned.closed))));
-        }
-        Ok(())
+        reclaim::catch_up();
     }
 }
 
-impl Owned {
-    /// The stream for starts from the host.
-    pub fn own_stream(&mut self, device: &'static Device) -> Result<Stream> {
-        let own = self.stream.take().map_or_else(|| OwnStream::take(device), Ok)?;
-        Ok(self.stream.insert(own).stream())
+/// The driver releases a graph's hold on a plan a moment after the graph is destroyed. Until the plan has ended it keeps its
+/// worker, whose peers would take an exit for a death. This runs before the handler that stops our threads.
+extern "C" fn await_dropped() {
+    let deadline = Instant::now() + 5 * PERIOD;
+    let is_ending = |live: &Arc<Live>| {
+        live.is_dropped.load(SeqCst) && live.owned.try_lock().is_none_or(|owned| owned.is_some())
+    };
+    while !process::is_fork() && all().iter().any(is_ending) && Instant::now() < deadline {
+        std::thread::sleep(PERIOD / 10);
     }
-}
-
-fn deregistered() -> Error {
-    Error::invalid("a region of the plan has been deregistered")
 }

@@ -3,8 +3,6 @@
 //! A sender offers, the receiver accepts, and the sender confirms the route. Offers leave when the plan is built, and a
 //! receiver accepts all before it waits for anything else, so no ring of plans can wait for each other.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -14,7 +12,7 @@ use super::port::{self, Claim, Note, Port, Route, violation};
 use super::rounds::PERIOD;
 use crate::cuda::Device;
 use crate::transport::protocol::frame::MAX_DATA;
-use crate::{At, Endpoint, Error, Refusal, Region, RemoteKey, Request, Result, Rights, process};
+use crate::{At, Endpoint, Error, Refusal, Region, RemoteKey, Request, Result, Rights};
 
 pub enum Action {
     Send { tag: u64, local: Kept },
@@ -77,29 +75,22 @@ impl Drop for Offer {
 
 /// A plan whose offers are out, and whose receives have their places in the queue.
 pub struct Matching {
-    waiter: Waiter,
+    device: &'static Device,
     sends: Vec<(Message, Offer)>,
     receives: Vec<(Endpoint, Kept, Claim)>,
     matched: Matched,
 }
 
-struct Waiter {
+struct Waiter<'a> {
     device: &'static Device,
-    deadline: Instant,
-    is_dropped: Arc<AtomicBool>,
+    /// Called between waits. It fails if it is time to give up.
+    check: &'a dyn Fn() -> Result<()>,
 }
 
-impl Waiter {
-    fn check(&self) -> Result<()> {
-        if self.is_dropped.load(SeqCst) {
-            return Err(Error::Cancelled);
-        }
-        if Instant::now() < self.deadline { Ok(()) } else { Err(Error::Timeout) }
-    }
-
+impl Waiter<'_> {
     fn wait<B: Send + 'static, T>(&self, mut request: Request<B, T>) -> Result<T> {
-        while !running(|| request.test_for(PERIOD)) {
-            self.check()?;
+        while !request.test_for(PERIOD) {
+            (self.check)()?;
         }
         Ok(request.wait()?)
     }
@@ -107,11 +98,11 @@ impl Waiter {
     fn poll<T>(&self, endpoint: &Endpoint, mut step: impl FnMut() -> Poll<Result<T>>) -> Result<T> {
         let since = Instant::now();
         loop {
-            running(|| endpoint.worker().progress());
-            if let Poll::Ready(result) = running(&mut step) {
+            endpoint.worker().progress();
+            if let Poll::Ready(result) = step() {
                 return result;
             }
-            self.check()?;
+            (self.check)()?;
             std::thread::sleep((since.elapsed() / 4).clamp(Duration::from_micros(10), PERIOD));
         }
     }
@@ -177,17 +168,11 @@ impl Waiter {
         message.route = route;
         if route == Route::Staged {
             (message.ours, message.theirs) = (None, None);
-            message.staging = Some(running(|| Kept::pinned(self.device, message.shape.size()))?);
+            message.staging = Some(Kept::pinned(self.device, message.shape.size())?);
             self.note_unmapped(&message.port.endpoint)?;
         }
         Ok(())
     }
-}
-
-/// Runs a step that may call CUDA. Matching has a thread of its own, which the process's exit must not find in the driver.
-pub fn running<T>(step: impl FnOnce() -> T) -> T {
-    let _running = process::running();
-    step()
 }
 
 impl Message {
@@ -211,13 +196,8 @@ fn key_of(region: &Option<Region<Kept>>) -> Option<Vec<u8>> {
 }
 
 impl Matching {
-    /// It waits for no peer. `is_dropped` makes [`finish`](Self::finish) give up.
-    pub fn begin(
-        items: Vec<Item>,
-        device: &'static Device,
-        deadline: Instant,
-        is_dropped: Arc<AtomicBool>,
-    ) -> Result<Self> {
+    /// It waits for no peer.
+    pub fn begin(items: Vec<Item>, device: &'static Device) -> Result<Self> {
         let (mut sends, mut receives, mut matched) = (Vec::new(), Vec::new(), Matched::default());
         for Item { endpoint, action } in items {
             match action {
@@ -238,11 +218,17 @@ impl Matching {
                 Action::Window { key } => matched.windows.push(Window { endpoint, key, mapped: None }),
             }
         }
-        Ok(Self { waiter: Waiter { device, deadline, is_dropped }, sends, receives, matched })
+        Ok(Self { device, sends, receives, matched })
     }
 
-    pub fn finish(self, is_time_sliced: impl Fn() -> bool) -> Result<Matched> {
-        let Self { waiter, sends, receives, mut matched } = self;
+    /// It gives up when `check` fails, which it calls at least every [`PERIOD`].
+    pub fn finish(
+        self,
+        check: &dyn Fn() -> Result<()>,
+        is_time_sliced: impl Fn() -> bool,
+    ) -> Result<Matched> {
+        let Self { device, sends, receives, mut matched } = self;
+        let waiter = Waiter { device, check };
         let accept = |(endpoint, local, claim)| accept(&waiter, &endpoint, local, claim, &is_time_sliced);
         let receives: Vec<Message> = receives.into_iter().map(accept).collect::<Result<_>>()?;
         for Access { endpoint, key, mapped, .. } in &mut matched.accesses {
@@ -285,13 +271,13 @@ fn accept(
     let offer = waiter.wait(claim)?;
     let Note::Offer { port, len, credits } = Note::of(&offer, from)? else { return Err(violation(from)) };
     let (port, shape, capacity) = (Port::answer(from, port), Shape { len: len as usize }, local.span.len);
-    waiter.wait(running(|| offer.receive(vec![0u8; MAX_DATA + 1])))?;
+    waiter.wait(offer.receive(vec![0u8; MAX_DATA + 1]))?;
     if shape.len > capacity {
         port.tell(&Note::TooShort { capacity: capacity as u64 });
         return Err(Error::TooShort { needed: shape.len, capacity });
     }
     let theirs = waiter.map_shared(from, credits, shape.flags())?;
-    let share = |_| running(|| shape.share(from.worker(), waiter.device, shape.size()));
+    let share = |_| shape.share(from.worker(), waiter.device, shape.size());
     let mailbox = theirs.as_ref().map(share).transpose()?;
     port.tell(&Note::Accept { mailbox: key_of(&mailbox), is_time_sliced: is_time_sliced() });
     Ok(Message { theirs, ..Message::new(port, false, local, shape, mailbox) })

@@ -9,6 +9,7 @@ mod live;
 mod mailbox;
 mod matching;
 mod memory;
+mod owned;
 mod port;
 mod program;
 mod proxy;
@@ -16,6 +17,7 @@ mod rounds;
 mod runs;
 mod uses;
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -23,9 +25,11 @@ use std::time::{Duration, Instant};
 pub use builder::PlanBuilder;
 use cudarc::driver::CudaStream;
 pub use handle::DeviceHandle;
-use live::{Live, Owned};
-use matching::{Item, Matching, running};
+use live::Live;
+use matching::{Item, Matching};
 use memory::Borrowed;
+use owned::Owned;
+use parking_lot::RwLockReadGuard;
 
 use super::config::deadline_after;
 use super::runtime::progress_thread::next_look;
@@ -86,11 +90,22 @@ impl Plan {
         device.prepare_plans()?;
         let plan = Self { live: Arc::default(), is_dropped: Arc::default(), spin: config.spin };
         let deadline = deadline_after(timeout.unwrap_or(config.stream_timeout));
-        let matching = Matching::begin(items, device, deadline, plan.is_dropped.clone())?;
+        let matching = Matching::begin(items, device)?;
         let (live, is_dropped) = (plan.live.clone(), plan.is_dropped.clone());
         let finish = move || {
-            let matched = matching.finish(|| worker.shared().lock().is_time_sliced());
-            let result = running(move || Live::new(&worker, matched?, borrowed, timeout, is_dropped));
+            let running = RefCell::new(process::running());
+            let check = || {
+                // The process's exit stops this thread here, and not in the driver.
+                RwLockReadGuard::bump(&mut running.borrow_mut());
+                if is_dropped.load(SeqCst) {
+                    return Err(Error::Cancelled);
+                }
+                if Instant::now() < deadline { Ok(()) } else { Err(Error::Timeout) }
+            };
+            let matched = matching.finish(&check, || worker.shared().lock().is_time_sliced());
+            let result =
+                matched.and_then(|matched| Live::new(&worker, matched, borrowed, timeout, is_dropped));
+            drop(worker);
             live.get_or_init(|| result);
         };
         let thread = std::thread::Builder::new().name("gpulane-match".into());
@@ -129,7 +144,7 @@ impl Plan {
 
     /// Starts it once, after its earlier starts and no other work. [`wait`](Self::wait) for that.
     pub fn start(&self) -> Result<()> {
-        self.start_with(|live, owned| owned.own_stream(live.device))
+        self.start_with(|_, owned| owned.own_stream())
     }
 
     /// Starts it once, after the work on `stream`. Later work there follows it, and the host waits for neither.
@@ -207,7 +222,7 @@ impl Drop for Plan {
         }
         self.is_dropped.store(true, SeqCst);
         if let Some(Ok(live)) = self.live.get() {
-            live.tidy();
+            live.tidy_now();
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What a plan keeps in GPU memory, and the launches of one start.
 //!
 //! A start has up to three phases, each one launch. The first does the mapped puts and gets. The second sends, and receives
-//! too unless the host has a part to play. If it has, the stream pauses for it, and the third receives.
+//! too if it can. The third receives if that would overwrite what is sent, or if the stream has to pause for the host first.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::board::Board;
 use super::matching::{Access, Matched, Message};
 use super::memory::Kept;
 use super::port::Route;
-use super::runs::{chunks, runs};
+use super::runs::{chunks, may_overlap, runs};
 use crate::cuda::plan_abi::{Phase, PlanState, RawHandle, Run, Task, VERSION, WindowMapping};
 use crate::cuda::{CudaError, Device, Stream};
 use crate::memory::{Scratch, Span};
@@ -180,12 +180,18 @@ impl Program {
         messages(false).try_for_each(|(index, message)| tables.message(index, message, gone(index)))?;
         pauses.then(|| tables.add(None, Task::default()));
         let (end, asks) = (tables.tasks.len(), Phase::ASKS_HOST);
+        let buffers = |is_send| {
+            Vec::from_iter(messages(is_send).map(|(_, message)| (&message.local.span, message.shape.len)))
+        };
         let parts = match pauses {
             true => vec![
                 (0..first_send, asks),
                 (first_send..first_wait, asks | Phase::PAUSES),
                 (first_wait..end, asks | Phase::ENDS),
             ],
+            false if may_overlap(&buffers(true), &buffers(false)) => {
+                vec![(0..first_send, 0), (first_send..first_wait, 0), (first_wait..end, 0)]
+            }
             false => vec![(0..first_send, 0), (first_send..end, 0)],
         };
 

@@ -40,6 +40,25 @@ pub fn runs(src: &Span, dst: &Span, bytes: Range<usize>, most: usize) -> Vec<Run
     runs
 }
 
+/// Whether some of the bytes of `these` may be among `those`. Each span comes with how many of its bytes count.
+pub fn may_overlap(these: &[(&Span, usize)], those: &[(&Span, usize)]) -> bool {
+    /// Sorting this many takes a tenth of a second.
+    const MOST: usize = 1 << 21;
+    let near = |ours: &[(&Span, usize)], others: &[(&Span, usize)], side: usize| {
+        let near = ours.iter().filter(|(span, _)| others.iter().any(|(other, _)| span.overlaps(other)));
+        let pieces = near.flat_map(|&(span, len)| pair_up(span.cursor(0), span.cursor(0), len));
+        Vec::from_iter(pieces.take(MOST).map(|piece| (piece.src, piece.src + piece.len, side)))
+    };
+    let (mut pieces, mut ends) = ([near(these, those, 0), near(those, these, 1)].concat(), [0; 2]);
+    pieces.len() >= MOST || {
+        pieces.sort_unstable();
+        pieces.into_iter().any(|(start, end, side)| {
+            ends[side] = end.max(ends[side]);
+            start < ends[1 - side]
+        })
+    }
+}
+
 fn add_plane(runs: &mut Vec<Run>, plane: Run) {
     let fits =
         |run: &&mut Run| (run.width, run.rows, run.row_pitch) == (plane.width, plane.rows, plane.row_pitch);
@@ -74,6 +93,16 @@ mod tests {
         };
         assert_eq!((run.start, run.width, run.rows, run.planes), ([(1 << 20) + 4, 64], 4, 24, 24));
         assert_eq!((run.row_pitch, run.plane_pitch), ([104, 4], [2704, 96]));
+    }
+
+    #[test]
+    fn columns_overlap_only_where_they_share_a_byte() {
+        let column = |at| Span::host(4096, 4096).select(&Layout::strided(at, 4, 10, 40).unwrap()).unwrap();
+        let overlaps = |at, len| may_overlap(&[(&column(8), 40)], &[(&column(at), len)]);
+        assert_eq!(
+            [overlaps(4, 40), overlaps(12, 40), overlaps(11, 40), overlaps(5, 40), overlaps(5, 3)],
+            [false, false, true, true, false]
+        );
     }
 
     #[test]

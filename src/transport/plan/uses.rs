@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::Result;
 use crate::cuda::reclaim::{self, HoldOff};
-use crate::cuda::{Device, PooledEvent, Stream, memory};
+use crate::cuda::{Device, PooledEvent, Stream, is_sticky, memory};
 
 /// Starts that may be queued if they pause. More would fill the driver's queue, and block the calls that release them.
 const MAX_PAUSED: usize = 64;
@@ -22,8 +22,7 @@ pub struct Uses {
     /// Those of the user's own kernels.
     kernels: Vec<Arc<PooledEvent>>,
     token: Token,
-    /// Kept while the plan could be waiting for a launch of this process, which a free would block.
-    pub hold_off: Option<HoldOff>,
+    hold_off: Option<HoldOff>,
 }
 
 impl Uses {
@@ -31,8 +30,24 @@ impl Uses {
         self.token.clone()
     }
 
-    fn has_tokens(&self) -> bool {
+    pub fn has_tokens(&self) -> bool {
         Arc::strong_count(&self.token) > 1
+    }
+
+    /// Puts gpulane's frees off until [`relax`](Self::relax) finds no reason to.
+    pub fn hold_off(&mut self) {
+        self.hold_off.get_or_insert_with(reclaim::hold_off);
+    }
+
+    /// Queued work is a reason, and if `tokens_count`, so is a token.
+    pub fn relax(&mut self, tokens_count: bool) {
+        if self.hold_off.is_some() && !(tokens_count && self.has_tokens()) && self.is_idle() {
+            self.hold_off = None;
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.events().iter().all(|event| event.is_over())
     }
 
     /// Has `queue` put a start on `stream`, behind the earlier ones.
@@ -50,26 +65,37 @@ impl Uses {
         self.starts.back().map_or(Ok(()), |last| last.precede(stream))?;
         let queued = queue();
         // SAFETY: the stream is alive during this call.
-        unsafe { event.place() }.inspect_err(|_| std::mem::forget(self.token()))?;
+        unsafe { event.place() }.inspect_err(|_| self.follow_everything(stream.device))?;
         self.starts.push_back(event);
         queued
     }
 
-    /// Notes that the user's kernels on `stream`, up to now, may use the plan. If that fails, its memory is never freed.
-    pub fn follow_kernels(&mut self, stream: Stream) {
-        let mut follow = || {
-            if !stream.keep_in_graph(|| self.token())? {
-                let event = PooledEvent::record(stream)?;
-                let is_covered = |old: &PooledEvent| old.stream == stream && !stream.is_per_thread();
-                self.kernels.retain(|old| !is_covered(old) && !old.is_over());
-                self.kernels.push(event);
-            }
-            Ok(())
-        };
-        let is_lost = |error: &crate::Error| matches!(error, crate::Error::Cuda(error) if !crate::cuda::is_sticky(error));
-        if follow().is_err_and(|error| is_lost(&error)) {
-            std::mem::forget(self.token());
+    /// Notes that the user's kernels on `stream`, up to now, may use the plan. With `began_in_capture`, the first of them
+    /// went to a graph that has a token.
+    pub fn follow_kernels(&mut self, stream: Stream, began_in_capture: bool) {
+        match stream.keep_in_graph(|| self.token()) {
+            Ok(true) if began_in_capture => {}
+            Ok(false) => match PooledEvent::record(stream) {
+                Ok(event) => {
+                    let is_covered = |old: &PooledEvent| old.stream == stream && !stream.is_per_thread();
+                    self.kernels.retain(|old| !is_covered(old) && !old.is_over());
+                    self.kernels.push(event);
+                    self.hold_off();
+                }
+                Err(_) => self.follow_everything(stream.device),
+            },
+            _ => self.follow_everything(stream.device),
         }
+    }
+
+    /// For kernels that no event can follow: keeps a token until all that is on the GPU now has ended.
+    fn follow_everything(&self, device: &'static Device) {
+        let token = self.token();
+        reclaim::defer(move || {
+            if !drain(device) {
+                std::mem::forget(token);
+            }
+        });
     }
 
     /// The ends of the work that is queued on streams.
@@ -79,7 +105,7 @@ impl Uses {
 
     /// Whether no kernel runs, or can be launched without a call of ours.
     pub fn are_over(&self) -> bool {
-        !self.has_tokens() && self.events().iter().all(|event| event.is_over())
+        !self.has_tokens() && self.is_idle()
     }
 
     /// Marks the kernels that have been launched until now.
@@ -90,15 +116,17 @@ impl Uses {
         let drained = Arc::<OnceLock<()>>::default();
         let report = Arc::downgrade(&drained);
         reclaim::defer(move || {
-            if let Some(report) = report.upgrade()
-                && memory::wait_for_kernels(device)
-                    .map_or_else(|error| crate::cuda::is_sticky(&error), |()| true)
-            {
+            if let Some(report) = report.upgrade().filter(|_| drain(device)) {
                 report.get_or_init(|| ());
             }
         });
         Barrier::Drain(drained)
     }
+}
+
+/// Waits for every kernel, and says whether that has succeeded. Nothing runs on a GPU that has faulted.
+fn drain(device: &'static Device) -> bool {
+    memory::wait_for_kernels(device).map_or_else(|error| is_sticky(&error), |()| true)
 }
 
 pub enum Barrier {

@@ -116,12 +116,14 @@ impl State {
         self.conns[id].epoch().cloned()
     }
 
-    /// Whether frames or small messages still wait for room on a link.
+    /// Whether frames or small messages still wait for room on a link, or a peer for the answer to an atomic. One of our
+    /// kernels may have seen that atomic, as a signal, and our user may have finished on the strength of it.
     pub fn has_unsent(&self) -> bool {
         let is_notification =
             |id: OpId| self.requests.get(id).is_some_and(|op| op.is_notification() && !op.has_ended());
         let unsent = |conn: &Conn| conn.link.is_full() || conn.stalled_sends.ops().any(is_notification);
         self.conns.live().iter().any(|&id| unsent(&self.conns[id]))
+            || self.requests.iter().any(|op| matches!(op.role, Role::Serve(_)) && !op.has_ended())
     }
 
     /// The user has dropped everything. What is left waits for GPUs and peers to let go of buffers.

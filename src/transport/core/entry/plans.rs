@@ -39,6 +39,7 @@ impl State {
         let (conn, pin, news) = (&mut self.conns[id], process::serial(), Arc::<PinNews>::default());
         conn.pins.ours.insert(pin, (region, news.clone()));
         conn.publish_pins();
+        conn.ended().into_iter().for_each(|_| conn.pins.revoke(None));
         self.conns.send(id, Pin { pin, region });
         (pin, news)
     }
