@@ -112,8 +112,8 @@ impl Rank {
         let plans = [plan_for(&grids[0])?, plan_for(&grids[1])?];
 
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        for turn in 0..2 {
-            plans[turn].start_on(stream)?;
+        for (turn, plan) in plans.iter().enumerate() {
+            plan.start_on(stream)?;
             // Plain addresses, since cudarc would order a buffer by events from before the capture.
             let [now, next] = [turn, 1 - turn].map(|grid| grids[grid].as_slice().ptr());
             // SAFETY: as above.
