@@ -13,6 +13,9 @@
 #ifndef GPULANE_DEVICE_CUH
 #define GPULANE_DEVICE_CUH
 
+// Rare paths stay out of line: a call that succeeds then runs through few cache lines and spills no register.
+#define GPULANE_RARELY(condition) __builtin_expect(!!(condition), 0)
+
 namespace gpulane {
 
 // What a call gives, alike in all threads of its group. A failure also fails the plan, where the host reads it.
@@ -103,7 +106,7 @@ __device__ __forceinline__ u64 nanoseconds() {
 }
 
 // Fails the plan, unless it has failed already.
-__device__ inline u32 fail(State *state, u32 code) {
+__device__ __noinline__ inline u32 fail(State *state, u32 code) {
   if (atomicCAS(&state->failed, 0u, code) == 0 && !peek(&state->board->failed)) {
     *(volatile u32 *)&state->board->failed = code;
     fence();
@@ -118,9 +121,7 @@ __device__ __forceinline__ bool reaches(const u64 *word, u64 value, int tries) {
   return false;
 }
 
-// Waits until `word` is at least `value`, and gives 0 or a code. A short wait reads neither the clock nor host memory.
-__device__ __forceinline__ u32 await(State *state, const u64 *word, u64 value, const u32 *gone) {
-  if (reaches(word, value, 128)) return 0;
+__device__ __noinline__ inline u32 await_longer(State *state, const u64 *word, u64 value, const u32 *gone) {
   for (u64 start = nanoseconds();;) {
     u32 code = peek(&state->board->failed);
     if (!code && gone) code = peek(gone);
@@ -132,62 +133,89 @@ __device__ __forceinline__ u32 await(State *state, const u64 *word, u64 value, c
   }
 }
 
-template <class Word> __device__ void copy_as(char *dst, const char *src, u64 len, u64 rank, u64 size) {
-  u64 head = min(len, (0 - (u64)dst) % sizeof(Word));
-  u64 words = (len - head) / sizeof(Word);
-  const Word *from = (const Word *)(src + head);
-  Word *to = (Word *)(dst + head);
-  u64 tail = head + words * sizeof(Word), i = rank;
-  // The odd bytes at the ends are read now, so that they cost no round trip of their own.
-  char first = rank < head ? src[rank] : 0, last = tail + rank < len ? src[tail + rank] : 0;
-  // Four loads in flight for each thread hide the latency of HBM and of NVLink.
-  for (; i + 3 * size < words; i += 4 * size) {
-    Word a = from[i], b = from[i + size], c = from[i + 2 * size], d = from[i + 3 * size];
-    to[i] = a, to[i + size] = b, to[i + 2 * size] = c, to[i + 3 * size] = d;
-  }
-  for (; i < words; i += size) to[i] = from[i];
-  if (rank < head) dst[rank] = first;
-  if (tail + rank < len) dst[tail + rank] = last;
-  for (i = rank + size; i < head; i += size) dst[i] = src[i];
-  for (i = tail + rank + size; i < len; i += size) dst[i] = src[i];
+// Waits until `word` is at least `value`, and gives 0 or a code. A short wait reads neither the clock nor host memory.
+__device__ __forceinline__ u32 await(State *state, const u64 *word, u64 value, const u32 *gone) {
+  return GPULANE_RARELY(!reaches(word, value, 128)) ? await_longer(state, word, value, gone) : 0;
 }
 
-// Copies with the widest word that both addresses can be aligned to. `rank` of `size` threads.
-__device__ inline void copy(char *dst, const char *src, u64 len, u64 rank, u64 size) {
-  u64 skew = (u64)src ^ (u64)dst;
-  if (skew % 16 == 0) copy_as<uint4>(dst, src, len, rank, size);
-  else if (skew % 4 == 0) copy_as<u32>(dst, src, len, rank, size);
-  else copy_as<char>(dst, src, len, rank, size);
+// The addresses are aligned alike for `Word`. The loops step pointers, which takes fewer registers than indices.
+template <class Word, int LOADS> __device__ __forceinline__ void copy_as(char *dst, const char *src, u64 len, u32 rank, u32 size) {
+  u32 head = min(len, (0 - (u64)dst) % sizeof(Word)), odd = head + (len - head) % sizeof(Word);
+  const Word *from = (const Word *)(src + head) + rank, *end = (const Word *)(src + head + (len - odd));
+  Word *to = (Word *)(dst + head) + rank;
+  // The odd bytes at the ends are read now, so that they cost no round trip of their own.
+  auto odd_byte = [=](u32 i) { return i < head ? i : len - odd + i; };
+  char early = rank < odd ? src[odd_byte(rank)] : 0;
+#pragma unroll 1
+  for (; LOADS > 1 && from + (LOADS - 1) * size < end; from += LOADS * size, to += LOADS * size) {
+    Word words[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) words[i] = from[i * size];
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) to[i * size] = words[i];
+  }
+#pragma unroll 1
+  for (; from < end; from += size, to += size) *to = *from;
+  if (rank < odd) dst[odd_byte(rank)] = early;
+#pragma unroll 1
+  for (u32 i = rank + size; i < odd; i += size) dst[odd_byte(i)] = src[odd_byte(i)];
+}
+
+// Copies with the widest word that both addresses can be aligned to, as `rank` of `size` threads. Each has `LOADS` in
+// flight. Four hide the latency of HBM and of NVLink.
+template <int LOADS> __device__ __forceinline__ void copy_any(char *dst, const char *src, u64 len, u32 rank, u32 size) {
+  u32 skew = (u64)src ^ (u64)dst;
+  if (skew % 16 == 0) copy_as<uint4, LOADS>(dst, src, len, rank, size);
+  else if (skew % 4 == 0) copy_as<u32, LOADS>(dst, src, len, rank, size);
+  else copy_as<char, LOADS>(dst, src, len, rank, size);
+}
+
+__device__ __noinline__ inline void copy_rarely(char *dst, const char *src, u64 len, u32 rank, u32 size) {
+  copy_any<4>(dst, src, len, rank, size);
+}
+
+// The same, with the shortest path for aligned words of which no thread has more than one.
+__device__ __forceinline__ void copy(char *dst, const char *src, u64 len, u32 rank, u32 size) {
+  u32 bits = (u64)dst | (u64)src | len;
+  if (bits % 16 == 0 && len <= 16 * size) {
+    if (16 * rank < len) ((uint4 *)dst)[rank] = ((const uint4 *)src)[rank];
+  } else if (bits % 4 == 0 && len <= 4 * size) {
+    if (4 * rank < len) ((u32 *)dst)[rank] = ((const u32 *)src)[rank];
+  } else {
+    copy_rarely(dst, src, len, rank, size);
+  }
+}
+
+// Takes the next slot, once the host and the slot's last user have finished with it. Gives its ticket, or ~code.
+__device__ __noinline__ inline u64 take_slot(State *state) {
+  u64 ticket = atomicAdd(&state->tickets, 1ull);
+  u32 code = ticket < SLOTS ? 0 : await(state, &state->board->served, ticket - SLOTS + 1, nullptr);
+  if (!code) code = await(state, &state->turns[ticket % SLOTS], ticket / SLOTS, nullptr);
+  return code ? ~(u64)code : ticket;
 }
 
 // Hands a call to the progress thread, in slots of host memory. For a signal, `len` is its value.
 template <class Group>
 __device__ __noinline__ u32 delegate(Group group, State *state, u32 window, u32 operation, u64 offset, char *local, u64 len) {
-  for (u64 done = 0; operation == SIGNAL || done < len; done += SLOT_BYTES) {
-    u64 ticket = 0, value = operation == SIGNAL ? len : min(len - done, (u64)SLOT_BYTES);
-    u32 code = 0;
-    if (group.rank() == 0) {
-      ticket = atomicAdd(&state->tickets, 1ull);
-      // Both the host and the slot's last user must have finished with it.
-      if (ticket >= SLOTS) code = await(state, &state->board->served, ticket - SLOTS + 1, nullptr);
-      if (!code) code = await(state, &state->turns[ticket % SLOTS], ticket / SLOTS, nullptr);
-    }
-    if ((code = group.agree(code))) return code;
-    ticket = group.share(ticket);
+  while (operation == SIGNAL || len > 0) {
+    u64 ticket = group.share(group.rank() == 0 ? take_slot(state) : 0);
+    if (ticket >> 63) return ~ticket;
+    u32 part = operation == SIGNAL ? 0 : min(len, (u64)SLOT_BYTES), code = 0;
     char *slot = state->slots + ticket % SLOTS * SLOT_BYTES;
-    if (operation == PUT) copy(slot, local + done, value, group.rank(), group.size());
+    if (operation == PUT) copy_any<1>(slot, local, part, group.rank(), group.size());
     group.sync();
     if (group.rank() == 0) {
       Command *command = &state->commands[ticket % SLOTS];
-      command->offset = offset + done, command->value = value, command->operation = operation, command->window = window;
+      command->offset = offset, command->value = part ? part : len, command->operation = operation, command->window = window;
       store_release(&command->number, ticket + 1);
       if (operation == GET) code = await(state, &state->board->served, ticket + 1, nullptr);
     }
     if ((code = group.agree(code))) return code;
-    if (operation == GET) copy(local + done, slot, value, group.rank(), group.size());
+    if (operation == GET) copy_any<1>(local, slot, part, group.rank(), group.size());
     group.sync();
     if (group.rank() == 0) store_release(&state->turns[ticket % SLOTS], ticket / SLOTS + 1);
     if (operation == SIGNAL) break;
+    offset += part, local += part, len -= part;
   }
   return 0;
 }
@@ -218,7 +246,7 @@ struct Block {
     return value;
   }
 
-  __device__ unsigned agree(unsigned code) const { return __syncthreads_or(code) ? (unsigned)share(code) : 0; }
+  __device__ unsigned agree(unsigned code) const { return GPULANE_RARELY(__syncthreads_or(code)) ? (unsigned)share(code) : 0; }
 };
 
 struct Warp {
@@ -240,36 +268,37 @@ class Window {
   // Writes `len` bytes from any memory of the kernel's. `source` may be reused when it returns. The bytes are in the
   // window after a later `signal` or `flush`.
   template <class Group> __device__ Status put(Group group, u64 offset, const void *source, u64 len) const {
-    return access(group, detail::PUT, offset, (char *)source, len);
+    u32 code = agreed(group, check(offset, len, detail::WRITE, 1));
+    return status(GPULANE_RARELY(code) ? code : move(group, detail::PUT, offset, (char *)source, len));
   }
 
   // Reads `len` bytes, which are in `destination` when it returns.
   template <class Group> __device__ Status get(Group group, void *destination, u64 offset, u64 len) const {
-    return access(group, detail::GET, offset, (char *)destination, len);
+    u32 code = agreed(group, check(offset, len, detail::READ, 1));
+    return status(GPULANE_RARELY(code) ? code : move(group, detail::GET, offset, (char *)destination, len));
   }
 
   // Stores `value` in the aligned 64-bit word at `offset`, after the group's earlier puts and stores to this window.
   // The region must allow both reading and writing.
   template <class Group> __device__ Status signal(Group group, u64 offset, u64 value) const {
-    u32 code = agreed(group, check(offset, 8, detail::READ | detail::WRITE, 8));
-    if (code) return status(code);
-    if (!mapping.base) return status(detail::delegate(group, state, index, detail::SIGNAL, offset, nullptr, value));
-    if (group.rank() == 0) detail::store_release((u64 *)(mapping.base + offset), value);
-    return Status::Ok;
+    u32 code = agreed(group, check_signal(offset));
+    return status(GPULANE_RARELY(code) ? code : store(group, offset, value));
   }
 
   // A `put`, and then a `signal`.
   template <class Group>
   __device__ Status put_signal(Group group, u64 offset, const void *source, u64 len, u64 signal_offset, u64 value) const {
-    Status result = put(group, offset, source, len);
-    return result == Status::Ok ? signal(group, signal_offset, value) : result;
+    u32 code = check(offset, len, detail::WRITE, 1);
+    code = agreed(group, code ? code : check_signal(signal_offset));
+    if (GPULANE_RARELY(code || (code = move(group, detail::PUT, offset, (char *)source, len)))) return status(code);
+    return status(store(group, signal_offset, value));
   }
 
   // Waits until `word`, which is in our own memory and which this window's owner signals, is at least `value`. The group
   // then sees all that was put before that signal. It ends at the plan's timeout, or when that peer is lost.
   template <class Group> __device__ Status wait(Group group, const void *word, u64 value) const {
     u32 code = 0;
-    if (group.rank() == 0) code = failed ? detail::fail(state, failed) : detail::await(state, (const u64 *)word, value, mapping.gone);
+    if (group.rank() == 0) code = GPULANE_RARELY(failed) ? detail::fail(state, failed) : detail::await(state, (const u64 *)word, value, mapping.gone);
     return status(group.agree(code));
   }
 
@@ -309,7 +338,7 @@ class Window {
   // reach the same barriers, so rank 0 decides.
   template <class Group> __device__ u32 agreed(Group group, u32 code) const {
     if (group.rank() != 0) code = 0;
-    else if (code) detail::fail(state, code);
+    if (GPULANE_RARELY(code)) detail::fail(state, code);
     return group.agree(code);
   }
 
@@ -323,15 +352,21 @@ class Window {
     return 0;
   }
 
-  template <class Group> __device__ Status access(Group group, u32 operation, u64 offset, char *local, u64 len) const {
-    u32 code = agreed(group, check(offset, len, operation == detail::PUT ? detail::WRITE : detail::READ, 1));
-    if (code) return status(code);
-    if (!mapping.base) return status(detail::delegate(group, state, index, operation, offset, local, len));
+  __device__ u32 check_signal(u64 offset) const { return check(offset, 8, detail::READ | detail::WRITE, 8); }
+
+  template <class Group> __device__ u32 store(Group group, u64 offset, u64 value) const {
+    if (GPULANE_RARELY(!mapping.base)) return detail::delegate(group, state, index, detail::SIGNAL, offset, nullptr, value);
+    if (group.rank() == 0) detail::store_release((u64 *)(mapping.base + offset), value);
+    return 0;
+  }
+
+  template <class Group> __device__ u32 move(Group group, u32 operation, u64 offset, char *local, u64 len) const {
+    if (GPULANE_RARELY(!mapping.base)) return detail::delegate(group, state, index, operation, offset, local, len);
     char *remote = mapping.base + offset;
     bool is_put = operation == detail::PUT;
     detail::copy(is_put ? remote : local, is_put ? local : remote, len, group.rank(), group.size());
     group.sync();
-    return Status::Ok;
+    return 0;
   }
 
   detail::State *state;

@@ -19,8 +19,8 @@ struct Copy {
   Piece first[4];
 };
 
-__device__ void copy_piece(const Piece &piece, u64 rank, u64 size) {
-  gpulane::detail::copy((char *)piece.dst, (const char *)piece.src, piece.len, rank, size);
+__device__ void copy_piece(const Piece &piece, u32 rank, u32 size) {
+  gpulane::detail::copy_any<4>((char *)piece.dst, (const char *)piece.src, piece.len, rank, size);
 }
 
 // The grid's x runs over the pieces, and its y over the parts of one piece.

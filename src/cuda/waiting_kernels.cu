@@ -19,7 +19,7 @@ struct alignas(16) Task {
   u64 *signal;
   const u32 *gone;
   const Run *more;
-  u64 src_slot, dst_slot;  // added to the addresses in odd starts
+  u64 src_slot, dst_slot;  // added to the addresses n mod 3 times
   u32 lag, more_count;
   u32 closed;      // a code, once the peer's memory must not be touched
   u32 needs_peer;  // whether the copy touches it. If not, a closed task only leaves out its signal
@@ -52,62 +52,75 @@ template <class Word> __device__ void copy_rows(const Run &run, u32 rank, u32 si
   }
 }
 
-__device__ void copy_run(const Run &run, u32 rank, u32 size) {
-  u64 bits = run.src | run.dst | run.width | run.src_row | run.dst_row | run.src_plane | run.dst_plane;
-  if (run.rows * run.planes == 1) copy((char *)run.dst, (const char *)run.src, run.width, rank, size);
-  else if (bits % 16 == 0) copy_rows<uint4>(run, rank, size);
-  else if (bits % 4 == 0) copy_rows<u32>(run, rank, size);
-  else copy_rows<char>(run, rank, size);
+// A task whose pieces are not one range.
+__device__ __noinline__ void copy_runs(const Task *task, u32 slot) {
+  // With many runs, each warp takes some.
+  u32 count = task->more_count + 1, size = count < 8 ? blockDim.x : 32, rank = threadIdx.x % size;
+#pragma unroll 1
+  for (u32 i = threadIdx.x / size; i < count; i += blockDim.x / size) {
+    Run run = *(i ? task->more + i - 1 : &task->first);
+    run.src += slot * task->src_slot, run.dst += slot * task->dst_slot;
+    u64 bits = run.src | run.dst | run.width | run.src_row | run.dst_row | run.src_plane | run.dst_plane;
+    if (run.rows * run.planes == 1) copy_rarely((char *)run.dst, (const char *)run.src, run.width, rank, size);
+    else if (bits % 16 == 0) copy_rows<uint4>(run, rank, size);
+    else if (bits % 4 == 0) copy_rows<u32>(run, rank, size);
+    else copy_rows<char>(run, rank, size);
+  }
+}
+
+// Why a block must do nothing, or 0.
+__device__ __noinline__ u32 obstacle(State *state, u32 code, u64 turn, u32 flags) {
+  if (!code && flags & ASKS_HOST) {
+    // The host fails the plan before it lets a paused stream go on. `resume` is 0 only while another start is paused.
+    u64 both = load_acquire((const u64 *)state->board);
+    code = (u32)both ? (u32)both : both >> 32 ? 0 : OVERLAP;
+  }
+  if (!code && turn % 2) code = OVERLAP;
+  return code ? fail(state, code) : 0;
+}
+
+__device__ __noinline__ void tell_host(State *state, u64 start, u32 flags) {
+  // A peer may be told of these writes, so each block releases its own to the whole system.
+  if (threadIdx.x == 0) fence();
+  if (!is_last(&state->finished_blocks)) return;
+  if (flags & PAUSES) *(volatile u32 *)&state->board->resume = 0;
+  store_release(flags & PAUSES ? &state->board->started : &state->board->finished, start);
 }
 
 // One phase of a plan's start. Tasks that wait come after all that do not, so no block waits before it has sent.
+//
+// A launch begins with cold instruction caches, so all but the path of a short message is kept out of line.
 extern "C" __global__ void __launch_bounds__(256) gpulane_plan(const Phase phase) {
   __shared__ u64 shared_start;
   State *state = phase.state;
-  Task task = phase.tasks[blockIdx.x];
-  u32 code = 0;
+  u32 index = blockIdx.x, code = 0;
+  Task task = phase.tasks[index];
   if (threadIdx.x == 0) {
-    code = peek(&state->failed);
-    u64 turn = atomicAdd(&phase.turns[blockIdx.x], 1ull);
+    u32 failed = peek(&state->failed);
+    u64 turn = atomicAdd(&phase.turns[index], 1ull);
     shared_start = turn / 2 + 1;
-    if (!code && phase.flags & ASKS_HOST) {
-      // The host fails the plan before it lets a paused stream go on. `resume` is 0 only while another start is paused.
-      u64 both = load_acquire((const u64 *)state->board);
-      code = (u32)both ? (u32)both : both >> 32 ? 0 : OVERLAP;
-    }
-    if (!code && turn % 2) code = OVERLAP;
-    if (code) fail(state, code);
+    if (GPULANE_RARELY(failed | turn % 2 | phase.flags)) code = obstacle(state, failed, turn, phase.flags);
   }
   if (__syncthreads_or(code)) return;
   u64 start = shared_start;
-  for (u32 index = blockIdx.x;;) {
+  u32 slot = start % 3;
+#pragma unroll 1
+  for (;;) {
     if (threadIdx.x == 0) {
-      if (task.closed && task.needs_peer) code = fail(state, task.closed);
+      if (GPULANE_RARELY(task.closed && task.needs_peer)) code = fail(state, task.closed);
       else if (task.awaited) code = await(state, task.awaited, start - task.lag, task.gone);
     }
     if (__syncthreads_or(code)) return;
-    // With many runs, each warp takes some.
-    u32 size = task.more_count < 8 ? blockDim.x : 32;
-#pragma unroll 1
-    for (u32 i = threadIdx.x / size; i <= task.more_count; i += blockDim.x / size) {
-      Run run = task.first;
-      if (i) run = task.more[i - 1];
-      if (start % 2) run.src += task.src_slot, run.dst += task.dst_slot;
-      if (run.width) copy_run(run, threadIdx.x % size, size);
-    }
+    const Run &run = task.first;
+    if (GPULANE_RARELY(task.more_count || run.rows > 1)) copy_runs(phase.tasks + index, slot);
+    else copy((char *)run.dst + slot * task.dst_slot, (const char *)run.src + slot * task.src_slot, run.width, threadIdx.x, 256);
     __syncthreads();
     if (threadIdx.x == 0 && task.signal && !task.closed) store_release(task.signal, start);
     if ((index += gridDim.x) >= phase.count) break;
     task = phase.tasks[index];
   }
   if (threadIdx.x == 0) phase.turns[blockIdx.x] = 2 * start;
-  if (!(phase.flags & (PAUSES | ENDS))) return;
-  // A peer may be told of these writes, so each block releases its own to the whole system.
-  __syncthreads();
-  if (threadIdx.x == 0) fence();
-  if (!is_last(&state->finished_blocks)) return;
-  if (phase.flags & PAUSES) *(volatile u32 *)&state->board->resume = 0;
-  store_release(phase.flags & PAUSES ? &state->board->started : &state->board->finished, start);
+  if (GPULANE_RARELY(phase.flags & (PAUSES | ENDS))) tell_host(state, start, phase.flags);
 }
 
 struct Resident {

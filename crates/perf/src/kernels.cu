@@ -13,25 +13,6 @@ extern "C" __global__ void perf_step(u8* bytes, u64 len) {
     for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < len; i += stride) bytes[i]++;
 }
 
-struct PingPong {
-    const u8* from;
-    u64 len;
-    const u64* word;
-    u64 signal_at, first, count, leads;
-};
-
-// For kernel_lat. Its twin is in exercise/on_gpu.rs.
-extern "C" __global__ void __launch_bounds__(1024) perf_ping_pong(gpulane::Handle handle, PingPong work) {
-    const gpulane::Block block;
-    const gpulane::Status ok = gpulane::Status::Ok;
-    gpulane::Window peer = handle.window(0);
-    for (u64 round = work.first; round < work.first + work.count; round++) {
-        if (work.leads && peer.put_signal(block, 0, work.from, work.len, work.signal_at, round) != ok) return;
-        if (peer.wait(block, work.word, round) != ok) return;
-        if (!work.leads && peer.put_signal(block, 0, work.from, work.len, work.signal_at, round) != ok) return;
-    }
-}
-
 // A block of THREADS x THREADS makes a tile of TILE x TILE, so each thread makes EACH x EACH.
 constexpr int THREADS = 16, EACH = 4, TILE = THREADS * EACH;
 

@@ -10,7 +10,7 @@ use super::memory::{Borrowed, Kept};
 use crate::memory::{Description, RecvBuffer, SendBuffer, Span};
 use crate::{At, Endpoint, Error, RemoteKey, Result, Rights, Worker, process};
 
-/// A message's mailbox takes twice its length.
+/// A message's mailbox takes three times its length.
 const LONGEST_MESSAGE: usize = 1 << 30;
 /// The kernel counts the words of a chunk in 32 bits.
 const LONGEST_ACCESS: usize = 64 << 30;

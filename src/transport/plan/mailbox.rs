@@ -1,6 +1,7 @@
-//! Where a message waits between the sender's kernel and the receiver's: a flag for each chunk, and then two slots.
+//! Where a message waits between the sender's kernel and the receiver's: a flag for each chunk, and then three slots.
 //!
-//! Start n uses slot n mod 2. It ends only when the receiver has taken message n - 1, so the next start finds its slot free.
+//! Start n uses slot n mod 3. It ends only when the receiver has begun start n - 1, and so has taken message n - 2. The next
+//! start then finds its slot free. Two slots would need a signal after the receiver's copy, whose fence adds 1 µs to a step.
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use crate::{Region, Result, Rights, Worker};
 /// Each flag has a sector of the GPU's cache to itself.
 const FLAG_BYTES: usize = 32;
 const ALIGNMENT: usize = 256;
+const SLOTS: usize = 3;
 
 /// The places in the mailbox of a message of this length.
 #[derive(Clone, Copy)]
@@ -21,31 +23,35 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// The bytes of the flags. A sender's credits are laid out alike.
-    pub fn flags(self) -> usize {
+    /// That of a sender's credit, which is one flag.
+    pub const CREDIT: Self = Self { len: 0 };
+
+    /// The bytes of the flags.
+    fn flags(self) -> usize {
         (chunks(self.len).len() * FLAG_BYTES).next_multiple_of(ALIGNMENT)
     }
 
-    /// From one slot to the other.
+    /// From one slot to the next.
     pub fn pitch(self) -> usize {
         self.len.next_multiple_of(ALIGNMENT)
     }
 
     pub fn size(self) -> usize {
-        self.flags() + 2 * self.pitch()
+        self.flags() + SLOTS * self.pitch()
     }
 
     /// Where the slot of this start begins.
     pub fn slot(self, start: u64) -> usize {
-        self.flags() + (start % 2) as usize * self.pitch()
+        self.flags() + start as usize % SLOTS * self.pitch()
     }
 
     pub fn flag(self, memory: &Span, chunk: usize) -> u64 {
         memory.ptr + (chunk * FLAG_BYTES) as u64
     }
 
-    /// `size` bytes on the GPU that begin with the flags, for the peer to map.
-    pub fn share(self, worker: &Worker, device: &'static Device, size: usize) -> Result<Region<Kept>> {
+    /// A mailbox on the GPU, for the peer to map.
+    pub fn share(self, worker: &Worker, device: &'static Device) -> Result<Region<Kept>> {
+        let size = self.size();
         let scratch =
             Scratch::new(device, size, &vec![0; self.flags()], worker.context().arenas(Some(device)))?;
         let span = Span { len: size, ..scratch.span() };

@@ -203,7 +203,7 @@ impl Matching {
             match action {
                 Action::Send { tag, local } => {
                     let shape = Shape { len: local.span.len };
-                    let share = || shape.share(endpoint.worker(), device, shape.flags());
+                    let share = || Shape::CREDIT.share(endpoint.worker(), device);
                     let credits = endpoint.path().maps.then(share).transpose()?;
                     let (port, offer) = Port::offer(&endpoint, tag, shape.len, key_of(&credits));
                     sends.push((Message::new(port, true, local, shape, credits), Offer(offer)));
@@ -276,8 +276,8 @@ fn accept(
         port.tell(&Note::TooShort { capacity: capacity as u64 });
         return Err(Error::TooShort { needed: shape.len, capacity });
     }
-    let theirs = waiter.map_shared(from, credits, shape.flags())?;
-    let share = |_| shape.share(from.worker(), waiter.device, shape.size());
+    let theirs = waiter.map_shared(from, credits, Shape::CREDIT.size())?;
+    let share = |_| shape.share(from.worker(), waiter.device);
     let mailbox = theirs.as_ref().map(share).transpose()?;
     port.tell(&Note::Accept { mailbox: key_of(&mailbox), is_time_sliced: is_time_sliced() });
     Ok(Message { theirs, ..Message::new(port, false, local, shape, mailbox) })

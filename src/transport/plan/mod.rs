@@ -40,7 +40,7 @@ use crate::{Error, Result, Worker, process};
 /// a stream, or by a CUDA graph. Its [windows](PlanBuilder::window) let your own kernels communicate.
 ///
 /// Each start moves what the buffers hold at that moment. It ends when its receives and gets have landed, its puts are in
-/// their regions, and its send buffers may be reused. A sender can be one start ahead of its receiver, and then waits.
+/// their regions, and its send buffers may be reused. A sender that is more than one start ahead of its receiver waits.
 ///
 /// If a peer dies or a wait times out, the stream goes on, and **later kernels see whatever the receive buffers hold**. The
 /// plan has then failed for good, and moves nothing more. So check [`status`](Self::status) before trusting their output.

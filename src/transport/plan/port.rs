@@ -10,7 +10,7 @@ use crate::{ActiveMessage, Endpoint, Error, Request, Result, process};
 /// The header of a message on that channel. Its encoding is part of the wire protocol.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Note {
-    /// From the sender, by the user's tag. `credits` is the key of the words that the receiver signals, if it may map them.
+    /// From the sender, by the user's tag. `credits` is the key of the word that the receiver signals, if it may map them.
     Offer {
         port: u64,
         len: u64,

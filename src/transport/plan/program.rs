@@ -90,24 +90,35 @@ impl Tables {
         let flag = |memory: Option<&Span>, chunk| {
             memory.filter(|_| route == Route::Direct).map_or(0, |memory| shape.flag(memory, chunk))
         };
-        let task = |chunk| Task { signal: flag(theirs, chunk), gone, ..Task::default() };
         if is_send {
-            let task = |chunk| Task { slot: [0, pitch], needs_peer: 1, ..task(chunk) };
+            let task = |chunk| Task {
+                slot: [0, pitch],
+                needs_peer: 1,
+                signal: flag(theirs, chunk),
+                ..Task::default()
+            };
             self.copy(User::Message(index), [&local.span, slot], shape.len, task)
         } else {
-            let task = |chunk| Task { slot: [pitch, 0], awaited: flag(ours.as_ref(), chunk), ..task(chunk) };
+            let task = |chunk| Task {
+                slot: [pitch, 0],
+                awaited: flag(ours.as_ref(), chunk),
+                gone,
+                ..Task::default()
+            };
             self.copy(User::Message(index), [slot, &local.span], shape.len, task)
         }
     }
 
-    /// The waits of a direct send, until the receiver has taken the message before this one.
-    fn credits(&mut self, message: &Message, gone: u64) {
-        if let (Some(credits), _) = ends(message) {
-            for chunk in 0..chunks(message.shape.len).len() {
-                self.add(
-                    None,
-                    Task { awaited: message.shape.flag(&credits, chunk), lag: 1, gone, ..Task::default() },
-                );
+    /// A direct receive says that its start has begun. A direct send waits until the one before its own has.
+    fn credit(&mut self, index: usize, message: &Message, gone: u64) {
+        match ends(message) {
+            _ if message.route != Route::Direct => {}
+            (Some(ours), _) if message.is_send => {
+                self.add(None, Task { awaited: ours.ptr, lag: 1, gone, ..Task::default() })
+            }
+            (_, theirs) => {
+                let signal = theirs.map_or(0, |theirs| theirs.ptr);
+                self.add(Some(User::Message(index)), Task { signal, ..Task::default() })
             }
         }
     }
@@ -172,12 +183,12 @@ impl Program {
             .try_for_each(|(index, access)| tables.access(User::Access(index), access))?;
         let first_send = tables.tasks.len();
         messages(true).try_for_each(|(index, message)| tables.message(index, message, gone(index)))?;
+        messages(false).for_each(|(index, message)| tables.credit(index, message, gone(index)));
         // A launch needs a task, and the launches around a pause do more than their tasks.
         pauses.then(|| tables.add(None, Task::default()));
         let first_wait = tables.tasks.len();
-        let direct = messages(true).filter(|(_, message)| message.route == Route::Direct);
-        direct.for_each(|(index, message)| tables.credits(message, gone(index)));
         messages(false).try_for_each(|(index, message)| tables.message(index, message, gone(index)))?;
+        messages(true).for_each(|(index, message)| tables.credit(index, message, gone(index)));
         pauses.then(|| tables.add(None, Task::default()));
         let (end, asks) = (tables.tasks.len(), Phase::ASKS_HOST);
         let buffers = |is_send| {

@@ -96,8 +96,8 @@ impl Active {
         let is_busy = started > self.resumed || commands.as_ref().is_some_and(|calls| !calls.is_idle(board));
         let (spin, mut has_news) = (config.spin, started > self.posted);
         // A kernel may be waiting for a peer's put, or for news of its death, with no thread of the user's to poll.
-        if is_busy || !config.progress_thread {
-            has_news |= worker.progress();
+        if is_busy || (has_part && now - self.last_news < spin) || !config.progress_thread {
+            has_news |= (worker.shared().help_siblings() | worker.shared().help()) && is_busy;
         }
         if is_check_due {
             self.check_windows();

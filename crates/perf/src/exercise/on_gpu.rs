@@ -11,7 +11,7 @@ use super::{Exercise, Tally};
 use crate::case::Test;
 use crate::clock::Clock;
 use crate::data::Slot;
-use crate::kernels::{Step, load_kernel};
+use crate::kernels::Step;
 use crate::memory::Allocate;
 use crate::side::{Role, Side, hear, say};
 
@@ -160,8 +160,13 @@ unsafe impl gpulane::cudarc::driver::DeviceRepr for PingPong {}
 impl<B: Allocate + GpuBuffer<Item = u8>> Kernels<B> {
     pub fn new(side: &Side) -> Result<Self> {
         sim::add_twin("perf_ping_pong", twin)?;
-        let (buffers, kernel) =
-            (Buffers::<B>::new(side)?, load_kernel(side.allocator.cuda()?, "perf_ping_pong")?);
+        let (buffers, kernel) = (
+            Buffers::<B>::new(side)?,
+            side.allocator
+                .cuda()?
+                .load_module(include_str!("kernel_lat.ptx").into())?
+                .load_function("perf_ping_pong")?,
+        );
         say(&side.peer, &buffers.incoming.key().to_bytes())?;
         let key = RemoteKey::from_bytes(&hear::<Vec<u8>>(&side.peer)?)?;
         let plan = Plan::builder(side.peer.worker()).window(&side.peer, &key).build()?;

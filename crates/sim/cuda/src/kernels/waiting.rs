@@ -109,7 +109,7 @@ impl State<'_> {
                 let [src, dst] = [(0, run.src), (1, run.dst)].map(|(side, first)| {
                     let steps =
                         plane.wrapping_mul(run.plane[side]).wrapping_add(row.wrapping_mul(run.row[side]));
-                    first.wrapping_add(steps).wrapping_add(start % 2 * task.slot[side])
+                    first.wrapping_add(steps).wrapping_add(start % 3 * task.slot[side])
                 });
                 self.launch.copy(dst, src, run.width)?;
             }
