@@ -125,3 +125,27 @@ impl Phase {
     pub const PAUSES: u32 = 2;
     pub const ENDS: u32 = 4;
 }
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use super::*;
+
+    /// Programs' kernels were compiled with these numbers.
+    #[test]
+    fn version_1_is_unchanged() {
+        macro_rules! layout {
+            ($type:ty: $($field:ident)*) => { [$(offset_of!($type, $field),)* size_of::<$type>()] };
+        }
+        assert_eq!((VERSION, SLOTS, SLOT_BYTES), (1, 64, 65536));
+        assert_eq!(layout!(RawHandle: state mappings count version), [0, 8, 16, 20, 24]);
+        assert_eq!(layout!(WindowMapping: base len gone rights closed), [0, 8, 16, 24, 28, 32]);
+        assert_eq!(
+            layout!(PlanState: failed timeout_ns board commands slots tickets turns),
+            [0, 8, 16, 24, 32, 40, 48, 560]
+        );
+        assert_eq!(layout!(BoardWords: failed served), [0, 24, 32]);
+        assert_eq!(layout!(Command: number offset value operation window), [0, 8, 16, 24, 28, 32]);
+    }
+}
