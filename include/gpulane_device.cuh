@@ -44,7 +44,7 @@ enum : u32 { WRONG_VERSION = 0x107, OVERLAP = 0x207 };
 // Host memory.
 struct Board {
   u32 failed, resume;
-  u64 started, finished, served;
+  u64 started, served;
 };
 
 // A call that the progress thread makes for a kernel. Host memory.

@@ -28,9 +28,8 @@ pub(crate) struct BoardWords {
     pub failed: AtomicU32,
     /// 0 while a stream is paused.
     pub resume: AtomicU32,
-    /// The latest start that has paused, and the latest that has ended after its pause.
+    /// The latest start that has paused.
     pub started: AtomicU64,
-    pub finished: AtomicU64,
     /// How many commands are complete.
     pub served: AtomicU64,
 }
@@ -116,6 +115,7 @@ pub(crate) struct Phase {
     pub state: u64,
     pub tasks: u64,
     pub turns: u64,
+    pub last_turns: u64,
     pub count: u32,
     pub flags: u32,
 }
@@ -123,7 +123,6 @@ pub(crate) struct Phase {
 impl Phase {
     pub const ASKS_HOST: u32 = 1;
     pub const PAUSES: u32 = 2;
-    pub const ENDS: u32 = 4;
 }
 
 #[cfg(test)]
@@ -145,7 +144,7 @@ mod tests {
             layout!(PlanState: failed timeout_ns board commands slots tickets turns),
             [0, 8, 16, 24, 32, 40, 48, 560]
         );
-        assert_eq!(layout!(BoardWords: failed served), [0, 24, 32]);
+        assert_eq!(layout!(BoardWords: failed served), [0, 16, 24]);
         assert_eq!(layout!(Command: number offset value operation window), [0, 8, 16, 24, 28, 32]);
     }
 }

@@ -26,12 +26,13 @@ struct alignas(16) Task {
   Run first;
 };
 
-enum : u32 { ASKS_HOST = 1, PAUSES = 2, ENDS = 4 };
+enum : u32 { ASKS_HOST = 1, PAUSES = 2 };
 
 struct Phase {
   State *state;
   const Task *tasks;
   u64 *turns;  // for each block, twice the starts that it has done, and one more during a start
+  const u64 *last_turns;  // in the first of several phases, those of the last
   u32 count, flags;
 };
 
@@ -69,28 +70,29 @@ __device__ __noinline__ void copy_runs(const Task *task, u32 slot) {
 }
 
 // Why a block must do nothing, or 0.
-__device__ __noinline__ u32 obstacle(State *state, u32 code, u64 turn, u32 flags) {
+__device__ __noinline__ u32 obstacle(State *state, u32 code, u64 turn, const u64 *last_turns, u32 flags) {
+  if (!code && (turn % 2 || (last_turns && peek(last_turns) != turn))) code = OVERLAP;
   if (!code && flags & ASKS_HOST) {
     // The host fails the plan before it lets a paused stream go on. `resume` is 0 only while another start is paused.
     u64 both = load_acquire((const u64 *)state->board);
     code = (u32)both ? (u32)both : both >> 32 ? 0 : OVERLAP;
   }
-  if (!code && turn % 2) code = OVERLAP;
+
   return code ? fail(state, code) : 0;
 }
 
-__device__ __noinline__ void tell_host(State *state, u64 start, u32 flags) {
+__device__ __noinline__ void pause(State *state, u64 start) {
   // A peer may be told of these writes, so each block releases its own to the whole system.
   if (threadIdx.x == 0) fence();
   if (!is_last(&state->finished_blocks)) return;
-  if (flags & PAUSES) *(volatile u32 *)&state->board->resume = 0;
-  store_release(flags & PAUSES ? &state->board->started : &state->board->finished, start);
+  *(volatile u32 *)&state->board->resume = 0;
+  store_release(&state->board->started, start);
 }
 
 // One phase of a plan's start. Tasks that wait come after all that do not, so no block waits before it has sent.
 //
 // A launch begins with cold instruction caches, so all but the path of a short message is kept out of line.
-extern "C" __global__ void __launch_bounds__(256) gpulane_plan(const Phase phase) {
+extern "C" __global__ void __launch_bounds__(256, 3) gpulane_plan(const Phase phase) {
   __shared__ u64 shared_start;
   State *state = phase.state;
   u32 index = blockIdx.x, code = 0;
@@ -99,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(256) gpulane_plan(const Phase phase
     u32 failed = peek(&state->failed);
     u64 turn = atomicAdd(&phase.turns[index], 1ull);
     shared_start = turn / 2 + 1;
-    if (GPULANE_RARELY(failed | turn % 2 | phase.flags)) code = obstacle(state, failed, turn, phase.flags);
+    if (GPULANE_RARELY(failed | turn % 2 | phase.flags | (u64)phase.last_turns))
+      code = obstacle(state, failed, turn, phase.last_turns, phase.flags);
   }
   if (__syncthreads_or(code)) return;
   u64 start = shared_start;
@@ -120,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(256) gpulane_plan(const Phase phase
     task = phase.tasks[index];
   }
   if (threadIdx.x == 0) phase.turns[blockIdx.x] = 2 * start;
-  if (GPULANE_RARELY(phase.flags & (PAUSES | ENDS))) tell_host(state, start, phase.flags);
+  if (GPULANE_RARELY(phase.flags & PAUSES)) pause(state, start);
 }
 
 struct Resident {

@@ -66,6 +66,9 @@ impl Drop for Registration {
         self.worker.regions().remove(&self.whole);
         let (borrowers, mut state) = (lender.close(), shared.lock());
         let hold: RegionHold = Arc::new(InUse(shared.clone(), state.hold_region(region)));
+        if self.is_awaited {
+            state.await_pins(region);
+        }
         state.deregister(region);
         drop(state);
         borrowers.into_iter().for_each(|borrower| borrower.wind_down(lender, &hold, self.is_awaited));

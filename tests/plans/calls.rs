@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
             a_pointer_is_given_only_to_what_is_mapped,
             mistakes_are_refused_and_the_host_learns_of_them,
             a_graph_keeps_the_windows,
+            a_handle_may_outlive_a_capture,
         ],
     )
 }
@@ -116,6 +117,26 @@ fn mistakes_are_refused_and_the_host_learns_of_them(side: &Side) {
         side.barrier();
         assert_eq!(gpu.read(&shown.as_slice()), [0; 100]);
     }
+}
+
+fn a_handle_may_outlive_a_capture(side: &Side) {
+    let gpu = Gpu::new(&side.worker);
+    let (shown, plan) = windowed(side, &gpu, 8, Rights::READ_WRITE);
+    let handle = plan.device_handle(&gpu.stream).unwrap();
+    let graph = gpu.capture(|| {
+        gpu.queue_call_with(&handle, Group::Thread, 0, Call::Signal(0, 7));
+        gpu.queue_call_with(&handle, Group::Thread, 0, Call::Flush);
+    });
+    drop(handle);
+    drop(plan);
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    // This would take the plan's memory, had it been freed.
+    let _other = windowed(side, &gpu, 8, Rights::READ_WRITE);
+    graph.launch().unwrap();
+    assert_eq!(gpu.status(), OK);
+    side.barrier();
+    assert_eq!(gpu.read(&shown.as_slice()), 7u64.to_le_bytes());
+    side.barrier();
 }
 
 fn a_graph_keeps_the_windows(side: &Side) {

@@ -7,7 +7,7 @@ use gpulane::cudarc::driver::{
     CudaFunction, CudaGraph, CudaStream, DeviceRepr, LaunchConfig, PushKernelArg, result, sys,
 };
 use gpulane::sim::{self, Launch, Status};
-use gpulane::{DeviceBuffer, Plan, Region, RegionSlice, Rights, Worker};
+use gpulane::{DeviceBuffer, DeviceHandle, Plan, Region, RegionSlice, Rights, Worker};
 
 use crate::support::raw::THREAD_LOCAL;
 
@@ -164,13 +164,13 @@ impl Gpu {
     fn launch<const N: usize>(
         &self,
         kernel: usize,
-        plan: Option<&Plan>,
+        handle: Option<&DeviceHandle>,
         words: [u64; N],
         (blocks, threads): (u32, u32),
     ) {
-        let (handle, words) = (plan.map(|plan| plan.device_handle(&self.stream).unwrap()), Words(words));
+        let words = Words(words);
         let mut launch = self.stream.launch_builder(&self.kernels[kernel]);
-        handle.iter().for_each(|handle| _ = launch.arg(handle));
+        handle.into_iter().for_each(|handle| _ = launch.arg(handle));
         let shape =
             LaunchConfig { grid_dim: (blocks, 1, 1), block_dim: (threads, 1, 1), shared_mem_bytes: 0 };
         // SAFETY: each caller passes its kernel's words, and the tests keep their regions.
@@ -186,6 +186,10 @@ impl Gpu {
     }
 
     pub fn queue_call(&self, plan: &Plan, group: Group, window: u64, call: Call<'_>) {
+        self.queue_call_with(&plan.device_handle(&self.stream).unwrap(), group, window, call)
+    }
+
+    pub fn queue_call_with(&self, handle: &DeviceHandle, group: Group, window: u64, call: Call<'_>) {
         let (operation, offset, local, value) = match call {
             Call::Put(offset, local) => (0, offset, Some(local), 0),
             Call::Get(offset, local) => (1, offset, Some(local), 0),
@@ -205,7 +209,7 @@ impl Gpu {
             value,
             self.counts.as_slice().ptr() + 16,
         ];
-        self.launch(1, Some(plan), words, (1, [1, 32, 200][group as usize]));
+        self.launch(1, Some(handle), words, (1, [1, 32, 200][group as usize]));
     }
 
     /// The status of the last call, once it has ended.
@@ -242,7 +246,7 @@ impl Gpu {
             scratch,
             wrong,
         ];
-        self.launch(2, Some(plan), words, (4, 64));
+        self.launch(2, Some(&plan.device_handle(&self.stream).unwrap()), words, (4, 64));
     }
 
     pub fn capture_in(&self, mode: sys::CUstreamCaptureMode, work: impl FnOnce()) -> CudaGraph {

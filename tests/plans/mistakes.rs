@@ -90,12 +90,16 @@ fn one_thread_can_drive_both_ends() {
 fn two_starts_at_once_are_noticed() {
     let peer = &looped(&Context::open(0).unwrap());
     let gpus = [(); 2].map(|()| Gpu::new(peer.worker()));
-    let (receiver, _sender) =
-        (plan(peer).recv(peer, 1, ()).build().unwrap(), plan(peer).send(peer, 1, ()).build().unwrap());
-    let graphs = gpus.each_ref().map(|gpu| gpu.capture(|| receiver.start_on(&gpu.stream).unwrap()));
-    graphs.iter().for_each(|graph| graph.launch().unwrap());
-    gpus.iter().for_each(|gpu| gpu.stream.synchronize().unwrap());
-    assert!(receiver.status().unwrap_err().to_string().contains("still running"));
+    // A start is one launch for the first, and several for the second.
+    for len in [0, 1 << 20] {
+        let region = gpus[0].region(len, Rights::NONE);
+        let receiver = plan(peer).recv(peer, 1, region.as_slice()).build().unwrap();
+        let _sender = plan(peer).send(peer, 1, region.as_slice()).build().unwrap();
+        let graphs = gpus.each_ref().map(|gpu| gpu.capture(|| receiver.start_on(&gpu.stream).unwrap()));
+        graphs.iter().for_each(|graph| graph.launch().unwrap());
+        gpus.iter().for_each(|gpu| gpu.stream.synchronize().unwrap());
+        assert!(receiver.status().unwrap_err().to_string().contains("still running"));
+    }
 }
 
 fn a_message_that_does_not_fit_fails_both_ends(side: &Side) {

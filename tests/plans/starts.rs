@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
             equal_tags_match_in_order_and_never_an_ordinary_message,
             plans_may_be_built_in_any_order,
             a_buffer_can_be_swapped_in_place,
+            the_ends_may_group_messages_differently,
             a_sender_that_runs_ahead_waits,
             starts_on_several_streams_follow_each_other,
             a_dropped_plan_finishes_its_starts,
@@ -176,20 +177,38 @@ fn plans_may_be_built_in_any_order(side: &Side) {
 }
 
 fn a_buffer_can_be_swapped_in_place(side: &Side) {
-    const LEN: usize = 2 << 20;
     let (gpu, peer, (ours, theirs)) = (Gpu::new(&side.worker), &side.peer, side.seeds(0));
-    let region = gpu.region(LEN + 50_000, Rights::NONE);
-    let (from, into) = (region.slice(50_000..).unwrap(), region.slice(..LEN).unwrap());
-    let plan = plan(peer).send(peer, 1, from.clone()).recv(peer, 1, into.clone()).build().unwrap();
-    gpu.write(&from, &pattern(LEN, ours));
-    plan.ready().unwrap();
-    side.barrier();
-    // The other side's message is then there before ours has been read.
-    if side.first {
-        std::thread::sleep(Duration::from_millis(20));
+    for len in [200_000, 2 << 20] {
+        let region = gpu.region(len + 50_000, Rights::NONE);
+        let (from, into) = (region.slice(50_000..).unwrap(), region.slice(..len).unwrap());
+        let plan = plan(peer).send(peer, 1, from.clone()).recv(peer, 1, into.clone()).build().unwrap();
+        gpu.write(&from, &pattern(len, ours));
+        plan.ready().unwrap();
+        side.barrier();
+        // The other side's message is then there before ours has been read.
+        if side.first {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        plan.start_on(&gpu.stream).unwrap();
+        assert_same(&gpu.read(&into), &pattern(len, theirs), len);
+        side.barrier();
     }
-    plan.start_on(&gpu.stream).unwrap();
-    assert_same(&gpu.read(&into), &pattern(LEN, theirs), "in place");
+}
+
+fn the_ends_may_group_messages_differently(side: &Side) {
+    let (gpu, peer) = (Gpu::new(&side.worker), &side.peer);
+    let plans = if side.first {
+        // The second is built only when the first has matched.
+        Vec::from([1, 2].map(|tag| {
+            plan(peer).send(peer, tag, ()).build().and_then(|plan| plan.ready().map(|()| plan)).unwrap()
+        }))
+    } else {
+        vec![plan(peer).recv(peer, 2, ()).recv(peer, 1, ()).build().unwrap()]
+    };
+    plans.iter().for_each(|plan| plan.ready().unwrap());
+    side.barrier();
+    plans.iter().flat_map(|plan| [plan; 2]).for_each(|plan| plan.start_on(&gpu.stream).unwrap());
+    plans.iter().for_each(|plan| plan.wait().unwrap());
     side.barrier();
 }
 

@@ -85,6 +85,15 @@ impl RevocationEpoch {
         }
     }
 
+    /// Asks the peer to hurry with its pins. Unlike a frame, this reaches it after the connection has ended.
+    pub fn await_pins(&self) {
+        self.ours(Word::AwaitsPins).store(1, Ordering::Release);
+    }
+
+    pub fn awaits_pins(&self) -> bool {
+        self.theirs(Word::AwaitsPins) != 0
+    }
+
     pub fn set_pins(&self, count: usize) {
         self.ours(Word::Pins).store(count as u64, Ordering::Release);
     }

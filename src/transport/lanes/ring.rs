@@ -36,6 +36,8 @@ pub(super) enum Word {
     Mapping,
     /// How many of the other's regions this side has pinned.
     Pins,
+    /// Set for good once this side's user has waited for a region that the other had pinned.
+    AwaitsPins,
 }
 
 /// The memory of both rings.
@@ -73,7 +75,7 @@ impl Segment {
 
     #[inline]
     pub fn word(&self, side: usize, word: Word) -> &AtomicU64 {
-        self.atomic((side * 6 + word as usize) * 2 * LINE)
+        self.atomic((side * 7 + word as usize) * 2 * LINE)
     }
 }
 

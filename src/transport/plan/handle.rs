@@ -1,6 +1,8 @@
 //! A plan's windows, as a kernel's argument.
 
-use cudarc::driver::{CudaStream, DeviceRepr, LaunchArgs, PushKernelArg};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cudarc::driver::{DeviceRepr, LaunchArgs, PushKernelArg};
 use zerocopy::IntoBytes;
 
 use super::live::Live;
@@ -12,12 +14,14 @@ use crate::{Result, process};
 /// What a kernel takes as a `gpulane::Handle` of [`gpulane_device.cuh`](crate::DEVICE_HEADER), to put, get, signal and wait.
 ///
 /// Make it with [`Plan::device_handle`](crate::Plan::device_handle), launch on that stream, and drop it. The plan's
-/// mappings then last until those kernels have ended. If it is made or dropped while the stream is capturing, they last
-/// as long as the graph. Launching is unsafe as always: a copy of the handle is not valid in any other launch.
+/// mappings then last until those kernels have ended. If a launch is captured, they last as long as the graph. While the
+/// handle exists, gpulane puts off its own frees.
 pub struct DeviceHandle<'a> {
     live: &'a Live,
-    stream: &'a CudaStream,
-    began_in_capture: bool,
+    /// It is borrowed for `'a`.
+    stream: Stream,
+    /// Whether it has been used outside a capture.
+    has_run: AtomicBool,
     _token: Token,
 }
 
@@ -27,28 +31,37 @@ unsafe impl DeviceRepr for RawHandle {}
 // SAFETY: it pushes what the kernel's parameter consists of, which outlives the launch's arguments.
 unsafe impl<'a, 'b: 'a> PushKernelArg<&'b DeviceHandle<'_>> for LaunchArgs<'a> {
     fn arg(&mut self, handle: &'b DeviceHandle<'_>) -> &mut Self {
-        self.arg(&handle.live.launches.handle)
+        self.arg(handle.for_launch())
     }
 }
 
 impl<'a> DeviceHandle<'a> {
-    pub(super) fn new(live: &'a Live, stream: &'a CudaStream, on: Stream) -> Result<Self> {
+    /// # Safety
+    /// `stream` is alive for `'a`.
+    pub(super) unsafe fn new(live: &'a Live, stream: Stream) -> Result<Self> {
         let uses = &live.for_use()?.uses;
-        let began_in_capture = on.keep_in_graph(|| uses.token())?;
-        Ok(Self { live, stream, began_in_capture, _token: uses.token() })
+        uses.join_capture(stream)?;
+        Ok(Self { live, stream, has_run: false.into(), _token: uses.handle_token() })
     }
 
-    /// The argument, for a launch that is not cudarc's. It needs an alignment of 8 bytes.
+    fn for_launch(&self) -> &RawHandle {
+        if !process::is_fork() && !self.live.owned().uses.join_capture(self.stream).unwrap_or(false) {
+            self.has_run.store(true, Relaxed);
+        }
+        &self.live.launches.handle
+    }
+
+    /// The argument, for a launch that is not cudarc's. It needs an alignment of 8 bytes. Call this again for each launch,
+    /// which is how a capture comes to keep the plan.
     pub fn as_bytes(&self) -> &[u8] {
-        self.live.launches.handle.as_bytes()
+        self.for_launch().as_bytes()
     }
 }
 
 impl Drop for DeviceHandle<'_> {
     fn drop(&mut self) {
-        // SAFETY: the handle borrows the stream.
-        if let Some(Ok(stream)) = (!process::is_fork()).then(|| unsafe { Stream::of(self.stream) }) {
-            self.live.owned().uses.follow_kernels(stream, self.began_in_capture);
+        if !process::is_fork() {
+            self.live.owned().uses.follow_kernels(self.stream, *self.has_run.get_mut());
         }
     }
 }

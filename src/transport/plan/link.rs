@@ -75,9 +75,11 @@ impl Link {
         }
     }
 
-    /// Tells the other end of the messages that our kernels have `written`, or have `taken`.
-    pub fn tell(&mut self, written: u64, taken: u64) -> Result<()> {
-        while self.route != Route::Direct && self.told < if self.is_send { written } else { taken } {
+    /// Tells the other end of the messages that our kernels have `written`, or of the starts that they have `begun`.
+    pub fn tell(&mut self, written: u64, begun: u64) -> Result<()> {
+        while self.route != Route::Direct
+            && self.told < if self.is_send { written } else { begun.min(self.heard) }
+        {
             self.told += 1;
             match self.slot(self.told) {
                 _ if !self.is_send => self.port.tell(&Note::Credit),

@@ -13,9 +13,10 @@ use super::matching::{Matched, Message, Window};
 use super::memory::{Borrowed, Kept};
 use super::owned::{Foreign, Owned};
 use super::port::Route;
-use super::program::{Launches, Program, User};
+use super::program::{Launches, Program};
 use super::proxy::{Proxy, Work};
 use super::rounds::{PERIOD, Rounds};
+use super::tasks::User;
 use crate::cuda::plan_abi::{SLOT_BYTES, SLOTS};
 use crate::cuda::{Device, keeping_context, reclaim};
 use crate::transport::path::Carrier;
@@ -36,7 +37,9 @@ pub struct Live {
     pub proxy: Arc<Proxy>,
     pub is_mapped: bool,
     /// Whether its kernels may wait for something that a launch of this process has to do.
-    pub needs_launches: bool,
+    needs_launches: bool,
+    /// Set when the keeper has found it locked. A loop of starts would keep it so, and does the keeper's work instead.
+    was_missed: AtomicBool,
     is_dropped: Arc<AtomicBool>,
     /// `None` once it has ended.
     owned: Mutex<Option<Owned>>,
@@ -102,8 +105,17 @@ impl Live {
         let owned =
             Owned::new(device, program, Foreign { ours: Some(borrowed), theirs: regions }, (shared, pinned));
         let (proxy, owned) = (Arc::new(Proxy::new(work)), Mutex::new(Some(owned)));
-        let live =
-            Arc::new(Self { device, board, launches, proxy, is_mapped, needs_launches, is_dropped, owned });
+        let live = Arc::new(Self {
+            device,
+            board,
+            launches,
+            proxy,
+            is_mapped,
+            needs_launches,
+            was_missed: false.into(),
+            is_dropped,
+            owned,
+        });
         if pauses {
             live.board.watch_pauses(timeout)?;
         }
@@ -111,7 +123,9 @@ impl Live {
         KEEPER.add(move || {
             let _running = process::running();
             // A user's thread may keep the lock for as long as a launch blocks.
-            kept.owned.try_lock().is_none_or(|mut owned| kept.tidy(&mut owned))
+            let owned = kept.owned.try_lock();
+            kept.was_missed.store(owned.is_none(), SeqCst);
+            owned.is_none_or(|mut owned| kept.tidy(&mut owned))
         })?;
         progress_thread::serve(worker.shared(), live.proxy.clone());
         list(&live);
@@ -130,6 +144,9 @@ impl Live {
     pub fn for_use(&self) -> Result<MappedMutexGuard<'_, Owned>> {
         let_chores_run();
         let mut owned = self.owned();
+        if self.was_missed.swap(false, SeqCst) {
+            keeping_context(|| owned.release(&self.board, &self.proxy));
+        }
         self.board.result().and_then(|()| owned.check_regions())?;
         owned.uses.hold_off();
         Ok(owned)

@@ -1,4 +1,4 @@
-//! Where a message waits between the sender's kernel and the receiver's: a flag for each chunk, and then three slots.
+//! Where a message waits between the sender's kernel and the receiver's: its flags, and then three slots.
 //!
 //! Start n uses slot n mod 3. It ends only when the receiver has begun start n - 1, and so has taken message n - 2. The next
 //! start then finds its slot free. Two slots would need a signal after the receiver's copy, whose fence adds 1 µs to a step.
@@ -26,7 +26,7 @@ impl Shape {
     /// That of a sender's credit, which is one flag.
     pub const CREDIT: Self = Self { len: 0 };
 
-    /// The bytes of the flags.
+    /// The bytes of the flags. A short message has one for each chunk, and a long one uses only the first.
     fn flags(self) -> usize {
         (chunks(self.len).len() * FLAG_BYTES).next_multiple_of(ALIGNMENT)
     }
@@ -45,8 +45,8 @@ impl Shape {
         self.flags() + start as usize % SLOTS * self.pitch()
     }
 
-    pub fn flag(self, memory: &Span, chunk: usize) -> u64 {
-        memory.ptr + (chunk * FLAG_BYTES) as u64
+    pub fn flag(self, mailbox: u64, chunk: usize) -> u64 {
+        mailbox + (chunk * FLAG_BYTES) as u64
     }
 
     /// A mailbox on the GPU, for the peer to map.

@@ -1,7 +1,7 @@
 //! Matching a plan's messages with its peers' plans, and mapping what its kernels will touch.
 //!
-//! A sender offers, the receiver accepts, and the sender confirms the route. Offers leave when the plan is built, and a
-//! receiver accepts all before it waits for anything else, so no ring of plans can wait for each other.
+//! A sender offers, the receiver accepts, and the sender confirms the route. Offers leave when the plan is built, and each
+//! note is answered as it comes, so no message waits for another.
 
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -12,7 +12,9 @@ use super::port::{self, Claim, Note, Port, Route, violation};
 use super::rounds::PERIOD;
 use crate::cuda::Device;
 use crate::transport::protocol::frame::MAX_DATA;
-use crate::{At, Endpoint, Error, Refusal, Region, RemoteKey, Request, Result, Rights};
+use crate::{
+    ActiveMessage, At, Endpoint, Error, Refusal, Region, RemoteKey, Request, Result, Rights, wait_any,
+};
 
 pub enum Action {
     Send { tag: u64, local: Kept },
@@ -73,11 +75,18 @@ impl Drop for Offer {
     }
 }
 
+enum Stage {
+    AwaitsOffer(Endpoint, Kept),
+    AwaitsAccept(Message, Offer),
+    AwaitsConfirm(Message),
+}
+
 /// A plan whose offers are out, and whose receives have their places in the queue.
 pub struct Matching {
     device: &'static Device,
-    sends: Vec<(Message, Offer)>,
-    receives: Vec<(Endpoint, Kept, Claim)>,
+    /// The next note of each message that is not matched yet, and in the same order, what that is for.
+    claims: Vec<Claim>,
+    stages: Vec<Stage>,
     matched: Matched,
 }
 
@@ -104,14 +113,6 @@ impl Waiter<'_> {
             }
             (self.check)()?;
             std::thread::sleep((since.elapsed() / 4).clamp(Duration::from_micros(10), PERIOD));
-        }
-    }
-
-    /// The next note, unless it is the last.
-    fn hear(&self, port: &Port) -> Result<Note> {
-        match Note::of(&self.wait(port.claim())?, &port.endpoint)? {
-            Note::End { .. } => Err(Error::Aborted),
-            note => Ok(note),
         }
     }
 
@@ -176,6 +177,22 @@ impl Waiter<'_> {
 }
 
 impl Message {
+    /// A note from the other end, unless it is the last.
+    fn read(&self, heard: &ActiveMessage) -> Result<Note> {
+        match Note::of(heard, &self.port.endpoint)? {
+            Note::End { .. } => Err(Error::Aborted),
+            note => Ok(note),
+        }
+    }
+
+    pub fn our_memory(&self) -> Option<u64> {
+        self.ours.as_ref().map(|region| region.as_slice().ptr())
+    }
+
+    pub fn their_memory(&self) -> Option<u64> {
+        self.theirs.as_ref().map(|region| region.whole.ptr)
+    }
+
     fn new(port: Port, is_send: bool, local: Kept, shape: Shape, ours: Option<Region<Kept>>) -> Self {
         Self {
             port,
@@ -198,7 +215,7 @@ fn key_of(region: &Option<Region<Kept>>) -> Option<Vec<u8>> {
 impl Matching {
     /// It waits for no peer.
     pub fn begin(items: Vec<Item>, device: &'static Device) -> Result<Self> {
-        let (mut sends, mut receives, mut matched) = (Vec::new(), Vec::new(), Matched::default());
+        let (mut claims, mut stages, mut matched) = (Vec::new(), Vec::new(), Matched::default());
         for Item { endpoint, action } in items {
             match action {
                 Action::Send { tag, local } => {
@@ -206,11 +223,15 @@ impl Matching {
                     let share = || Shape::CREDIT.share(endpoint.worker(), device);
                     let credits = endpoint.path().maps.then(share).transpose()?;
                     let (port, offer) = Port::offer(&endpoint, tag, shape.len, key_of(&credits));
-                    sends.push((Message::new(port, true, local, shape, credits), Offer(offer)));
+                    claims.push(port.claim());
+                    stages.push(Stage::AwaitsAccept(
+                        Message::new(port, true, local, shape, credits),
+                        Offer(offer),
+                    ));
                 }
                 Action::Recv { tag, local } => {
-                    let claim = port::claim_offer(&endpoint, tag);
-                    receives.push((endpoint, local, claim));
+                    claims.push(port::claim_offer(&endpoint, tag));
+                    stages.push(Stage::AwaitsOffer(endpoint, local));
                 }
                 Action::Access { local, key, at, needed } => {
                     matched.accesses.push(Access { endpoint, local, key, at, needed, mapped: None })
@@ -218,7 +239,7 @@ impl Matching {
                 Action::Window { key } => matched.windows.push(Window { endpoint, key, mapped: None }),
             }
         }
-        Ok(Self { device, sends, receives, matched })
+        Ok(Self { device, claims, stages, matched })
     }
 
     /// It gives up when `check` fails, which it calls at least every [`PERIOD`].
@@ -227,35 +248,41 @@ impl Matching {
         check: &dyn Fn() -> Result<()>,
         is_time_sliced: impl Fn() -> bool,
     ) -> Result<Matched> {
-        let Self { device, sends, receives, mut matched } = self;
+        let Self { device, mut claims, mut stages, mut matched } = self;
         let waiter = Waiter { device, check };
-        let accept = |(endpoint, local, claim)| accept(&waiter, &endpoint, local, claim, &is_time_sliced);
-        let receives: Vec<Message> = receives.into_iter().map(accept).collect::<Result<_>>()?;
         for Access { endpoint, key, mapped, .. } in &mut matched.accesses {
             *mapped = waiter.map_or_note(endpoint, key)?;
         }
         for Window { endpoint, key, mapped } in &mut matched.windows {
             *mapped = waiter.map_or_note(endpoint, key)?;
         }
-        for (mut message, _offer) in sends {
-            let is_served = |access: &Access| {
-                access.mapped.is_none() && access.endpoint.peer() == message.port.endpoint.peer()
-            };
-            message.follows_served = matched.accesses.iter().any(is_served);
-            confirm(&waiter, &mut message, &is_time_sliced)?;
-            matched.messages.push(message);
-        }
-        for mut message in receives {
-            match waiter.hear(&message.port)? {
-                Note::Confirm { route, follows_served }
-                    if route == Route::Staged || message.ours.is_some() =>
-                {
-                    message.follows_served = follows_served;
-                    waiter.settle(&mut message, route)?
+        while !claims.is_empty() {
+            check()?;
+            let Some((index, heard)) = wait_any(&mut claims, PERIOD) else { continue };
+            match stages.remove(index) {
+                Stage::AwaitsOffer(from, local) => {
+                    let message = accept(&waiter, &from, local, heard?, is_time_sliced())?;
+                    claims.push(message.port.claim());
+                    stages.push(Stage::AwaitsConfirm(message));
                 }
-                _ => return Err(violation(&message.port.endpoint)),
+                Stage::AwaitsAccept(mut message, _offer) => {
+                    let (to, note) = (message.port.endpoint.peer(), message.read(&heard?)?);
+                    let is_served = |access: &Access| access.mapped.is_none() && access.endpoint.peer() == to;
+                    message.follows_served = matched.accesses.iter().any(is_served);
+                    confirm(&waiter, &mut message, note, is_time_sliced())?;
+                    matched.messages.push(message);
+                }
+                Stage::AwaitsConfirm(mut message) => match message.read(&heard?)? {
+                    Note::Confirm { route, follows_served }
+                        if route == Route::Staged || message.ours.is_some() =>
+                    {
+                        message.follows_served = follows_served;
+                        waiter.settle(&mut message, route)?;
+                        matched.messages.push(message);
+                    }
+                    _ => return Err(violation(&message.port.endpoint)),
+                },
             }
-            matched.messages.push(message);
         }
         Ok(Matched { is_time_sliced: is_time_sliced(), ..matched })
     }
@@ -265,10 +292,9 @@ fn accept(
     waiter: &Waiter,
     from: &Endpoint,
     local: Kept,
-    claim: Claim,
-    is_time_sliced: impl Fn() -> bool,
+    offer: ActiveMessage,
+    is_time_sliced: bool,
 ) -> Result<Message> {
-    let offer = waiter.wait(claim)?;
     let Note::Offer { port, len, credits } = Note::of(&offer, from)? else { return Err(violation(from)) };
     let (port, shape, capacity) = (Port::answer(from, port), Shape { len: len as usize }, local.span.len);
     waiter.wait(offer.receive(vec![0u8; MAX_DATA + 1]))?;
@@ -279,16 +305,16 @@ fn accept(
     let theirs = waiter.map_shared(from, credits, Shape::CREDIT.size())?;
     let share = |_| shape.share(from.worker(), waiter.device);
     let mailbox = theirs.as_ref().map(share).transpose()?;
-    port.tell(&Note::Accept { mailbox: key_of(&mailbox), is_time_sliced: is_time_sliced() });
+    port.tell(&Note::Accept { mailbox: key_of(&mailbox), is_time_sliced });
     Ok(Message { theirs, ..Message::new(port, false, local, shape, mailbox) })
 }
 
-fn confirm(waiter: &Waiter, message: &mut Message, is_time_sliced: impl Fn() -> bool) -> Result<()> {
+fn confirm(waiter: &Waiter, message: &mut Message, note: Note, is_time_sliced: bool) -> Result<()> {
     let (to, follows_served) = (&message.port.endpoint, message.follows_served);
-    let must_not_spin = match waiter.hear(&message.port)? {
+    let must_not_spin = match note {
         Note::Accept { mailbox, is_time_sliced: theirs } if mailbox.is_none() || message.ours.is_some() => {
             message.theirs = waiter.map_shared(to, mailbox, message.shape.size())?;
-            theirs || is_time_sliced()
+            theirs || is_time_sliced
         }
         Note::TooShort { capacity } => {
             return Err(Error::TooShort { needed: message.shape.len, capacity: capacity as usize });

@@ -107,6 +107,16 @@ impl PinnedRegion {
         Self { whole, rights, news, endpoint: endpoint.clone(), pin }
     }
 
+    /// Whether its owner has waited for any region that we pin, and so may be waiting for this one.
+    pub fn may_be_awaited(&self) -> bool {
+        self.endpoint
+            .worker()
+            .shared()
+            .lock()
+            .epoch(self.endpoint.conn())
+            .is_some_and(|epoch| epoch.awaits_pins())
+    }
+
     /// Why it should be let go, if it should.
     pub fn end(&self) -> Option<Error> {
         self.news.is_revoked.get()?;

@@ -15,6 +15,7 @@ mod program;
 mod proxy;
 mod rounds;
 mod runs;
+mod tasks;
 mod uses;
 
 use std::cell::RefCell;
@@ -97,7 +98,7 @@ impl Plan {
             let check = || {
                 // The process's exit stops this thread here, and not in the driver.
                 RwLockReadGuard::bump(&mut running.borrow_mut());
-                if is_dropped.load(SeqCst) {
+                if is_dropped.load(SeqCst) || borrowed.is_wanted_back() {
                     return Err(Error::Cancelled);
                 }
                 if Instant::now() < deadline { Ok(()) } else { Err(Error::Timeout) }
@@ -150,7 +151,7 @@ impl Plan {
     /// Starts it once, after the work on `stream`. Later work there follows it, and the host waits for neither.
     ///
     /// If the stream is capturing, in any mode, each launch of the graph starts it. A launch must not run beside another
-    /// start of the plan, which would fail it. For another library's stream, see cudarc's `wrap_borrowed_stream`.
+    /// start of the plan, and fails it if it does. For another library's stream, see cudarc's `wrap_borrowed_stream`.
     pub fn start_on(&self, stream: &CudaStream) -> Result<()> {
         // SAFETY: it is borrowed for this call, and a recorded event no longer needs it.
         self.start_with(|live, _| unsafe { checked(live, stream) })
@@ -160,7 +161,7 @@ impl Plan {
     pub fn device_handle<'a>(&'a self, stream: &'a CudaStream) -> Result<DeviceHandle<'a>> {
         let live = self.live()?;
         // SAFETY: the handle borrows it.
-        DeviceHandle::new(live, stream, unsafe { checked(live, stream) }?)
+        unsafe { DeviceHandle::new(live, checked(live, stream)?) }
     }
 
     /// Fails with the cause if matching, a start or a kernel's call has failed. It does not wait, and makes no CUDA call.

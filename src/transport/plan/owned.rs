@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::board::Board;
 use super::memory::{Borrowed, Kept, PinnedRegion};
-use super::program::{Program, User};
+use super::program::Program;
 use super::proxy::Proxy;
+use super::tasks::User;
 use super::uses::{Barrier, Uses};
 use crate::cuda::reclaim::{self, Insisting};
 use crate::cuda::{CudaError, Device, OwnStream, Stream, is_sticky};
@@ -30,7 +31,7 @@ impl Foreign {
     /// Whether a user, here or at a peer, may be waiting in `deregister` for some of it.
     fn is_awaited(&self) -> bool {
         let is_awaited = |(user, region): &(User, PinnedRegion)| {
-            !matches!(user, User::Message(_)) && !matches!(region.end(), None | Some(Error::PeerLost { .. }))
+            !matches!(user, User::Message(_)) && region.may_be_awaited()
         };
         self.is_wanted_back() || self.theirs.iter().any(is_awaited)
     }

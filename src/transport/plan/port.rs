@@ -31,7 +31,7 @@ pub enum Note {
     },
     /// The next message is in the mailbox, or is the payload.
     Data,
-    /// The receiver has taken one more out.
+    /// The receiver has begun the start that takes one more out.
     Credit,
     /// The last note.
     End {

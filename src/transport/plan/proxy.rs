@@ -68,10 +68,7 @@ impl Proxy {
     pub fn end(&self) {
         let active = self.0.lock().take();
         if let Some(mut active) = active.filter(|active| !active.work.board.has_failed()) {
-            let (written, taken) = (active.resumed, active.work.board.words().finished.load(SeqCst));
-            for link in &mut active.work.links {
-                link.port.has_failed = link.tell(written, taken).is_err();
-            }
+            active.work.links.iter_mut().for_each(|link| link.port.has_failed = false);
         }
     }
 }
@@ -140,9 +137,8 @@ impl Active {
             self.accessing.pop();
             result?;
         }
-        let (written, taken) =
-            (started - u64::from(!self.accessing.is_empty()), board.words().finished.load(SeqCst));
-        links.iter_mut().try_for_each(|link| link.tell(written, taken))?;
+        let written = started - u64::from(!self.accessing.is_empty());
+        links.iter_mut().try_for_each(|link| link.tell(written, started))?;
         if started == self.resumed {
             return Ok(false);
         }

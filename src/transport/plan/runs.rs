@@ -8,14 +8,25 @@ use crate::memory::{Span, pair_up};
 
 /// One 16-byte load for each thread of a block.
 const SHORTEST_CHUNK: usize = 4 << 10;
-/// About the multiprocessors of an H100. Both ends of a message must agree on it.
+/// About the multiprocessors of an H100.
 const MAX_CHUNKS: usize = 128;
+/// A short message has at most this many chunks, of up to four loads for each thread. Both ends must agree on these two.
+const SHORT_CHUNKS: usize = 16;
+const LONGEST_SHORT: usize = 256 << 10;
 /// Wider pieces are quicker each by itself.
 const WIDEST_ROW: u64 = 4 << 10;
 
+/// Whether the blocks that signal or wait for a message also copy it. That saves two launches.
+pub fn is_short(len: usize) -> bool {
+    len <= LONGEST_SHORT
+}
+
 /// The chunks of a transfer. An empty one has one.
 pub fn chunks(len: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let each = len.div_ceil(MAX_CHUNKS).max(1).next_multiple_of(SHORTEST_CHUNK);
+    let each = len
+        .div_ceil(if is_short(len) { SHORT_CHUNKS } else { MAX_CHUNKS })
+        .max(1)
+        .next_multiple_of(SHORTEST_CHUNK);
     (0..len.max(1)).step_by(each).map(move |start| start..len.min(start + each))
 }
 

@@ -13,7 +13,12 @@ use crate::cuda::{Device, PooledEvent, Stream, is_sticky, memory};
 /// Starts that may be queued if they pause. More would fill the driver's queue, and block the calls that release them.
 const MAX_PAUSED: usize = 64;
 
+/// Its clones count those who may launch without a call of ours.
 pub type Token = Arc<()>;
+
+fn is_out(token: &Token) -> bool {
+    Arc::strong_count(token) > 1
+}
 
 #[derive(Default)]
 pub struct Uses {
@@ -21,17 +26,25 @@ pub struct Uses {
     starts: VecDeque<Arc<PooledEvent>>,
     /// Those of the user's own kernels.
     kernels: Vec<Arc<PooledEvent>>,
-    token: Token,
+    graphs: Token,
+    handles: Token,
+    /// For kernels that no event follows.
+    strays: Token,
     hold_off: Option<HoldOff>,
 }
 
 impl Uses {
-    pub fn token(&self) -> Token {
-        self.token.clone()
+    pub fn handle_token(&self) -> Token {
+        self.handles.clone()
+    }
+
+    /// Gives a token to the graph that `stream` is capturing, and says whether there is one.
+    pub fn join_capture(&self, stream: Stream) -> Result<bool> {
+        stream.keep_in_graph(|| self.graphs.clone())
     }
 
     pub fn has_tokens(&self) -> bool {
-        Arc::strong_count(&self.token) > 1
+        [&self.graphs, &self.handles, &self.strays].into_iter().any(is_out)
     }
 
     /// Puts gpulane's frees off until [`relax`](Self::relax) finds no reason to.
@@ -39,9 +52,10 @@ impl Uses {
         self.hold_off.get_or_insert_with(reclaim::hold_off);
     }
 
-    /// Queued work is a reason, and if `tokens_count`, so is a token.
-    pub fn relax(&mut self, tokens_count: bool) {
-        if self.hold_off.is_some() && !(tokens_count && self.has_tokens()) && self.is_idle() {
+    /// Queued work and a handle are reasons, and if `graphs_count`, so is a graph.
+    pub fn relax(&mut self, graphs_count: bool) {
+        let is_busy = || is_out(&self.handles) || (graphs_count && is_out(&self.graphs)) || !self.is_idle();
+        if self.hold_off.is_some() && !is_busy() {
             self.hold_off = None;
         }
     }
@@ -52,7 +66,7 @@ impl Uses {
 
     /// Has `queue` put a start on `stream`, behind the earlier ones.
     pub fn start(&mut self, stream: Stream, pauses: bool, queue: impl FnOnce() -> Result<()>) -> Result<()> {
-        if stream.keep_in_graph(|| self.token())? {
+        if self.join_capture(stream)? {
             return queue();
         }
         while self.starts.len() >= if pauses { MAX_PAUSED } else { 2 } {
@@ -70,11 +84,11 @@ impl Uses {
         queued
     }
 
-    /// Notes that the user's kernels on `stream`, up to now, may use the plan. With `began_in_capture`, the first of them
-    /// went to a graph that has a token.
-    pub fn follow_kernels(&mut self, stream: Stream, began_in_capture: bool) {
-        match stream.keep_in_graph(|| self.token()) {
-            Ok(true) if began_in_capture => {}
+    /// Notes that the user's kernels on `stream`, up to now, may use the plan. Unless `any_ran`, all of them went
+    /// to graphs.
+    pub fn follow_kernels(&mut self, stream: Stream, any_ran: bool) {
+        match self.join_capture(stream) {
+            Ok(true) if !any_ran => {}
             Ok(false) => match PooledEvent::record(stream) {
                 Ok(event) => {
                     let is_covered = |old: &PooledEvent| old.stream == stream && !stream.is_per_thread();
@@ -90,7 +104,7 @@ impl Uses {
 
     /// For kernels that no event can follow: keeps a token until all that is on the GPU now has ended.
     fn follow_everything(&self, device: &'static Device) {
-        let token = self.token();
+        let token = self.strays.clone();
         reclaim::defer(move || {
             if !drain(device) {
                 std::mem::forget(token);

@@ -50,6 +50,17 @@ impl State {
         self.conns.send(id, Unpin { pin });
     }
 
+    /// Tells the peers that have pinned one of our regions that our user is about to wait for it.
+    pub fn await_pins(&self, region: u64) {
+        let Some((op, _)) = self.regions.get(region) else { return };
+        let live = self.conns.live().iter().map(|&id| &self.conns[id]);
+        let pinning = live.filter(|conn| conn.pins.theirs.values().any(|hold| hold.op() == op));
+        pinning
+            .filter_map(|conn| conn.epoch())
+            .chain(self.requests.pinned_by(op))
+            .for_each(|epoch| epoch.await_pins());
+    }
+
     /// Why the connection has ended, if it has. Unlike [`conn_error`](Self::conn_error), a peer that has only dropped its
     /// endpoint does not count, since it still serves its regions.
     pub fn conn_end(&self, id: ConnId) -> Option<Error> {

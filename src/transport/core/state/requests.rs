@@ -263,6 +263,13 @@ impl Requests {
         }
     }
 
+    /// The ended connections whose pins still hold this op.
+    pub fn pinned_by(&self, id: OpId) -> impl Iterator<Item = &RevocationEpoch> {
+        let is_pin =
+            move |held: &&Quarantine| held.hold.op() == id && held.revocation == RevocationEpoch::PINS;
+        self.quarantine.iter().filter(is_pin).map(|held| &held.epoch)
+    }
+
     /// Ends the quarantines that are over, and returns their holds.
     pub fn end_quarantines(&mut self) -> Vec<Hold> {
         let over =

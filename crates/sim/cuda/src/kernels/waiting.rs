@@ -17,7 +17,6 @@ const TIMED_OUT: u32 = 2;
 const OVERLAP: u32 = 0x207;
 const ASKS_HOST: u32 = 1;
 const PAUSES: u32 = 2;
-const ENDS: u32 = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, AnyBitPattern)]
@@ -52,6 +51,7 @@ struct Phase {
     state: u64,
     tasks: u64,
     turns: u64,
+    last_turns: u64,
     count: u32,
     flags: u32,
 }
@@ -132,8 +132,9 @@ fn plan(launch: &Launch) -> Result {
     let turn = launch.atomic_u64(phase.turns)?.fetch_add(1, SeqCst);
     let (start, asks_host) = (turn / 2 + 1, phase.flags & ASKS_HOST != 0);
     let is_paused = asks_host && state.word(board + 4)? == 0;
+    let is_early = phase.last_turns != 0 && launch.atomic_u64(phase.last_turns)?.load(SeqCst) != turn;
     let mut code = match (state.word(phase.state)?, if asks_host { state.word(board)? } else { 0 }) {
-        (0, 0) if is_paused || turn % 2 == 1 => OVERLAP,
+        (0, 0) if is_paused || is_early || turn % 2 == 1 => OVERLAP,
         (0, code) | (code, _) => code,
     };
     for index in 0..u64::from(phase.count) {
@@ -148,8 +149,6 @@ fn plan(launch: &Launch) -> Result {
     if phase.flags & PAUSES != 0 {
         launch.atomic_u32(board + 4)?.store(0, SeqCst);
         launch.atomic_u64(board + 8)?.store(start, SeqCst);
-    } else if phase.flags & ENDS != 0 {
-        launch.atomic_u64(board + 16)?.store(start, SeqCst);
     }
     Ok(())
 }
