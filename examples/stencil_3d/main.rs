@@ -7,7 +7,7 @@
 #[path = "../peers/mod.rs"]
 mod peers;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
@@ -125,7 +125,10 @@ impl Rank {
             stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
         let graph = graph.context("nothing was captured")?;
 
-        (0..STEPS / 2).try_for_each(|_| graph.launch())?;
+        // With `--threads`, first launches at the same moment could get one hardware queue, and hold each other up.
+        static FIRST_LAUNCH: Mutex<()> = Mutex::new(());
+        FIRST_LAUNCH.lock().map(|_turn| graph.launch()).expect("no rank panics")?;
+        (1..STEPS / 2).try_for_each(|_| graph.launch())?;
         stream.synchronize()?;
         plans.iter().try_for_each(Plan::status)?;
         drop((graph, plans));

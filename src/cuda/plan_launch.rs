@@ -2,13 +2,15 @@
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::device::Device;
 use super::driver::{CudaError, out};
 use super::kernels::{Kernels, Piece};
 use super::memory::alloc_pinned;
+use super::per_device::PerDevice;
 use super::plan_abi::Phase;
 use super::queue::Queue;
 use super::stream::Stream;
@@ -79,6 +81,13 @@ impl Device {
             return Err(Error::invalid("plans need a GPU of compute capability 7.0 or later"));
         }
         Ok(self.driver.attribute(self.driver.device(self.ordinal)?, MULTIPROCESSOR_COUNT)?.max(1))
+    }
+
+    /// Hold this while putting work that waits on a stream that may be idle. The driver then picks the stream's hardware queue,
+    /// and can pick the same for two threads that come at once. A holder that is blocked in the driver is not waited for.
+    pub fn turn_to_pick_a_queue(&self) -> Option<MutexGuard<'static, ()>> {
+        static TURNS: PerDevice<Mutex<()>> = PerDevice::new();
+        TURNS.of(self).try_lock_for(Duration::from_millis(10))
     }
 
     /// Writes `bytes` to this GPU's memory, and waits for that.

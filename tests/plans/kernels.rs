@@ -1,6 +1,6 @@
 //! Launching the kernels of kernels.cu, and their twins.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use gpulane::cudarc::driver::sys::CUgraphInstantiate_flags;
 use gpulane::cudarc::driver::{
@@ -127,7 +127,14 @@ impl Gpu {
         let kernels = names.map(|name| module.load_function(name).unwrap());
         // Unloading would wait for the kernels of another side in this process.
         std::mem::forget(module);
-        Self { stream: cuda.new_stream().unwrap(), worker: worker.clone(), kernels, counts }
+        let gpu = Self { stream: cuda.new_stream().unwrap(), worker: worker.clone(), kernels, counts };
+        // Threads take turns at a stream's first launch, as docs/plans.md says.
+        static FIRST_LAUNCH: Mutex<()> = Mutex::new(());
+        let (none, turn) = (gpu.counts.slice(..0).unwrap(), FIRST_LAUNCH.lock().unwrap());
+        gpu.advance(&none, &none, (0, 0));
+        drop(turn);
+        gpu.reset();
+        gpu
     }
 
     pub fn region(&self, len: usize, rights: Rights) -> Memory {

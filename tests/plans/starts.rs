@@ -10,7 +10,7 @@ use crate::support::{Kind, Side, assert_same, pattern};
 use crate::{Swap, everywhere, plan};
 
 pub fn tests() -> Vec<Test> {
-    everywhere(
+    let mut tests = everywhere(
         "starts",
         crate::named![
             each_start_moves_new_data_of_any_size_and_alignment,
@@ -22,10 +22,14 @@ pub fn tests() -> Vec<Test> {
             a_buffer_can_be_swapped_in_place,
             the_ends_may_group_messages_differently,
             a_sender_that_runs_ahead_waits,
-            starts_on_several_streams_follow_each_other,
             a_dropped_plan_finishes_its_starts,
+            two_threads_may_start_on_new_streams_at_once,
         ],
-    )
+    );
+    // Two streams wait, which would take both of the hardware queues that MPS gives by default.
+    let several = everywhere("streams", crate::named![starts_on_several_streams_follow_each_other]);
+    tests.extend(several.into_iter().map(|test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "32")));
+    tests
 }
 
 fn each_start_moves_new_data_of_any_size_and_alignment(side: &Side) {
@@ -261,6 +265,19 @@ fn starts_on_several_streams_follow_each_other(side: &Side) {
     }
     swap.check(&gpu, 1);
     side.barrier();
+}
+
+/// A real driver may otherwise give both streams one hardware queue.
+fn two_threads_may_start_on_new_streams_at_once(side: &Side) {
+    let swap = plan(&side.peer).send(&side.peer, 1, ()).recv(&side.peer, 1, ()).build().unwrap();
+    swap.ready().unwrap();
+    for _ in 0..50 {
+        let stream = side.context.cuda().unwrap().new_stream().unwrap();
+        side.barrier();
+        (0..3).for_each(|_| swap.start_on(&stream).unwrap());
+        swap.wait().unwrap();
+        side.barrier();
+    }
 }
 
 fn a_dropped_plan_finishes_its_starts(side: &Side) {

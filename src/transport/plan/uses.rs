@@ -76,6 +76,9 @@ impl Uses {
             }
         }
         let event = PooledEvent::deferred(stream)?;
+        // A launch on a busy stream may block until another thread's start has run, so it must not have the turn.
+        let is_busy = self.starts.back().is_some_and(|last| last.stream == stream && !last.is_over());
+        let _turn = (!is_busy).then(|| stream.device.turn_to_pick_a_queue());
         self.starts.back().map_or(Ok(()), |last| last.precede(stream))?;
         let queued = queue();
         // SAFETY: the stream is alive during this call.
