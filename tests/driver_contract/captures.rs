@@ -85,7 +85,12 @@ fn unsafe_calls_spoil_a_capture_unless_their_thread_is_relaxed() {
     let (captured, other, event) = (stream(), stream() as usize, event() as usize);
     ok!(cuEventRecord(event as _, other as _));
     ok!(cuCtxSynchronize());
-    let calls: [(&str, &(dyn Fn(u64) -> u32 + Sync)); 7] = [
+    let (mut graph, word) = (null_mut(), allocate(8));
+    ok!(cuStreamBeginCapture_v2(captured, GLOBAL));
+    ok!(cuMemsetD8Async(word, 1, 8, captured));
+    ok!(cuStreamEndCapture(captured, &mut graph));
+    let graph = graph as usize;
+    let calls: [(&str, &(dyn Fn(u64) -> u32 + Sync)); 8] = [
         ("cuEventQuery", &|_| code!(cuEventQuery(event as _))),
         ("cuStreamQuery", &|_| code!(cuStreamQuery(other as _))),
         ("cuStreamSynchronize", &|_| code!(cuStreamSynchronize(other as _))),
@@ -93,6 +98,7 @@ fn unsafe_calls_spoil_a_capture_unless_their_thread_is_relaxed() {
         ("cuMemHostAlloc", &|_| code!(cuMemHostAlloc(&mut null_mut(), MIB, 3))),
         ("cuMemFree", &|memory| code!(cuMemFree_v2(memory))),
         ("cuMemAllocAsync", &|_| code!(cuMemAllocAsync(&mut 0, MIB, other as _))),
+        ("cuGraphInstantiate", &|_| code!(cuGraphInstantiateWithFlags(&mut null_mut(), graph as _, 0))),
     ];
     let cases = [
         (GLOBAL, GLOBAL, true, SPOILED),

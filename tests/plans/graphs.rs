@@ -62,6 +62,7 @@ fn a_capture_in_any_mode_replays_between_other_starts(side: &Side) {
         (0..4).for_each(|_| graph.launch().unwrap());
         swap.step(&gpu);
         gpu.stream.synchronize().unwrap();
+        drop(graph);
         side.barrier();
     }
     swap.check(&gpu, 39);

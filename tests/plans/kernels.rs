@@ -9,7 +9,7 @@ use gpulane::cudarc::driver::{
 use gpulane::sim::{self, Launch, Status};
 use gpulane::{DeviceBuffer, DeviceHandle, Plan, Region, RegionSlice, Rights, Worker};
 
-use crate::support::raw::THREAD_LOCAL;
+use crate::support::raw::{RELAXED, THREAD_LOCAL, exchange_mode};
 
 #[repr(C)]
 struct Words<const N: usize>([u64; N]);
@@ -259,10 +259,13 @@ impl Gpu {
     pub fn capture_in(&self, mode: sys::CUstreamCaptureMode, work: impl FnOnce()) -> CudaGraph {
         self.stream.begin_capture(mode).unwrap();
         work();
-        self.stream
-            .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)
-            .unwrap()
-            .unwrap()
+        // This instantiates it, which would otherwise spoil the other side's global capture in this process.
+        let earlier = exchange_mode(RELAXED);
+        let graph = self
+            .stream
+            .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
+        exchange_mode(earlier);
+        graph.unwrap().unwrap()
     }
 
     /// The other side may be a thread, whose calls a global capture would refuse.

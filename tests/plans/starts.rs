@@ -28,7 +28,7 @@ pub fn tests() -> Vec<Test> {
     );
     // Two streams wait, which would take both of the hardware queues that MPS gives by default.
     let several = everywhere("streams", crate::named![starts_on_several_streams_follow_each_other]);
-    tests.extend(several.into_iter().map(|test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "32")));
+    tests.extend(several.into_iter().map(|test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "4")));
     tests
 }
 

@@ -18,7 +18,8 @@ const RELAXED: u32 = 2;
 /// What cuda.h calls "potentially unsafe" and does not list. These were refused by driver 580.
 const UNSAFE_CALLS: &str = "cuEventQuery cuEventSynchronize cuStreamQuery cuStreamSynchronize cuMemAlloc_v2 \
     cuMemAllocPitch_v2 cuMemAllocManaged cuMemFree_v2 cuMemHostAlloc cuMemAllocHost_v2 cuMemFreeHost \
-    cuMemHostRegister_v2 cuMemHostUnregister cuModuleUnload cuMemPoolCreate cuMemPoolDestroy";
+    cuMemHostRegister_v2 cuMemHostUnregister cuModuleUnload cuMemPoolCreate cuMemPoolDestroy \
+    cuGraphInstantiateWithFlags";
 
 struct Open {
     stream: Arc<Stream>,
