@@ -40,8 +40,13 @@ fn main() {
 /// Tests on every way, and between two simulated clients of MPS.
 fn everywhere(family: &str, bodies: &[(&'static str, Body)]) -> Vec<Test> {
     let mps = on_ways(&[Way { machine: Some("h100-1"), ..Way::IPC }], &format!("mps::{family}"), bodies);
-    on_ways(&Way::all(), family, bodies)
+    // Each stream that waits takes a hardware queue, and MPS gives a process only two unless it asks.
+    let with_queues = |test: Test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "8");
+    let (near, far) = Way::all().into_iter().partition::<Vec<_>, _>(|way| way.same_process);
+    on_ways(&near, family, bodies)
         .into_iter()
+        .map(with_queues)
+        .chain(on_ways(&far, family, bodies))
         .chain(mps.into_iter().map(|test| test.env("GPULANE_SIM_MPS", "1")))
         .collect()
 }
