@@ -119,6 +119,10 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn new(worker: &Worker) -> Self {
+        // Threads take turns at a stream's first launch, as docs/plans.md says. And cudarc's `new_stream` synchronises the
+        // context: after a pool's memory is freed, driver 580 has crashed in that while another thread did it or loaded a kernel.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap();
         let (cuda, twins) = (worker.context().cuda().unwrap(), [advance, call, swaps]);
         let (names, module) =
             (["advance", "call", "swaps"], cuda.load_module(include_str!("kernels.ptx").into()).unwrap());
@@ -128,11 +132,8 @@ impl Gpu {
         // Unloading would wait for the kernels of another side in this process.
         std::mem::forget(module);
         let gpu = Self { stream: cuda.new_stream().unwrap(), worker: worker.clone(), kernels, counts };
-        // Threads take turns at a stream's first launch, as docs/plans.md says.
-        static FIRST_LAUNCH: Mutex<()> = Mutex::new(());
-        let (none, turn) = (gpu.counts.slice(..0).unwrap(), FIRST_LAUNCH.lock().unwrap());
+        let none = gpu.counts.slice(..0).unwrap();
         gpu.advance(&none, &none, (0, 0));
-        drop(turn);
         gpu.reset();
         gpu
     }
