@@ -75,10 +75,11 @@ impl Drop for Offer {
     }
 }
 
+/// The note that a message awaits.
 enum Stage {
-    AwaitsOffer(Endpoint, Kept),
-    AwaitsAccept(Message, Offer),
-    AwaitsConfirm(Message),
+    Offer(Endpoint, Kept),
+    Accept(Message, Offer),
+    Confirm(Message),
 }
 
 /// A plan whose offers are out, and whose receives have their places in the queue.
@@ -224,14 +225,11 @@ impl Matching {
                     let credits = endpoint.path().maps.then(share).transpose()?;
                     let (port, offer) = Port::offer(&endpoint, tag, shape.len, key_of(&credits));
                     claims.push(port.claim());
-                    stages.push(Stage::AwaitsAccept(
-                        Message::new(port, true, local, shape, credits),
-                        Offer(offer),
-                    ));
+                    stages.push(Stage::Accept(Message::new(port, true, local, shape, credits), Offer(offer)));
                 }
                 Action::Recv { tag, local } => {
                     claims.push(port::claim_offer(&endpoint, tag));
-                    stages.push(Stage::AwaitsOffer(endpoint, local));
+                    stages.push(Stage::Offer(endpoint, local));
                 }
                 Action::Access { local, key, at, needed } => {
                     matched.accesses.push(Access { endpoint, local, key, at, needed, mapped: None })
@@ -260,19 +258,19 @@ impl Matching {
             check()?;
             let Some((index, heard)) = wait_any(&mut claims, PERIOD) else { continue };
             match stages.remove(index) {
-                Stage::AwaitsOffer(from, local) => {
+                Stage::Offer(from, local) => {
                     let message = accept(&waiter, &from, local, heard?, is_time_sliced())?;
                     claims.push(message.port.claim());
-                    stages.push(Stage::AwaitsConfirm(message));
+                    stages.push(Stage::Confirm(message));
                 }
-                Stage::AwaitsAccept(mut message, _offer) => {
+                Stage::Accept(mut message, _offer) => {
                     let (to, note) = (message.port.endpoint.peer(), message.read(&heard?)?);
                     let is_served = |access: &Access| access.mapped.is_none() && access.endpoint.peer() == to;
                     message.follows_served = matched.accesses.iter().any(is_served);
                     confirm(&waiter, &mut message, note, is_time_sliced())?;
                     matched.messages.push(message);
                 }
-                Stage::AwaitsConfirm(mut message) => match message.read(&heard?)? {
+                Stage::Confirm(mut message) => match message.read(&heard?)? {
                     Note::Confirm { route, follows_served }
                         if route == Route::Staged || message.ours.is_some() =>
                     {
