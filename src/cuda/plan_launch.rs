@@ -17,7 +17,6 @@ use super::stream::Stream;
 use super::via::Via;
 use crate::{Error, Result};
 
-const MULTIPROCESSOR_COUNT: u32 = 16;
 /// `CU_STREAM_WAIT_VALUE_EQ`.
 const EQUAL: u32 = 1;
 /// `CU_STREAM_CAPTURE_STATUS_ACTIVE`, `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC` and `CU_GRAPH_USER_OBJECT_MOVE`.
@@ -80,7 +79,7 @@ impl Device {
         if !Kernels::of(self)?.can_wait() {
             return Err(Error::invalid("plans need a GPU of compute capability 7.0 or later"));
         }
-        Ok(self.driver.attribute(self.driver.device(self.ordinal)?, MULTIPROCESSOR_COUNT)?.max(1))
+        Ok(super::capacity::of(self.ordinal)?.1.max(1))
     }
 
     /// Hold this while putting work that waits on a stream that may be idle. The driver then picks the stream's hardware queue,
