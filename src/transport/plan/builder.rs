@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::Plan;
 use super::board::MAX_ITEMS;
 use super::matching::{Action, Item};
-use super::memory::{Borrowed, Kept};
-use crate::memory::{Description, RecvBuffer, SendBuffer, Span};
+use super::memory::Borrowed;
+use crate::memory::{Description, Kept, RecvBuffer, SendBuffer, Span};
 use crate::{At, Endpoint, Error, RemoteKey, Result, Rights, Worker, process};
 
 /// A message's mailbox takes three times its length.

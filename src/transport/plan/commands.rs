@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use super::board::Board;
-use super::memory::Kept;
 use crate::cuda::plan_abi::{Command, SLOT_BYTES, SLOTS};
+use crate::memory::Kept;
 use crate::{Atomic, Endpoint, Error, RemoteKey, Request, Result};
 
 enum Call {

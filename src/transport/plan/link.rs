@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 
 use super::mailbox::Shape;
-use super::memory::Kept;
 use super::port::{Claim, Note, Port, Route, violation};
+use crate::memory::Kept;
 use crate::{Error, RecvRequest, Request, Result};
 
 pub struct Link {

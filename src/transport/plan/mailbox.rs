@@ -5,10 +5,9 @@
 
 use std::sync::Arc;
 
-use super::memory::Kept;
 use super::runs::chunks;
 use crate::cuda::Device;
-use crate::memory::{Scratch, Span};
+use crate::memory::{Kept, Scratch, Span};
 use crate::{Region, Result, Rights, Worker};
 
 /// Each flag has a sector of the GPU's cache to itself.

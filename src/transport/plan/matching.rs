@@ -7,10 +7,11 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::mailbox::Shape;
-use super::memory::{Kept, PinnedRegion};
+use super::memory::PinnedRegion;
 use super::port::{self, Claim, Note, Port, Route, violation};
 use super::rounds::PERIOD;
 use crate::cuda::Device;
+use crate::memory::Kept;
 use crate::transport::protocol::frame::MAX_DATA;
 use crate::{
     ActiveMessage, At, Endpoint, Error, Refusal, Region, RemoteKey, Request, Result, Rights, wait_any,

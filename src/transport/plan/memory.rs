@@ -1,15 +1,13 @@
-//! The memory that a plan keeps: its user's regions, pinned slots, and its peers' regions.
+//! The memory that a plan keeps: its user's regions and its peers'.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
-use crate::cuda::pointer::Class;
-use crate::cuda::{Device, reclaim};
-use crate::memory::{Borrower, Description, Lender, PinnedBuffer, RecvBuffer, RegionHold, SendBuffer, Span};
+use crate::memory::{Borrower, Lender, RegionHold, Span};
 use crate::transport::core::PinNews;
-use crate::{Endpoint, Error, Refusal, Result, Rights};
+use crate::{Endpoint, Error, Refusal, Rights};
 
 /// Keeps the buffers of the user's regions that were dropped while the plan had slices of them.
 #[derive(Default)]
@@ -33,61 +31,6 @@ impl Borrower for Borrowed {
     fn wind_down(&self, _: &Arc<Lender>, hold: &RegionHold, is_awaited: bool) {
         self.holds.lock().push(hold.clone());
         self.is_wanted_back.fetch_or(is_awaited, SeqCst);
-    }
-}
-
-/// Memory with whatever keeps it valid, as the buffer of any number of requests.
-#[derive(Clone)]
-pub struct Kept {
-    pub span: Span,
-    /// Whether nothing else will use the memory, so that a peer may still write it after a failure.
-    is_ours: bool,
-    _owner: Arc<dyn Send + Sync>,
-}
-
-impl Kept {
-    /// # Safety
-    /// `owner` keeps the memory valid, and no Rust reference sees it.
-    pub unsafe fn new(span: Span, is_ours: bool, owner: Arc<dyn Send + Sync>) -> Self {
-        Self { span, is_ours, _owner: owner }
-    }
-
-    pub fn nothing() -> Self {
-        Self { span: Span::EMPTY, is_ours: true, _owner: Arc::new(()) }
-    }
-
-    /// New pinned memory. Freeing it waits for the GPU, which is left to the reclaim thread.
-    pub fn pinned(device: &'static Device, len: usize) -> Result<Self> {
-        struct FreedLater(Option<PinnedBuffer<u8>>);
-
-        impl Drop for FreedLater {
-            fn drop(&mut self) {
-                let buffer = self.0.take();
-                reclaim::defer(move || drop(buffer));
-            }
-        }
-        let mut buffer = PinnedBuffer::<u8>::zeroed(device, len)?;
-        let span = Span { class: Class::Pinned, ..Span::host(buffer.as_mut_ptr() as u64, len) };
-        // SAFETY: the buffer is never read as a slice again.
-        Ok(unsafe { Self::new(span, true, Arc::new(FreedLater(Some(buffer)))) })
-    }
-
-    /// These of its bytes, which must be contiguous.
-    pub fn part(&self, offset: usize, len: usize) -> Self {
-        let span = self.span.clone().slice(offset as u64, len).expect("a part lies within its whole");
-        Self { span, ..self.clone() }
-    }
-}
-
-impl SendBuffer for Kept {
-    fn source(&self) -> Result<Description> {
-        Ok(Description { owned: self.is_ours, ..Description::owned(self.span.clone()) })
-    }
-}
-
-impl RecvBuffer for Kept {
-    fn sink(&mut self) -> Result<Description> {
-        self.source()
     }
 }
 

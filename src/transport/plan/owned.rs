@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::board::Board;
-use super::memory::{Borrowed, Kept, PinnedRegion};
+use super::memory::{Borrowed, PinnedRegion};
 use super::program::Program;
 use super::proxy::Proxy;
 use super::tasks::User;
 use super::uses::{Barrier, Uses};
 use crate::cuda::reclaim::{self, Insisting};
 use crate::cuda::{CudaError, Device, OwnStream, Stream, is_sticky};
+use crate::memory::Kept;
 use crate::{Error, Refusal, Region, Result};
 
 /// Memory that is not the plan's own.

@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::memory::Kept;
-use crate::memory::SendBuffer;
+use crate::memory::{Kept, SendBuffer};
 use crate::transport::protocol::frame::{Channel, PLAN_OFFER};
 use crate::{ActiveMessage, Endpoint, Error, Request, Result, process};
 

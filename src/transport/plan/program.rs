@@ -7,11 +7,10 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::board::Board;
 use super::matching::{Matched, Window};
-use super::memory::Kept;
 use super::tasks::{Part, Tasks, User};
 use crate::cuda::plan_abi::{Phase, PlanState, RawHandle, Run, Task, VERSION, WindowMapping};
 use crate::cuda::{CudaError, Device, Stream};
-use crate::memory::Scratch;
+use crate::memory::{Kept, Scratch};
 use crate::{Context, Result};
 
 /// A phase that waits has a block for only one in this many multiprocessors. Each holds three blocks, so 12 plans can spin on

@@ -13,8 +13,8 @@ use super::board::Board;
 use super::commands::Commands;
 use super::link::Link;
 use super::matching::Access;
-use super::memory::Kept;
 use super::rounds::PERIOD;
+use crate::memory::Kept;
 use crate::transport::runtime::progress_thread::{Service, next_look};
 use crate::{Endpoint, RemoteKey, Request, Result, Rights, Worker};
 
