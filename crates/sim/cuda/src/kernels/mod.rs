@@ -3,10 +3,12 @@
 //!
 //! A program adds its own with `gpulane::sim`. To add a built-in family, write a file with a `TWINS` list like that of `test.rs` and name it in `FAMILIES`.
 
+mod collective;
 mod gpulane;
 mod launch;
 mod perf;
 pub mod program;
+mod reduce;
 mod split;
 mod test;
 mod waiting;
@@ -15,7 +17,15 @@ pub use launch::Launch;
 
 use crate::error::Result;
 
-const FAMILIES: &[&[Twin]] = &[gpulane::TWINS, waiting::TWINS, perf::TWINS, split::TWINS, test::TWINS];
+const FAMILIES: &[&[Twin]] = &[
+    gpulane::TWINS,
+    waiting::TWINS,
+    collective::TWINS,
+    reduce::TWINS,
+    perf::TWINS,
+    split::TWINS,
+    test::TWINS,
+];
 
 pub struct Twin {
     /// The name after `.entry` in the PTX.

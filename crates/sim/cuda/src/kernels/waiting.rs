@@ -14,7 +14,7 @@ pub const TWINS: &[Twin] = &[
 ];
 
 const TIMED_OUT: u32 = 2;
-const OVERLAP: u32 = 0x207;
+pub const OVERLAP: u32 = 0x207;
 const ASKS_HOST: u32 = 1;
 const PAUSES: u32 = 2;
 
@@ -57,30 +57,39 @@ struct Phase {
 }
 
 /// A plan's `State`, with what never changes in it.
-struct State<'a> {
+pub struct State<'a> {
     launch: &'a Launch,
     address: u64,
     timeout: Duration,
     board: u64,
 }
 
-impl State<'_> {
-    fn word(&self, address: u64) -> Result<u32> {
+impl<'a> State<'a> {
+    pub fn at(launch: &'a Launch, address: u64) -> Result<Self> {
+        let [_, timeout, board]: [u64; 3] = launch.load(address)?;
+        Ok(Self { launch, address, timeout: Duration::from_nanos(timeout), board })
+    }
+
+    pub fn word(&self, address: u64) -> Result<u32> {
         Ok(self.launch.atomic_u32(address)?.load(SeqCst))
     }
 
-    fn fail(&self, code: u32) -> Result {
+    pub fn fail(&self, code: u32) -> Result {
         let set = |at| Ok(self.launch.atomic_u32(at)?.compare_exchange(0, code, SeqCst, SeqCst).is_ok());
         set(self.address).and_then(|is_first| if is_first { set(self.board).map(drop) } else { Ok(()) })
     }
 
+    /// The code with which a wait that began at `start` fails, unless its word has been written.
+    pub fn reason_to_stop(&self, gone: u64, start: Instant) -> Result<Option<u32>> {
+        let late = if start.elapsed() > self.timeout { TIMED_OUT } else { 0 };
+        Ok([self.word(self.board)?, self.word(gone)?, late].into_iter().find(|&code| code != 0))
+    }
+
     /// Gives 0 or a code.
-    fn wait(&self, word: u64, value: u64, gone: u64) -> Result<u32> {
+    pub fn wait(&self, word: u64, value: u64, gone: u64) -> Result<u32> {
         let (start, word) = (Instant::now(), self.launch.atomic_u64(word)?);
         loop {
-            let late = if start.elapsed() > self.timeout { TIMED_OUT } else { 0 };
-            let code = [self.word(self.board)?, self.word(gone)?, late].into_iter().find(|&code| code != 0);
-            match code {
+            match self.reason_to_stop(gone, start)? {
                 _ if word.load(SeqCst) >= value => return Ok(0),
                 Some(code) => return Ok(code),
                 None => self.launch.pause(start)?,
@@ -123,8 +132,8 @@ impl State<'_> {
 
 fn plan(launch: &Launch) -> Result {
     let phase: Phase = launch.param(0);
-    let [_, timeout, board]: [u64; 3] = launch.load(phase.state)?;
-    let state = State { launch, address: phase.state, timeout: Duration::from_nanos(timeout), board };
+    let state = State::at(launch, phase.state)?;
+    let board = state.board;
     let ([blocks, 1, 1], [256, 1, 1]) = (launch.grid, launch.block) else { return Err(Error::LAUNCH_FAILED) };
     ensure(blocks <= phase.count && phase.tasks.is_multiple_of(16), Error::LAUNCH_FAILED)?;
     // The first block's count stands for all.
