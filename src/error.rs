@@ -64,6 +64,18 @@ pub enum Error {
     #[error("lost {peer}: {reason}")]
     #[non_exhaustive]
     PeerLost { peer: String, reason: String },
+    /// A rank of a [`Team`](crate::Team) has died or left, or the link to it has broken.
+    #[error("rank {rank} is lost: {reason}")]
+    #[non_exhaustive]
+    RankLost { rank: usize, reason: String },
+    /// Another rank's part of a collective has failed.
+    #[error("rank {rank} has failed: {reason}")]
+    #[non_exhaustive]
+    RankFailed { rank: usize, reason: String },
+    /// Two ranks of a team have made different calls.
+    #[error("the ranks disagree: rank {} called {}, but rank {} called {}", ranks[0], calls[0], ranks[1], calls[1])]
+    #[non_exhaustive]
+    Mismatch { ranks: [usize; 2], calls: Box<[String; 2]> },
     /// The peer sent something that the protocol forbids, so the connection was ended.
     #[error("{peer} broke the protocol: {reason}")]
     #[non_exhaustive]

@@ -227,7 +227,7 @@ impl Kernels {
 
 /// # Safety
 /// `device` is current, `kernel` and `stream` are alive, and `parameters` points to what the kernel takes.
-unsafe fn launch(
+pub(super) unsafe fn launch(
     device: &Device,
     kernel: Opaque,
     (x, y): (u32, u32),

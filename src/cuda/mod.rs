@@ -2,6 +2,8 @@
 
 mod batch;
 pub(crate) mod capacity;
+pub(crate) mod collective_abi;
+mod collective_launch;
 mod current;
 mod device;
 mod draining;
@@ -36,6 +38,7 @@ mod warm_up;
 mod watchdog;
 
 pub(crate) use batch::Pieces;
+pub(crate) use collective_launch::Kernel;
 pub(crate) use current::{keeping_context, tracked};
 pub(crate) use device::Device;
 pub use driver::CudaError;
@@ -48,6 +51,6 @@ pub(crate) use queue::note_neighbour;
 pub(crate) use scheduling::is_mps_client;
 pub(crate) use stream::Stream;
 pub(crate) use stream_copy::{CompletionFlag, StreamCopy};
-pub(crate) use stream_wait::{StreamRelease, StreamWait};
+pub(crate) use stream_wait::{GraphWait, StreamRelease, StreamWait};
 pub(crate) use strided::{Axis, Grid, MAX_BASES, PART_BITS, Strided, StridedCopy};
 pub(crate) use via::Via;

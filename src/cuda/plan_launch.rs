@@ -14,11 +14,10 @@ use super::per_device::PerDevice;
 use super::plan_abi::Phase;
 use super::queue::Queue;
 use super::stream::Stream;
+use super::stream_wait::EQUAL;
 use super::via::Via;
 use crate::{Error, Result};
 
-/// `CU_STREAM_WAIT_VALUE_EQ`.
-const EQUAL: u32 = 1;
 /// `CU_STREAM_CAPTURE_STATUS_ACTIVE`, `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC` and `CU_GRAPH_USER_OBJECT_MOVE`.
 const ACTIVE: u32 = 1;
 const NO_DESTRUCTOR_SYNC: u32 = 1;

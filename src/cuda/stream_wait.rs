@@ -1,7 +1,7 @@
 //! Makes a user's stream wait on a word in pinned memory, until the host or a copy on another stream writes it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -18,6 +18,8 @@ use crate::{Error, Result};
 
 /// `CU_STREAM_WAIT_VALUE_GEQ`. It compares cyclically, so a word can be reused by counting up.
 const AT_LEAST: u32 = 0;
+/// `CU_STREAM_WAIT_VALUE_EQ`.
+pub(super) const EQUAL: u32 = 1;
 const WORDS_PER_PAGE: usize = 1024;
 
 static SPARE_WORDS: Mutex<Vec<&'static AtomicU32>> = Mutex::new(Vec::new());
@@ -75,9 +77,18 @@ impl StreamWait {
         self.0.clone()
     }
 
+    /// Blocks while `stream` has so many waits that more would fill the driver's queue, and block the calls that release them.
+    pub fn make_room(stream: Stream) -> Result<()> {
+        const MAX_WAITS: usize = 64;
+        while Self::count(stream)? >= MAX_WAITS {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
     /// How many waits are queued on `stream`. Fails if making it wait would leave too few hardware queues for gpulane's
     /// own copies.
-    pub fn count(stream: Stream) -> Result<usize> {
+    fn count(stream: Stream) -> Result<usize> {
         let watchdog = reclaim::watchdog_for(stream.device);
         let mut streams = SmallVec::<[Stream; 8]>::from_elem(stream, 1);
         for waiting in watchdog.streams().filter(|waiting| waiting.device == stream.device) {
@@ -94,6 +105,58 @@ impl StreamWait {
 impl Drop for StreamWait {
     fn drop(&mut self) {
         reclaim::release(self.0.word, self.0.value);
+    }
+}
+
+/// A place in a graph at which each launch says that it has come, and waits for the host. Keep it for as long as the graph.
+pub(crate) struct GraphWait {
+    write: StreamRelease,
+    releases: AtomicU32,
+    was_given_up: AtomicBool,
+}
+
+impl GraphWait {
+    pub fn new(device: &Device) -> Result<Self, CudaError> {
+        let write = StreamRelease { word: take_word(device)?, value: 0 };
+        let wait = Self { write, releases: 0.into(), was_given_up: false.into() };
+        wait.release();
+        Ok(wait)
+    }
+
+    /// Adds it to the graph that `stream` is capturing.
+    pub fn capture(&self, stream: Stream) -> Result<(), CudaError> {
+        let ((word, released), driver, _current) =
+            (self.write.write(), stream.device.driver, stream.enter()?);
+        // SAFETY: the word is pinned memory that is never freed, and the stream is alive during this call.
+        unsafe {
+            driver.cuStreamWriteValue32_v2(stream.raw, word, !released, 0)?;
+            driver.cuStreamWaitValue32_v2(stream.raw, word, released, EQUAL)
+        }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.write.word.load(Ordering::Acquire) != self.write.value
+    }
+
+    /// Lets the launch that is waiting go on. It makes no driver call.
+    pub fn release(&self) {
+        self.releases.fetch_add(1, Ordering::Relaxed);
+        self.write.word.store(self.write.value, Ordering::Release);
+    }
+
+    /// It tells a launch that is waiting from the next.
+    pub fn releases(&self) -> u32 {
+        self.releases.load(Ordering::Relaxed)
+    }
+
+    /// Releases a launch whose work has not been done.
+    pub fn give_up(&self) {
+        self.was_given_up.store(true, Ordering::SeqCst);
+        self.release();
+    }
+
+    pub fn was_given_up(&self) -> bool {
+        self.was_given_up.load(Ordering::SeqCst)
     }
 }
 

@@ -1,5 +1,6 @@
 //! What can be sent from and received into.
 
+use std::any::TypeId;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -33,6 +34,24 @@ impl Description {
 
     pub(crate) fn borrowed(span: Span) -> Self {
         Self { owned: false, ..Self::owned(span) }
+    }
+}
+
+/// What a buffer's type says of its elements. Like a [`Description`], no user can make one.
+#[derive(Clone, Copy)]
+pub struct Items {
+    /// `None` if it has only bytes.
+    pub(crate) type_id: Option<TypeId>,
+    pub(crate) size: usize,
+    /// An empty buffer has no address that would show this.
+    pub(crate) on_gpu: bool,
+}
+
+impl Items {
+    pub(crate) const BYTES: Self = Self { type_id: None, size: 1, on_gpu: false };
+
+    pub(crate) fn of<T: 'static>(on_gpu: bool) -> Self {
+        Self { type_id: Some(TypeId::of::<T>()), size: size_of::<T>(), on_gpu }
     }
 }
 
@@ -84,6 +103,11 @@ pub trait SendBuffer: Send + 'static {
         self.source()
     }
 
+    #[doc(hidden)]
+    fn items(&self) -> Items {
+        Items::BYTES
+    }
+
     /// Its bytes, if it is ordinary host memory that it owns. They take a shorter path.
     #[doc(hidden)]
     #[inline(always)]
@@ -126,7 +150,7 @@ pub trait GpuBuffer: RecvBuffer {
 }
 
 #[inline]
-pub(super) fn host_span<T>(items: *const T, count: usize) -> Span {
+pub(crate) fn host_span<T>(items: *const T, count: usize) -> Span {
     Span::host(items as u64, count * size_of::<T>())
 }
 
@@ -136,6 +160,10 @@ macro_rules! host_sources {
             #[inline]
             fn source(&self) -> Result<Description> {
                 Ok(Description::owned(host_span(self.as_ptr(), self.len())))
+            }
+
+            fn items(&self) -> Items {
+                Items::of::<T>(false)
             }
 
             #[inline(always)]
@@ -185,6 +213,10 @@ impl<B: SendBuffer + Sync> SendBuffer for Arc<B> {
     fn source(&self) -> Result<Description> {
         B::source(self)
     }
+
+    fn items(&self) -> Items {
+        B::items(self)
+    }
 }
 
 /// For choosing the kind of buffer at run time.
@@ -198,6 +230,10 @@ impl<B: SendBuffer + ?Sized> SendBuffer for Box<B> {
     fn source_exclusive(&mut self) -> Result<Description> {
         B::source_exclusive(self)
     }
+
+    fn items(&self) -> Items {
+        B::items(self)
+    }
 }
 
 impl<B: RecvBuffer + ?Sized> RecvBuffer for Box<B> {
@@ -208,7 +244,7 @@ impl<B: RecvBuffer + ?Sized> RecvBuffer for Box<B> {
 }
 
 /// Makes a slice's own stream follow its writers on other streams, and marks what is then queued there.
-pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
+pub(crate) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
     // SAFETY: the slice holds its stream during this call, and a recorded event no longer needs it.
     let stream = unsafe { Stream::of(slice.stream()) }?;
     let current = stream.enter_outside_capture()?;
@@ -220,7 +256,7 @@ pub(super) fn ready_to_read<T>(slice: &impl DevicePtr<T>) -> Result<(u64, Option
 }
 
 /// As [`ready_to_read`], following its readers too.
-pub(super) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
+pub(crate) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64, Option<Arc<PooledEvent>>)> {
     let own = slice.stream().clone();
     // SAFETY: as in `ready_to_read`.
     let stream = unsafe { Stream::of(&own) }?;
@@ -231,7 +267,7 @@ pub(super) fn ready_to_write<T>(slice: &mut impl DevicePtrMut<T>) -> Result<(u64
     Ok((ptr, PooledEvent::if_busy_within(stream, &current)?))
 }
 
-pub(super) fn gpu_span((ptr, event): (u64, Option<Arc<PooledEvent>>), len: usize) -> Result<Span> {
+pub(crate) fn gpu_span((ptr, event): (u64, Option<Arc<PooledEvent>>), len: usize) -> Result<Span> {
     Ok(Span { event, ..Span::detect_gpu(ptr, len)? })
 }
 
@@ -248,6 +284,10 @@ macro_rules! cudarc_buffers {
         impl<T: 'static> SendBuffer for $buffer<T> {
             fn source(&self) -> Result<Description> {
                 describe_slice(ready_to_read(self)?, self)
+            }
+
+            fn items(&self) -> Items {
+                Items::of::<T>(true)
             }
         }
 
@@ -358,6 +398,10 @@ impl<B> After<B> {
 impl<B: SendBuffer> SendBuffer for After<B> {
     fn source(&self) -> Result<Description> {
         self.buffer.source()?.after(&self.stream)
+    }
+
+    fn items(&self) -> Items {
+        self.buffer.items()
     }
 }
 

@@ -213,6 +213,10 @@ impl<T: 'static> SendBuffer for DeviceBuffer<T> {
         Ok(Description::owned(span))
     }
 
+    fn items(&self) -> super::Items {
+        super::Items::of::<T>(true)
+    }
+
     #[inline(always)]
     fn plain_gpu_source(&mut self) -> Option<Plain<'_>> {
         let is_ready = !*self.touched.get_mut();

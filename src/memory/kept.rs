@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use super::arena::Arenas;
 use super::buffer::{Description, RecvBuffer, SendBuffer};
 use super::pinned::PinnedBuffer;
+use super::scratch::Scratch;
 use super::span::Span;
 use crate::Result;
 use crate::cuda::pointer::Class;
@@ -27,6 +29,25 @@ impl Kept {
 
     pub fn nothing() -> Self {
         Self { span: Span::EMPTY, is_ours: true, _owner: Arc::new(()) }
+    }
+
+    /// New host memory.
+    pub fn on_heap(len: usize) -> Self {
+        let mut bytes = vec![0u8; len];
+        // SAFETY: the vector is never read as a slice again.
+        unsafe { Self::new(Span::host(bytes.as_mut_ptr() as u64, len), true, Arc::new(bytes)) }
+    }
+
+    /// New GPU memory, as [`Scratch::new`] gives.
+    pub fn scratch(
+        device: &'static Device,
+        len: usize,
+        start: &[u8],
+        arenas: (&Arc<Arenas>, usize),
+    ) -> Result<Self> {
+        let scratch = Scratch::new(device, len, start, arenas)?;
+        // SAFETY: it keeps its memory, which is the GPU's.
+        Ok(unsafe { Self::new(Span { len, ..scratch.span() }, true, Arc::new(scratch)) })
     }
 
     /// New pinned memory. Freeing it waits for the GPU, which is left to the reclaim thread.

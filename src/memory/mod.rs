@@ -3,6 +3,7 @@
 mod allocation;
 mod allocation_ref;
 mod arena;
+mod borrows;
 mod buffer;
 mod bytes;
 pub(crate) mod cma;
@@ -25,9 +26,9 @@ mod staging;
 
 pub(crate) use allocation::Allocation;
 pub(crate) use arena::Arenas;
-pub(crate) use buffer::Description;
-pub(crate) use buffer::Plain;
+pub(crate) use borrows::Borrows;
 pub use buffer::{After, GpuBuffer, RecvBuffer, Scattered, SendBuffer};
+pub(crate) use buffer::{Description, Items, Plain, gpu_span, host_span, ready_to_read, ready_to_write};
 pub(crate) use bytes::copy_bytes;
 pub use device_buffer::DeviceBuffer;
 pub(crate) use kept::Kept;

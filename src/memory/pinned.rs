@@ -95,6 +95,10 @@ impl<T: Pod + Send> SendBuffer for PinnedBuffer<T> {
     fn source(&self) -> Result<Description> {
         Ok(Description::owned(Span::within(Arc::clone(&self.owner), 0, self.owner.size)))
     }
+
+    fn items(&self) -> super::Items {
+        super::Items::of::<T>(false)
+    }
 }
 
 impl<T: Pod + Send> RecvBuffer for PinnedBuffer<T> {

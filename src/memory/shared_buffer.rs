@@ -63,6 +63,10 @@ impl<T: Pod + Send> SendBuffer for SharedBuffer<T> {
     fn source(&self) -> Result<Description> {
         Ok(Description::owned(Span::within(Arc::clone(&self.owner), 0, size_of_val(&self[..]))))
     }
+
+    fn items(&self) -> super::Items {
+        super::Items::of::<T>(false)
+    }
 }
 
 impl<T: Pod + Send> RecvBuffer for SharedBuffer<T> {

@@ -214,6 +214,9 @@ settings! {
     /// How long a stream waits for a [`StreamGroup`](crate::StreamGroup) or a [`Plan`](crate::Plan) before that fails. 60 s
     /// by default.
     stream_timeout: Duration = Duration::from_secs(60), "GPULANE_STREAM_TIMEOUT", MILLISECOND..=YEAR;
+    /// How long a rank of a [`Team`](crate::Team) waits for the others: to form it, and in each collective. 10 minutes by
+    /// default.
+    team_timeout: Duration = Duration::from_secs(600), "GPULANE_TEAM_TIMEOUT", MILLISECOND..=YEAR;
     /// How long connecting may take. 10 s by default.
     connect_timeout: Duration = Duration::from_secs(10), "GPULANE_CONNECT_TIMEOUT", MILLISECOND..=YEAR;
     /// Within this time of another host going silent, requests to it fail with [`Error::PeerLost`]. A process that is
@@ -264,6 +267,6 @@ impl Config {
 }
 
 /// The moment after `timeout`, which may be as long as the caller likes.
-pub(super) fn deadline_after(timeout: Duration) -> std::time::Instant {
+pub(crate) fn deadline_after(timeout: Duration) -> std::time::Instant {
     std::time::Instant::now() + timeout.min(100 * YEAR)
 }

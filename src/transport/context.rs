@@ -144,13 +144,12 @@ impl Context {
         UcxInfo::find(&self.info, || self.gpu().map(|_| self.alloc_kind(MemoryKind::Cuda, 4096)).transpose())
     }
 
-    #[cfg(feature = "mpi")]
     pub(crate) fn host_id(&self) -> &str {
         &self.info.machine.host
     }
 
     /// The first call loads gpulane's kernels, so that no post has to.
-    pub(super) fn device(&self) -> Result<&'static Device> {
+    pub(crate) fn device(&self) -> Result<&'static Device> {
         process::refuse_fork()?;
         let ordinal = self.info.gpu.and_then(Gpu::cuda_ordinal);
         let device = Device::get(
@@ -175,7 +174,7 @@ impl Context {
         Ok(self.cuda.0.get_or_init(|| cuda))
     }
 
-    pub(super) fn arenas(&self, device: Option<&'static Device>) -> (&Arc<Arenas>, usize) {
+    pub(crate) fn arenas(&self, device: Option<&'static Device>) -> (&Arc<Arenas>, usize) {
         let arenas = self.arenas[usize::from(device.is_some())].get_or_init(|| Arenas::of(device));
         (arenas, self.info.config.arena_limit)
     }

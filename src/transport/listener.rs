@@ -84,7 +84,7 @@ impl Worker {
 }
 
 /// The system's resolver has no deadline, so it runs on a thread that can be left behind.
-fn resolve(at: &str, timeout: Duration) -> io::Result<Vec<SocketAddr>> {
+pub(crate) fn resolve(at: &str, timeout: Duration) -> io::Result<Vec<SocketAddr>> {
     if let Ok(literal) = at.parse() {
         return Ok(vec![literal]);
     }

@@ -11,6 +11,7 @@ mod context_info;
 mod core;
 pub(crate) mod derive;
 mod endpoint;
+pub(crate) mod for_teams;
 #[cfg(fuzzing)]
 mod fuzzing;
 mod group;

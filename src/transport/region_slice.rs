@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::core::Rights;
 use super::key::RemoteKey;
 use crate::cuda::pointer::Class;
-use crate::memory::{Allocation, Description, Lender, RecvBuffer, SendBuffer, Span};
+use crate::memory::{Allocation, Description, Items, Lender, RecvBuffer, SendBuffer, Span};
 use crate::{Error, Result};
 
 /// A region, as its slices know it. It keeps no memory: a request may use that only if the lender agrees.
@@ -133,6 +133,10 @@ impl SendBuffer for RegionSlice {
             lender: Some(self.lender().clone()),
             ..Description::owned(span)
         })
+    }
+
+    fn items(&self) -> Items {
+        Items { on_gpu: self.key().on_gpu, ..Items::BYTES }
     }
 }
 

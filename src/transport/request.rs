@@ -170,7 +170,7 @@ impl<B: Send + 'static, T> Request<B, T> {
     }
 
     /// Its result, if it is known to have ended. It makes no progress, and leaves a busy worker alone.
-    pub(super) fn peek(&mut self) -> Option<Result<T, Error>> {
+    pub(crate) fn peek(&mut self) -> Option<Result<T, Error>> {
         let has_ended = self.advance(|worker, op| worker.shared().try_lock(false)?.collect(op));
         has_ended.then(|| Ok(self.take()?))
     }
@@ -316,6 +316,10 @@ pub struct Failure<B> {
 }
 
 impl<B> Failure<B> {
+    pub(crate) fn new(error: Error, buffer: Option<B>) -> Self {
+        Self { error: Box::new(error), buffer }
+    }
+
     /// The cause.
     pub fn error(&self) -> &Error {
         &self.error

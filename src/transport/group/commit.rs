@@ -14,9 +14,6 @@ use crate::transport::protocol::frame::Channel;
 use crate::transport::protocol::{TagFilter, WorkerId};
 use crate::{Error, Result, process};
 
-/// Groups that one stream may wait for. More would fill the driver's queue, and block the calls that release them.
-const MAX_WAITS: usize = 64;
-
 /// A transfer whose memory and keys are in order.
 struct Checked<'a> {
     endpoint: &'a Endpoint,
@@ -70,9 +67,7 @@ impl<'a> StreamGroup<'a> {
         stream.device.prepare()?;
         let mut transfers: Vec<_> =
             self.items.into_iter().map(|item| check(stream, item)).collect::<Result<_>>()?;
-        while StreamWait::count(stream)? >= MAX_WAITS {
-            std::thread::yield_now();
-        }
+        StreamWait::make_room(stream)?;
         // A receive in this process finds the group's own sends.
         transfers.sort_by_key(|transfer| matches!(transfer.kind, Kind::Recv(_)));
         // If each receive finds one of the sends, the stream orders the copies by itself. Only a notice then needs an event.

@@ -16,8 +16,7 @@ use super::endpoint::Endpoint;
 use super::key::RemoteKey;
 use super::protocol::TagFilter;
 use super::rma::At;
-use crate::cuda::{Stream, keeping_context, tracked};
-use crate::memory::{Description, Layout, RecvBuffer, SendBuffer, Span};
+use crate::memory::{Borrows, Description, Layout, RecvBuffer, SendBuffer, Span};
 use crate::{Error, Result, process};
 
 enum Action<'a> {
@@ -70,19 +69,7 @@ pub struct StreamGroup<'a> {
     /// The buffer of the last [`in_place`](Self::in_place).
     array: Option<Result<Span>>,
     timeout: Option<Duration>,
-    /// Dropped after the wait is queued, which tells cudarc when the buffers are free again.
-    records: Records<'a>,
-}
-
-struct Records<'a>(Vec<SyncOnDrop<'a>>, &'a CudaStream);
-
-impl Drop for Records<'_> {
-    fn drop(&mut self) {
-        let cuda = self.1.context();
-        if let (_, Err(error)) = keeping_context(|| tracked(cuda, || self.0.clear())) {
-            tracing::warn!(%error, "cudarc cannot order other streams after a stream group");
-        }
-    }
+    borrows: Borrows<'a>,
 }
 
 impl<'a> StreamGroup<'a> {
@@ -94,24 +81,8 @@ impl<'a> StreamGroup<'a> {
             notices: Vec::new(),
             array: None,
             timeout: None,
-            records: Records(Vec::new(), stream),
+            borrows: Borrows::new(stream),
         }
-    }
-
-    /// Borrows one of cudarc's buffers until the commit.
-    fn borrow(
-        &mut self,
-        len: usize,
-        borrow: impl FnOnce(&'a CudaStream) -> (u64, SyncOnDrop<'a>),
-    ) -> Result<Span> {
-        process::refuse_fork()?;
-        // Borrowing makes the stream wait for the buffer's events, which would spoil a capture.
-        // SAFETY: the group borrows the stream.
-        let _current = unsafe { Stream::of(self.stream) }?.enter_outside_capture()?;
-        let ((ptr, record), ordered) = tracked(self.stream.context(), || borrow(self.stream));
-        self.records.0.push(record);
-        ordered?;
-        Ok(Span::detect_gpu(ptr, len)?.async_freeable())
     }
 
     fn add(
@@ -134,7 +105,7 @@ impl<'a> StreamGroup<'a> {
         len: usize,
         borrow: impl FnOnce(&'a CudaStream) -> (u64, SyncOnDrop<'a>),
     ) -> Self {
-        let memory = self.borrow(len, borrow).map(Description::borrowed);
+        let memory = self.borrows.add(len, borrow).map(Description::borrowed);
         self.add(endpoint, action, memory, Kept::default())
     }
 
@@ -233,7 +204,7 @@ impl<'a> StreamGroup<'a> {
     /// # Ok::<(), gpulane::Error>(())
     /// ```
     pub fn in_place<T: Pod>(mut self, buffer: &'a mut impl DevicePtrMut<T>) -> Self {
-        self.array = Some(self.borrow(buffer.num_bytes(), |stream| buffer.device_ptr_mut(stream)));
+        self.array = Some(self.borrows.add(buffer.num_bytes(), |stream| buffer.device_ptr_mut(stream)));
         self
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::rounds::Rounds;
+use super::rounds::WATCHDOG;
 use crate::cuda::plan_abi::{BoardWords, Command, SLOTS, code};
 use crate::cuda::{Device, PinnedPage};
 use crate::{Error, Refusal, Result};
@@ -19,8 +19,9 @@ const _: () = assert!(COMMANDS_AT + SLOTS * size_of::<Command>() <= GONE_AT);
 /// Above its low byte, a code that the host made has this plus the number of its cause.
 const FIRST_CAUSE: u32 = 16;
 
-/// It calls neither the driver nor a worker, so nothing can keep it from releasing a stream.
-static WATCHDOG: Rounds = Rounds::new("gpulane-deadline");
+pub fn overwritten() -> Error {
+    Error::invalid("a kernel has overwritten the plan's state")
+}
 
 pub struct Board {
     page: PinnedPage,
@@ -108,7 +109,7 @@ impl Board {
             }
             other => {
                 let cause = self.causes.lock().get((other >> 8).wrapping_sub(FIRST_CAUSE) as usize).cloned();
-                cause.unwrap_or_else(|| Error::invalid("a kernel has overwritten the plan's state"))
+                cause.unwrap_or_else(overwritten)
             }
         })
     }

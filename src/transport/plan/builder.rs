@@ -7,7 +7,7 @@ use super::Plan;
 use super::board::MAX_ITEMS;
 use super::matching::{Action, Item};
 use super::memory::Borrowed;
-use crate::memory::{Description, Kept, RecvBuffer, SendBuffer, Span};
+use crate::memory::{Description, Kept, RecvBuffer, RegionHold, SendBuffer, Span};
 use crate::{At, Endpoint, Error, RemoteKey, Result, Rights, Worker, process};
 
 /// A message's mailbox takes three times its length.
@@ -124,6 +124,12 @@ impl PlanBuilder {
             peer.check_key(key, Rights::NONE).map_err(Error::Refused)?;
             Ok(Action::Window { key: *key })
         })
+    }
+
+    /// Has the plan keep `memory` for as long as its kernels can run.
+    pub(crate) fn keeping(self, memory: RegionHold) -> Self {
+        self.borrowed.keep(memory, false);
+        self
     }
 
     /// How long matching may take, and each wait of a start or a kernel, in place of the context's `stream_timeout`.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use super::board::Board;
+use super::board::{Board, overwritten};
 use crate::cuda::plan_abi::{Command, SLOT_BYTES, SLOTS};
 use crate::memory::Kept;
 use crate::{Atomic, Endpoint, Error, RemoteKey, Request, Result};
@@ -85,7 +85,7 @@ impl Commands {
                 (Some((peer, key)), Command::SIGNAL) => {
                     Call::Signal(peer.atomic(key, at, Atomic::Swap(value)))
                 }
-                _ => return Err(Error::invalid("a kernel has overwritten the plan's state")),
+                _ => return Err(overwritten()),
             };
             self.running.push_back(Running { call, window, bytes, since: now });
             self.taken += 1;

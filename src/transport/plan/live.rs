@@ -37,6 +37,8 @@ pub struct Live {
     pub launches: Launches,
     pub proxy: Arc<Proxy>,
     pub is_mapped: bool,
+    /// It is gone once no kernel can touch the user's regions.
+    pub borrowed: Weak<Borrowed>,
     /// Whether its kernels may wait for something that a launch of this process has to do.
     needs_launches: bool,
     /// Set when the keeper has found it locked. A loop of starts would keep it so, and does the keeper's work instead.
@@ -103,8 +105,8 @@ impl Live {
             pauses,
             timeout,
         };
-        let owned =
-            Owned::new(device, program, Foreign { ours: Some(borrowed), theirs: regions }, (shared, pinned));
+        let (borrowed, ours) = (Arc::downgrade(&borrowed), Some(borrowed));
+        let owned = Owned::new(device, program, Foreign { ours, theirs: regions }, (shared, pinned));
         let (proxy, owned) = (Arc::new(Proxy::new(work)), Mutex::new(Some(owned)));
         let live = Arc::new(Self {
             device,
@@ -112,6 +114,7 @@ impl Live {
             launches,
             proxy,
             is_mapped,
+            borrowed,
             needs_launches,
             was_missed: false.into(),
             is_dropped,

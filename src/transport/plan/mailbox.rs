@@ -3,11 +3,9 @@
 //! Start n uses slot n mod 3. It ends only when the receiver has begun start n - 1, and so has taken message n - 2. The next
 //! start then finds its slot free. Two slots would need a signal after the receiver's copy, whose fence adds 1 µs to a step.
 
-use std::sync::Arc;
-
 use super::runs::chunks;
 use crate::cuda::Device;
-use crate::memory::{Kept, Scratch, Span};
+use crate::memory::Kept;
 use crate::{Region, Result, Rights, Worker};
 
 /// Each flag has a sector of the GPU's cache to itself.
@@ -50,11 +48,8 @@ impl Shape {
 
     /// A mailbox on the GPU, for the peer to map.
     pub fn share(self, worker: &Worker, device: &'static Device) -> Result<Region<Kept>> {
-        let size = self.size();
-        let scratch =
-            Scratch::new(device, size, &vec![0; self.flags()], worker.context().arenas(Some(device)))?;
-        let span = Span { len: size, ..scratch.span() };
-        // SAFETY: the scratch memory has this size, and is on a GPU.
-        Ok(worker.register(unsafe { Kept::new(span, true, Arc::new(scratch)) }, Rights::WRITE)?)
+        let arenas = worker.context().arenas(Some(device));
+        Ok(worker
+            .register(Kept::scratch(device, self.size(), &vec![0; self.flags()], arenas)?, Rights::WRITE)?)
     }
 }

@@ -21,6 +21,12 @@ impl Borrowed {
     pub fn is_wanted_back(&self) -> bool {
         self.is_wanted_back.load(SeqCst)
     }
+
+    /// With `is_awaited`, the plan ends so as to let go of it.
+    pub fn keep(&self, hold: RegionHold, is_awaited: bool) {
+        self.holds.lock().push(hold);
+        self.is_wanted_back.fetch_or(is_awaited, SeqCst);
+    }
 }
 
 impl Borrower for Borrowed {
@@ -29,8 +35,7 @@ impl Borrower for Borrowed {
     }
 
     fn wind_down(&self, _: &Arc<Lender>, hold: &RegionHold, is_awaited: bool) {
-        self.holds.lock().push(hold.clone());
-        self.is_wanted_back.fetch_or(is_awaited, SeqCst);
+        self.keep(hold.clone(), is_awaited);
     }
 }
 

@@ -4,6 +4,7 @@ mod board;
 mod builder;
 mod commands;
 mod handle;
+mod launching;
 mod link;
 mod live;
 mod mailbox;
@@ -31,6 +32,7 @@ use matching::{Item, Matching};
 use memory::Borrowed;
 use owned::Owned;
 use parking_lot::RwLockReadGuard;
+pub(crate) use rounds::{PERIOD, WATCHDOG};
 
 use super::config::deadline_after;
 use super::runtime::progress_thread::next_look;

@@ -9,6 +9,9 @@ use crate::{Error, Result};
 /// A tenth of the time within which a dead peer is to be reported.
 pub const PERIOD: Duration = Duration::from_millis(10);
 
+/// It calls neither the driver nor a worker, so nothing can keep it from releasing a stream.
+pub static WATCHDOG: Rounds = Rounds::new("gpulane-deadline");
+
 type Visit = Box<dyn FnMut() -> bool + Send>;
 
 pub struct Rounds {

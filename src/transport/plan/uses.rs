@@ -115,9 +115,14 @@ impl Uses {
         });
     }
 
+    /// The end of the latest start that was not captured.
+    pub fn last_start(&self) -> Option<Arc<PooledEvent>> {
+        self.starts.back().cloned()
+    }
+
     /// The ends of the work that is queued on streams.
     pub fn events(&self) -> Vec<Arc<PooledEvent>> {
-        self.starts.back().into_iter().chain(&self.kernels).cloned().collect()
+        self.last_start().into_iter().chain(self.kernels.iter().cloned()).collect()
     }
 
     /// Whether no kernel runs, or can be launched without a call of ours.

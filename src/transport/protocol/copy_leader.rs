@@ -42,6 +42,11 @@ impl CopyLeader {
             })
     }
 
+    /// Overrules the order of the first messages. The peer should do the opposite.
+    pub fn appoint(&self, is_ours: bool) {
+        self.state.store(if is_ours { LEADING } else { FOLLOWING }, Relaxed);
+    }
+
     /// Notes an offer of GPU memory, and says whether it should claim the lead.
     #[inline]
     pub fn on_send(&self) -> bool {

@@ -5,5 +5,6 @@ pub(super) mod progress_thread;
 mod shared;
 mod thread_slot;
 
+pub(crate) use shared::YIELD_AFTER;
 pub(super) use shared::{Locked, Shared};
 pub(super) use thread_slot::{THREAD_SLOTS, thread_slot};

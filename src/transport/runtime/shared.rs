@@ -24,7 +24,7 @@ use crate::{Result, process};
 const ROUNDS_PER_LOCK: usize = 8;
 const LOCKS_PER_LOOK: u32 = 8;
 /// After this long without news a waiter yields, in case the peer needs its core. A GPU copy takes less.
-const YIELD_AFTER: Duration = Duration::from_micros(20);
+pub(crate) const YIELD_AFTER: Duration = Duration::from_micros(20);
 
 pub(crate) struct Shared {
     pub info: Arc<ContextInfo>,

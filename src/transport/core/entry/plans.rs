@@ -76,6 +76,11 @@ impl State {
                 .any(|path| path.carrier == Carrier::Socket && path.peer_gpu().map(|gpu| gpu.uuid()) == ours)
     }
 
+    /// Says which side does the copies on a GPU that both use.
+    pub fn appoint_copy_leader(&self, id: ConnId, is_ours: bool) {
+        self.conns[id].copy_leader.appoint(is_ours);
+    }
+
     /// Lets messages with this tag in on the plan channel.
     pub fn open_port(&mut self, port: u64) {
         self.inbox.ports.insert(port);
