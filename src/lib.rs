@@ -24,6 +24,7 @@
 //! | use views, pieces or another library's memory | [`scope`], [`Layout`], [`RawBuffer`] |
 //! | follow a CUDA stream | [`StreamGroup`] |
 //! | repeat transfers, capture them in a graph, or make them from a kernel | [`Plan`], [`DeviceHandle`] |
+//! | start ranks, and reduce, broadcast or gather among them | [`Team`], [`Collective`] |
 //! | know the way and its cost | [`Path`], [`topology`] |
 //! | test your kernels without a GPU | [`sim`] |
 //!
@@ -42,6 +43,7 @@ macro_rules! opaque_debug {
 }
 
 mod backoff;
+mod collective;
 mod cuda;
 mod cuda_ipc;
 mod descriptors;
@@ -56,6 +58,7 @@ pub mod sim;
 pub mod topology;
 mod transport;
 
+pub use collective::*;
 pub use cuda::CudaError;
 pub use cudarc;
 pub use error::{BatchEnd, BatchFault, Error, Refusal, Result};

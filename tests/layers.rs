@@ -31,6 +31,7 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
         "src",
         &[
             &["devices", "mpi", "sim"],
+            &["collective"],
             &["transport"],
             &["cuda_ipc"],
             &["memory"],

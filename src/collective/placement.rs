@@ -32,12 +32,8 @@ impl Seat {
         Self { host: context.host_id().into(), has_key: context.has_key(), gpus }
     }
 
-    pub fn encode(&self) -> Vec<u8> {
-        serde_json::to_vec(self).unwrap_or_default()
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        serde_json::from_slice(bytes).ok()
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.len()
     }
 }
 
