@@ -1,0 +1,158 @@
+//! Collectives as programs use them: with their own buffers, streams, graphs, threads and tasks.
+
+use std::time::Duration;
+
+use gpulane::{DataType, ReduceOp::Sum, Rights};
+use gpulane_testkit::Test;
+
+use crate::cases::capture;
+use crate::{everywhere, named, new_stream, run, team};
+
+pub fn tests() -> Vec<Test> {
+    let bodies = named!("programs":
+        a_trainer_queues_its_steps_on_cudarc_s_slices,
+        a_graph_is_replayed_between_other_calls_and_outlives_its_team,
+        requests_overlap_and_may_be_awaited_or_dropped,
+        rows_and_columns_work_at_once,
+        the_users_messages_never_meet_a_collective_s,
+        a_barrier_waits_for_the_last_rank,
+        a_rank_may_exit_as_soon_as_its_part_is_done,
+    );
+    let with_queues = |test: Test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "8");
+    bodies.into_iter().flat_map(|(name, body)| everywhere(name, body)).map(with_queues).collect()
+}
+
+fn a_trainer_queues_its_steps_on_cudarc_s_slices() {
+    run(3, |_| {
+        let team = team();
+        let (stream, other) = (new_stream(&team), new_stream(&team));
+        let mut weights = other.clone_htod(&vec![team.rank() as u32 + 1; 3000]).unwrap();
+        let mut shard = stream.alloc_zeros::<u32>(1000).unwrap();
+        team.broadcast(&mut weights, 1).start_on(&stream).unwrap();
+        for _ in 0..100 {
+            team.reduce_scatter((&weights, &mut shard), Sum).start_on(&stream).unwrap();
+            team.all_gather((&shard, &mut weights)).start_on(&stream).unwrap();
+        }
+        team.all_reduce(&mut weights.slice_mut(1..2), Sum).start_on(&stream).unwrap();
+        // cudarc has the other stream follow.
+        let copy = other.clone_dtod(&weights).unwrap();
+        other.synchronize().unwrap();
+        team.status().unwrap();
+        let expected = (0..3000).map(|index| 3u32.wrapping_pow(100 + u32::from(index == 1)).wrapping_mul(2));
+        assert!(other.clone_dtoh(&copy).unwrap().into_iter().eq(expected));
+    })
+}
+
+fn a_graph_is_replayed_between_other_calls_and_outlives_its_team() {
+    run(3, |_| {
+        let team = team();
+        let stream = new_stream(&team);
+        let region = team.worker().register(stream.clone_htod(&[1u64; 500]).unwrap(), Rights::NONE).unwrap();
+        let triple = || team.all_reduce(region.as_slice(), Sum).data_type(DataType::U64).start_on(&stream);
+        let graph = capture(&stream, || triple().and_then(|()| team.barrier().start_on(&stream))).unwrap();
+        for step in 0..20 {
+            graph.launch().unwrap();
+            assert_eq!(team.all_reduce(vec![step], Sum).wait().unwrap(), [3 * step]);
+            triple().unwrap();
+        }
+        drop(team);
+        graph.launch().and_then(|()| stream.synchronize()).unwrap();
+        drop(graph);
+        assert_eq!(
+            stream.clone_dtoh(&region.deregister().wait().unwrap()).unwrap(),
+            [3u64.wrapping_pow(41); 500]
+        );
+    })
+}
+
+fn requests_overlap_and_may_be_awaited_or_dropped() {
+    run(3, |_| {
+        let team = team();
+        let stream = new_stream(&team);
+        let start =
+            |value: i32| team.all_reduce(stream.clone_htod(&vec![value; 10_000]).unwrap(), Sum).start();
+        let (first, dropped, mut last) = (start(1), start(2), start(3));
+        drop((dropped, team.all_reduce(vec![1u8; 100_000], Sum).start()));
+        let on_host = team.all_gather((vec![team.rank()], vec![0usize; 3]));
+        assert_eq!(pollster::block_on(on_host.into_future()).unwrap().1, [0, 1, 2]);
+        let awaited = pollster::block_on(start(4)).unwrap();
+        drop(team);
+        while !last.test() {}
+        let results = [first.wait().unwrap(), last.wait().unwrap(), awaited];
+        assert_eq!(results.map(|sums| stream.clone_dtoh(&sums).unwrap()[9999]), [3, 9, 12]);
+    })
+}
+
+fn rows_and_columns_work_at_once() {
+    run(6, |_| {
+        let team = team();
+        let (row, column) = (team.rank() / 3, team.rank() % 3);
+        let teams = [team.split(row as u64, 0).unwrap(), team.split(column as u64, -(row as i64)).unwrap()];
+        assert_eq!(
+            (teams[0].job_ranks(), teams[0].rank()),
+            (&[3 * row, 3 * row + 1, 3 * row + 2][..], column)
+        );
+        assert_eq!((teams[1].job_ranks(), teams[1].rank()), (&[column + 3, column][..], 1 - row));
+        assert_eq!(teams[1].address(0).unwrap().worker(), team.address(column + 3).unwrap().worker());
+        let work = |part: &gpulane::Team| {
+            let stream = new_stream(part);
+            let mut own = part.context().alloc::<u64>(1).unwrap();
+            for step in 0..30 {
+                stream.memcpy_htod(&[team.rank() as u64 * step], &mut own).unwrap();
+                own = part.all_reduce(own, Sum).wait().unwrap();
+                assert_eq!(
+                    stream.clone_dtoh(&own).unwrap(),
+                    [part.job_ranks().iter().sum::<usize>() as u64 * step]
+                );
+            }
+        };
+        std::thread::scope(|threads| teams.iter().for_each(|part| drop(threads.spawn(|| work(part)))));
+    })
+}
+
+fn the_users_messages_never_meet_a_collective_s() {
+    run(3, |_| {
+        let team = team();
+        let anything = team.worker().recv(gpulane::TagFilter::ANY, vec![0usize]);
+        assert_eq!(team.all_to_all(vec![team.rank(); 3]).wait().unwrap(), [0, 1, 2]);
+        team.peer((team.rank() + 1) % 3).unwrap().send(7, vec![team.rank()]).wait().unwrap();
+        assert_eq!(anything.wait().unwrap().0, [(team.rank() + 2) % 3]);
+        assert!(team.peer(3).unwrap_err().to_string().contains("no rank 3"));
+        team.barrier().wait().unwrap();
+    })
+}
+
+fn a_barrier_waits_for_the_last_rank() {
+    let mut ranks = crate::spawn(5, |parent| {
+        let team = team();
+        let stream = new_stream(&team);
+        let mut started = None;
+        if team.rank() != 3 {
+            team.barrier().start_on(&stream).unwrap();
+            let mut pending = team.barrier().start();
+            let end = stream.record_event(None).unwrap();
+            assert!(!pending.test_for(Duration::from_millis(100)) && !end.is_complete());
+            started = Some(pending);
+        }
+        parent.send(&());
+        parent.barrier();
+        let start = || team.barrier().start_on(&stream).map(|()| team.barrier().start()).unwrap();
+        started.unwrap_or_else(start).wait().unwrap();
+        stream.synchronize().unwrap();
+        team.status().unwrap();
+    });
+    ranks.iter_mut().for_each(|rank| rank.recv::<()>());
+    ranks.iter_mut().for_each(|rank| rank.barrier());
+}
+
+fn a_rank_may_exit_as_soon_as_its_part_is_done() {
+    run(6, |_| {
+        let team = team();
+        let stream = new_stream(&team);
+        let numbers = team.reduce(stream.clone_htod(&vec![1u32; 1 << 20]).unwrap(), Sum, 5).wait().unwrap();
+        assert_eq!(stream.clone_dtoh(&numbers).unwrap()[77], if team.rank() == 5 { 6 } else { 1 });
+        let all = team.gather((vec![team.rank() as u8; 1 << 20], vec![0u8; 6 << 20]), 0).wait().unwrap().1;
+        assert_eq!(all[5 << 20], if team.rank() == 0 { 5 } else { 0 });
+        std::process::exit(0)
+    })
+}
