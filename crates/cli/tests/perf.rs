@@ -27,7 +27,47 @@ fn main() {
         a_failure_is_blamed_on_its_side,
         a_server_on_another_host_is_reached_over_ucx, the_comparison_goes_on_after_a_failed_step,
         the_comparison_times_every_workload);
-    run(each_test.chain(any).chain(none).chain(apart))
+    let collectives = [
+        Test::any_gpu("collectives_verify_their_data", collectives_verify_their_data),
+        Test::simulated("collectives_show_their_algorithm", "dgx1-v100", collectives_show_their_algorithm),
+    ];
+    run(each_test.chain(any).chain(none).chain(apart).chain(collectives))
+}
+
+fn collectives_verify_their_data() {
+    let tests = [("all_reduce", 1.0, 4.0 / 3.0), ("broadcast", 1.0, 1.0)];
+    for (test, parts, bus) in tests
+        .into_iter()
+        .chain(["all_gather", "reduce_scatter", "all_to_all"].map(|test| (test, 3.0, 2.0 / 3.0)))
+    {
+        for flags in ["-m host", "-m cuda", "-m cuda-async --start stream", "-m cuda --start graph"] {
+            let result = local(&format!("--ranks 3 -t {test} {flags} -s 10004 -n 16"));
+            let [time, bandwidth, on_bus] =
+                ["latency_mean_us", "bandwidth_gbps", "bus_bandwidth_gbps"].map(|key| number(&result[key]));
+            assert_eq!(
+                (&result["test"], &result["ranks"], &result["iterations"]),
+                (&json!(test), &json!(3), &json!(16))
+            );
+            assert!(
+                (bandwidth * time * 1e3 / parts - 10004.0).abs() < 1e-3
+                    && (on_bus / bandwidth - bus).abs() < 1e-9,
+                "{result}"
+            );
+        }
+    }
+    fails("--local -t all_reduce -s 6", "multiple of 4");
+    fails("--local --ranks 3", "need a collective");
+    fails("127.0.0.1:1 -t broadcast", "no server");
+    fails("--local -t all_to_all --algorithm ring", "these can: one-shot");
+}
+
+fn collectives_show_their_algorithm() {
+    let table = text(&succeeds("--local --ranks 8 -t all_reduce -m cuda -s 8,1MiB -n 2").stdout);
+    assert!(
+        ["busbw", "tree, one kernel", "ring, one kernel"].iter().all(|part| table.contains(part)),
+        "{table}"
+    );
+    assert_eq!(local("--ranks 4 -t all_reduce -m cuda -n 2 --algorithm two-shot")["algorithm"], "two-shot");
 }
 
 fn perf(flags: &str) -> Command {

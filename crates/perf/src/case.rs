@@ -48,9 +48,27 @@ pub enum Test {
     GraphSwap,
     /// Ping-pong of puts with signals, made by kernels
     KernelLat,
+    /// A team's sum of f32
+    AllReduce,
+    /// A team's broadcast from rank 0
+    Broadcast,
+    /// A team's all-gather
+    AllGather,
+    /// A team's sum of f32, of which each rank gets a part
+    ReduceScatter,
+    /// A part from each rank of a team to each
+    AllToAll,
 }
 
 impl Test {
+    /// Whether a team does it, and not a client and a server.
+    pub fn is_collective(self) -> bool {
+        matches!(
+            self,
+            Self::AllReduce | Self::Broadcast | Self::AllGather | Self::ReduceScatter | Self::AllToAll
+        )
+    }
+
     /// Whether an iteration is a message and its reply.
     pub fn is_ping_pong(self) -> bool {
         matches!(self, Self::TagLat | Self::AmLat | Self::StreamLat | Self::GraphLat | Self::KernelLat)
@@ -218,6 +236,10 @@ impl Case {
             "atomic works on one word of 8 bytes"
         );
         ensure!(!(test.is_on_gpu() && self.memory.is_host()), "{test} needs GPU memory, such as -m cuda");
+        ensure!(
+            !test.is_collective() || (self.size.is_multiple_of(4) && (self.pieces, window) == (1, 1)),
+            "{test} moves f32, so its size must be a multiple of 4, and it takes no pieces and no window"
+        );
         ensure!(test != Test::KernelLat || self.pieces == 1, "kernel_lat moves one piece");
         let takes_turns = (test.is_ping_pong() || test == Test::GraphSwap) && test != Test::KernelLat;
         ensure!(

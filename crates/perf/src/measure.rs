@@ -10,11 +10,11 @@ use serde::Serialize;
 use crate::clock::Clock;
 use crate::expect::Expectation;
 use crate::matmul::{Matmul, MatmulTimes};
-use crate::{Case, Client, Memory, Session, Test};
+use crate::{Case, Client, CollectiveFigures, Memory, Session, Test};
 
 /// A long run is cut into rounds of about this length, between which it reports progress.
 const ROUND: Duration = Duration::from_millis(500);
-const WARM_UP: Duration = Duration::from_millis(20);
+pub(crate) const WARM_UP: Duration = Duration::from_millis(20);
 const COLD_ITERATIONS: usize = 32;
 
 /// How a case is measured.
@@ -55,6 +55,8 @@ pub struct Measurement {
     pub estimated_bandwidth_gbps: f64,
     pub estimate_gap: Option<&'static str>,
     pub matmul: Option<MatmulTimes>,
+    #[serde(flatten)]
+    pub collective: Option<CollectiveFigures>,
 }
 
 impl Client {
@@ -133,6 +135,7 @@ impl Client {
             estimated_bandwidth_gbps: bytes / expected.pace_us() / 1e3,
             estimate_gap: expected.gap(shown_us, matmul.is_some()),
             matmul,
+            collective: None,
         };
         session.check().map(|()| measurement)
     }
@@ -152,7 +155,7 @@ fn warm_up(session: &mut Session, case: &Case) -> Result<Duration> {
 }
 
 /// The one that moved the most bytes.
-fn main_protocol(before: &Counters, after: &Counters) -> Option<Protocol> {
+pub(crate) fn main_protocol(before: &Counters, after: &Counters) -> Option<Protocol> {
     let moved = [
         (Protocol::Eager, after.eager_bytes - before.eager_bytes),
         (Protocol::ZeroCopy, after.zero_copy_bytes - before.zero_copy_bytes),

@@ -4,25 +4,29 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ArgGroup;
-use gpulane::{Context, Lane};
-use gpulane_perf::{Case, Effort, Memory, Test};
+use gpulane::{Algorithm, Context, Lane};
+use gpulane_perf::{Case, Effort, Memory, Start, Test};
 
 use crate::values::{self, HostPort};
 
 /// Measures latency, bandwidth and message rate. With neither HOST nor --local, it serves a client
 #[derive(clap::Args)]
-#[command(group = ArgGroup::new("client").args(["host", "local"]), after_help = "Examples:
+#[command(group = ArgGroup::new("client").args(["host", "local", "team"]), after_help = "Examples:
   gpulane perf --local -t tag_lat -m cuda -s 8
   gpulane perf --local -t tag_bw -m cuda -s 8..256MiB --format svg > sweep.svg
   gpulane perf --local -t put -m cuda -s 4KiB --pieces 4096
+  gpulane perf --local --ranks 4 -t all_reduce -m cuda -s 8..64MiB
   gpulane perf --bind 0.0.0.0                     # on node1
   gpulane perf node1 -t get_bw -m cuda -s 1MiB    # on node2")]
 pub struct Args {
     /// The host on which `gpulane perf` serves, or HOST:PORT
     pub host: Option<HostPort>,
-    /// Start a peer on this host: a process, or a thread for --lane cuda_copy
+    /// Start a peer on this host: a process, or a thread for --lane cuda_copy. For a collective, start all ranks
     #[arg(long)]
     pub local: bool,
+    /// Be one rank of a collective, under srun, mpirun, torchrun or `gpulane launch`
+    #[arg(long)]
+    pub team: bool,
     /// The server's TCP port. A server takes a free one for 0 [default: 13337]
     #[arg(short, long, conflicts_with = "local")]
     pub port: Option<u16>,
@@ -45,11 +49,11 @@ pub struct Args {
 pub struct What {
     /// What to measure
     #[arg(short, long, value_enum, default_value = "tag_lat")]
-    test: Test,
+    pub test: Test,
     /// The memory of both sides
     #[arg(short, long, value_enum, default_value = "host")]
     memory: Memory,
-    /// The size of a message, or of each piece: 4096 or 64KiB (1M is 1MB), a comma list, or FROM..TO for a sweep that doubles
+    /// The size of a message, of each piece, or of each rank's part: 4096 or 64KiB (1M is 1MB), a comma list, or FROM..TO for a sweep that doubles
     #[arg(short, long, value_name = "BYTES", default_value = "8", value_parser = sizes)]
     size: Sizes,
     /// Timed iterations [default: as many as take --time]
@@ -94,6 +98,15 @@ pub struct What {
     /// Pin the peer's
     #[arg(long, value_name = "N")]
     peer_cpu: Option<usize>,
+    /// The ranks of a collective [default: 2]
+    #[arg(long, value_name = "N", value_parser = crate::launch::count)]
+    pub ranks: Option<usize>,
+    /// How each collective is started [default: request]
+    #[arg(long, value_enum)]
+    start: Option<Start>,
+    /// A collective's algorithm: one-shot, two-shot, ring, tree, leader or hierarchical [default: the team's choice]
+    #[arg(long, value_name = "NAME")]
+    pub algorithm: Option<Algorithm>,
     /// How to write the results
     #[arg(long, value_enum, default_value = "table")]
     pub format: Format,
@@ -148,7 +161,30 @@ impl What {
         Effort { iterations: self.iterations, time: self.time, matmul: self.matmul }
     }
 
+    pub fn start(&self) -> Start {
+        self.start.unwrap_or(Start::Request)
+    }
+
     pub fn cases(&self) -> Result<Vec<Case>> {
+        if self.test.is_collective() {
+            let is_for_two =
+                self.all_pairs || [self.gpu, self.peer_gpu] != [0; 2] || self.cpu.or(self.peer_cpu).is_some();
+            ensure!(!is_for_two, "a collective's ranks get their GPUs and CPUs as from `gpulane launch`");
+            ensure!(
+                self.matmul.is_none() && !self.copy_engines_only,
+                "a collective takes no --matmul or --copy-engines-only"
+            );
+            ensure!(
+                self.start() == Start::Request || !self.memory.is_host(),
+                "--start needs GPU memory, such as -m cuda"
+            );
+        } else {
+            let is_for_ranks = self.ranks.is_some() || self.start.is_some() || self.algorithm.is_some();
+            ensure!(
+                !is_for_ranks,
+                "--ranks, --start and --algorithm need a collective, such as -t all_reduce"
+            );
+        }
         ensure!(
             self.format != Format::Svg || self.size.all.iter().any(|&size| size != self.size.all[0]),
             "--format svg draws a sweep; give several sizes, such as -s 8..1MiB"

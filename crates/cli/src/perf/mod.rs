@@ -1,15 +1,16 @@
 //! `gpulane perf`. The measurements themselves are in the crate gpulane-perf.
 
 mod args;
+mod collective;
 mod plot;
 mod table;
 
 use std::io::{self, Write};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 pub use args::Args;
-use args::Format;
+use args::{Format, What};
 use gpulane::Lane;
 use gpulane_perf::{Client, Measurement, control_worker};
 use gpulane_simulate::SIMULATED_VARIABLE;
@@ -24,6 +25,11 @@ const DEFAULT_PORT: u16 = 13337;
 pub fn run(args: Args) -> Result<()> {
     match &args.serve_parent {
         Some(address) => gpulane_perf::serve_parent(address),
+        None if args.what.test.is_collective() && args.host.is_some() => {
+            bail!("a collective has no server; use --local, or --team under srun or mpirun")
+        }
+        None if args.what.test.is_collective() => collective::run(&args),
+        None if args.team => bail!("--team needs a collective, such as -t all_reduce"),
         None if args.local || args.host.is_some() => measure(&args),
         None => serve(&args),
     }
@@ -55,13 +61,14 @@ fn connect(args: &Args) -> Result<Client> {
     }
 }
 
+fn simulation_notice() -> Option<String> {
+    let machine = std::env::var(SIMULATED_VARIABLE).ok()?;
+    Some(format!("Simulated {machine}: these figures mean nothing about the speed of a GPU."))
+}
+
 fn measure(args: &Args) -> Result<()> {
-    let (what, simulated) = (&args.what, std::env::var(SIMULATED_VARIABLE).ok());
-    let (cases, mut results, mut out) = (what.cases()?, Vec::new(), io::stdout());
-    let notice = simulated
-        .as_ref()
-        .map(|machine| format!("Simulated {machine}: these figures mean nothing about the speed of a GPU."));
-    notice.iter().for_each(|notice| eprintln!("{notice}"));
+    let (what, cases, mut results, mut out) = (&args.what, args.what.cases()?, Vec::new(), io::stdout());
+    simulation_notice().iter().for_each(|notice| eprintln!("{notice}"));
     let mut client = connect(args)?;
     let bar = ProgressBar::new(cases.len() as u64 * STEPS)
         .with_style(ProgressStyle::with_template("{msg:32} {wide_bar} {percent:>3}% {elapsed}")?)
@@ -78,12 +85,18 @@ fn measure(args: &Args) -> Result<()> {
         results.push(result);
     }
     drop(bar);
+    report(what, &results)
+}
+
+/// Writes all but a table's rows, which are written as they come.
+fn report(what: &What, results: &[Measurement]) -> Result<()> {
+    let notice = simulation_notice();
     let text = match what.format {
-        Format::Table => table::notes(&results),
-        Format::Json => json(&results, what.is_list(), simulated.is_some())? + "\n",
-        Format::Svg => plot::sweep(&results, notice.as_deref())?,
+        Format::Table => table::notes(results),
+        Format::Json => json(results, what.is_list(), notice.is_some())? + "\n",
+        Format::Svg => plot::sweep(results, notice.as_deref())?,
     };
-    Ok(out.write_all(text.as_bytes())?)
+    Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
 fn json(results: &[Measurement], as_list: bool, simulated: bool) -> serde_json::Result<String> {
@@ -113,7 +126,9 @@ fn figure(value: f64) -> String {
 
 fn title(first: &Measurement) -> String {
     let pieces = if first.pieces > 1 { format!(", {} pieces", first.pieces) } else { String::new() };
-    format!("{} on {} memory{pieces}", first.test, first.memory)
+    let ranks =
+        first.collective.as_ref().map_or(String::new(), |figures| format!(", {} ranks", figures.ranks));
+    format!("{} on {} memory{pieces}{ranks}", first.test, first.memory)
 }
 
 fn pair_name(result: &Measurement) -> Option<String> {

@@ -72,6 +72,9 @@ fn prepare_with<P: Payload>(side: &Side) -> Result<Box<dyn Exercise>> {
         Test::TagCold => Box::new(Cold::<P>::new()),
         Test::TagBibw => Box::new(Swap::<P>::new(side)?),
         Test::PutBibw | Test::GetBibw => Box::new(Mutual::<P>::new(side)?),
+        Test::AllReduce | Test::Broadcast | Test::AllGather | Test::ReduceScatter | Test::AllToAll => {
+            anyhow::bail!("a collective has no server")
+        }
         _ if side.role == Role::Server => Box::new(Target::new(side)?),
         Test::Put | Test::PutBw | Test::Get | Test::GetBw => Box::new(Access::<P>::new(side)?),
         Test::Atomic => Box::new(Adder::new(side)?),
@@ -80,6 +83,6 @@ fn prepare_with<P: Payload>(side: &Side) -> Result<Box<dyn Exercise>> {
 
 /// Lets the buffer of a failed request go, since an `anyhow::Error` cannot hold it.
 #[inline(always)]
-fn wait<B: Send, T>(request: gpulane::Request<B, T>) -> Result<T> {
+pub fn wait<B: Send, T>(request: gpulane::Request<B, T>) -> Result<T> {
     Ok(request.wait().map_err(gpulane::Error::from)?)
 }
