@@ -1,4 +1,4 @@
-//! Which GPUs `gpulane run` may choose among, and the best of them for a lease.
+//! Which GPUs a command may choose among, the best of them, and the CPUs near them.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
@@ -8,6 +8,7 @@ use gpulane::CudaError;
 use gpulane::topology::{self, GpuUuid, SysDevice, Topology};
 use gpulane_placement::spec::{Identity, Spec};
 use gpulane_placement::{Driver, Gpu, Inventory, MIG_RULE};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 /// Call it before CUDA starts in this process.
 pub fn inventory() -> Result<Inventory> {
@@ -75,6 +76,16 @@ pub fn best<'g>(
         part.retain(|gpu| sys_device(topology, gpu).is_some_and(|device| best.contains(&device)));
         Some(part)
     })
+}
+
+/// `None` if there are none. It never adds a CPU that the batch system has withheld.
+pub fn near_cpus(topology: &Topology, gpus: &[Gpu]) -> Result<Option<CpuSet>> {
+    let (allowed, mut near) = (sched_getaffinity(None)?, CpuSet::new());
+    let cpus = gpus.iter().filter_map(|gpu| topology.nearest_cpus(sys_device(topology, gpu)?));
+    for cpu in cpus.flat_map(|cpus| cpus.iter()).filter(|&cpu| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu)) {
+        near.set(cpu);
+    }
+    Ok(Some(near).filter(|near| near.count() > 0))
 }
 
 pub fn sys_device(topology: &Topology, gpu: &Gpu) -> Option<SysDevice> {

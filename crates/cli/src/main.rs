@@ -5,6 +5,7 @@ mod completions;
 mod devices;
 mod doctor;
 mod keeper;
+mod launch;
 mod lease;
 mod leases;
 mod output;
@@ -29,6 +30,7 @@ use clap::{CommandFactory, Parser, Subcommand};
   gpulane doctor                                  # what this machine has and lacks
   gpulane topo                                    # its GPUs and their links
   gpulane perf --local -t tag_bw -m cuda -s 1MiB
+  gpulane launch -n 4 -- ./solver                 # four ranks, each with a GPU
   gpulane sim --machine hgx-h100 -- gpulane topo  # no GPU needed
   gpulane help run
 
@@ -46,6 +48,7 @@ enum Command {
     Topo(topo::Args),
     Perf(perf::Args),
     Sim(sim::Args),
+    Launch(launch::Args),
     Run(run::Args),
     Leases(leases::Args),
     Serve(serve::Args),
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Command::Topo(args) => topo::run(args),
         Command::Perf(args) => perf::run(args),
         Command::Sim(args) => sim::run(args),
+        Command::Launch(args) => launch::run(args),
         Command::Run(args) => run::run(args),
         Command::Leases(args) => leases::run(args),
         Command::Serve(args) => serve::run(args),
@@ -71,6 +75,8 @@ fn main() -> ExitCode {
             eprintln!("gpulane: {error:#}");
             if error.is::<lease::Busy>() {
                 return lease::Busy::EXIT_CODE.into();
+            } else if let Some(failed) = error.downcast_ref::<launch::Failed>() {
+                return failed.exit_code();
             }
             error.downcast_ref().map_or(ExitCode::FAILURE, process::CannotRun::exit_code)
         }

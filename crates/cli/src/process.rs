@@ -3,7 +3,7 @@
 //! With no parent in between, the command's exit status, signals, terminal and process id need no
 //! forwarding. What must outlast it is left to a [keeper](crate::keeper).
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::{fmt, io};
@@ -16,6 +16,10 @@ pub struct CannotRun {
 }
 
 impl CannotRun {
+    pub fn new(program: &OsStr, cause: io::Error) -> Self {
+        Self { program: program.into(), cause }
+    }
+
     /// The status that a shell gives in the same case.
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
@@ -33,5 +37,5 @@ impl std::error::Error for CannotRun {}
 /// Becomes the command `words`, set up by `prepare`. It returns only if that fails.
 pub fn replace_with(words: &[OsString], prepare: impl FnOnce(&mut Command) -> &mut Command) -> CannotRun {
     let cause = prepare(Command::new(&words[0]).args(&words[1..])).exec();
-    CannotRun { program: words[0].clone(), cause }
+    CannotRun::new(&words[0], cause)
 }

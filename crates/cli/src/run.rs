@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use gpulane::topology::Topology;
 use gpulane_placement::spec::Spec;
 use gpulane_placement::{Gpu, Settings, Variables, take_map};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::sched_setaffinity;
 
 use crate::lease::{self, Board};
 use crate::{choice, process, values};
@@ -130,16 +130,10 @@ fn device_map(args: &Args) -> Result<Option<Spec>> {
     Ok(Some(spec))
 }
 
-/// Never adds a CPU that the batch system has withheld.
 fn bind_cpus(topology: &Topology, gpus: &[Gpu]) -> Result<()> {
-    let (allowed, mut near) = (sched_getaffinity(None)?, CpuSet::new());
-    let cpus = gpus.iter().filter_map(|gpu| topology.nearest_cpus(choice::sys_device(topology, gpu)?));
-    for cpu in cpus.flat_map(|cpus| cpus.iter()).filter(|&cpu| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu)) {
-        near.set(cpu);
-    }
-    if near.count() == 0 {
+    let Some(near) = choice::near_cpus(topology, gpus)? else {
         eprintln!("gpulane: none of this process's CPUs is known to be near its GPUs; they stay as they are");
         return Ok(());
-    }
+    };
     Ok(sched_setaffinity(None, &near)?)
 }
