@@ -1,19 +1,22 @@
 //! A 7-point stencil on a periodic grid that 2 x 2 x 2 ranks share, checked against a serial run.
 //!
-//! Each step swaps six strided faces in place, in the order of the rank's stream. The host only queues the steps.
+//! Rank 0 scatters the grid, and gathers it at the end. Each step swaps six strided faces in place, and sums one cell of every
+//! rank into a source term, in the order of the rank's stream. The host only queues the steps.
 //! With `--graph`, the swaps are plans, and the host only replays a graph of two steps.
+//! It starts its own ranks, unless a launcher has: `gpulane launch -n 8 -- stencil_3d`.
 //! With `--threads` on one GPU, eight streams wait at once, which takes `CUDA_DEVICE_MAX_CONNECTIONS=32`.
 
 #[path = "../peers/mod.rs"]
 mod peers;
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use gpulane::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use gpulane::cudarc::driver::{CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
-use gpulane::{Address, Context, DeviceBuffer, Endpoint, Layout, Plan, Region, Rights, StreamGroup, sim};
+use gpulane::{
+    DataType, DeviceBuffer, Endpoint, Layout, Plan, ReduceOp::Sum, Region, Rights, StreamGroup, Team, sim,
+};
 use peers::Peer;
 
 const RANKS: usize = 8;
@@ -23,25 +26,26 @@ const N: usize = 24;
 const SIDE: usize = N + 2;
 /// The elements between neighbours along x, y and z.
 const STRIDES: [usize; 3] = [1, SIDE, SIDE * SIDE];
-const PATIENCE: Duration = Duration::from_secs(60);
 const SHAPE: LaunchConfig =
     LaunchConfig { grid_dim: (N as u32, N as u32, 1), block_dim: (N as u32, 1, 1), shared_mem_bytes: 0 };
 
 type Grid = DeviceBuffer<u32>;
 
 /// The new value of a cell, given that of the cell `step` away along an axis. Each neighbour has a weight of its own.
-fn update(at: impl Fn(usize, isize) -> u32) -> u32 {
+fn update(source: u32, at: impl Fn(usize, isize) -> u32) -> u32 {
     let weights = [(0, 0, 1), (0, -1, 2), (0, 1, 3), (1, -1, 5), (1, 1, 7), (2, -1, 11), (2, 1, 13)];
     weights
         .iter()
-        .fold(0, |sum: u32, &(axis, step, weight)| sum.wrapping_add(at(axis, step).wrapping_mul(weight)))
+        .fold(source, |sum: u32, &(axis, step, weight)| sum.wrapping_add(at(axis, step).wrapping_mul(weight)))
 }
 
 /// What the kernel does, for machines without a GPU.
 fn twin(launch: &sim::Launch) -> gpulane::Result<()> {
     let (now, next) = (launch.read::<u32>(launch.arg(0)?, SIDE.pow(3))?, launch.arg::<u64>(1)?);
+    let source = launch.read::<u32>(launch.arg(2)?, 1)?[0];
     (0..N * N).map(|row| place(row * N)).try_for_each(|first| {
-        let cell = |i: usize| update(|axis, step| now[i.wrapping_add_signed(step * STRIDES[axis] as isize)]);
+        let cell =
+            |i: usize| update(source, |axis, step| now[i.wrapping_add_signed(step * STRIDES[axis] as isize)]);
         launch.write(next + 4 * first as u64, &Vec::from_iter((first..first + N).map(cell)))
     })
 }
@@ -62,23 +66,24 @@ fn face(axis: usize, depth: usize) -> gpulane::Result<Layout> {
 }
 
 /// What a rank works with.
-struct Rank {
+struct Rank<'a> {
+    team: &'a Team,
     stream: Arc<CudaStream>,
     kernel: CudaFunction,
-    neighbours: [Endpoint; 3],
 }
 
-impl Rank {
+impl Rank<'_> {
     /// The six swaps: with whom, by which tag, the face that is sent, and the halo that is received.
     fn swaps(&self) -> gpulane::Result<Vec<(&Endpoint, u64, Layout, Layout)>> {
         let ways = (0..3).flat_map(|axis| [(axis, 0, 1, N + 1), (axis, 1, N, 0)]);
+        // Both neighbours along an axis are the rank that differs in that bit.
         ways.map(|(axis, tag, from, to)| {
-            Ok((&self.neighbours[axis], tag, face(axis, from)?, face(axis, to)?))
+            Ok((self.team.peer(self.team.rank() ^ 1 << axis)?, tag, face(axis, from)?, face(axis, to)?))
         })
         .collect()
     }
 
-    fn in_stream_order(&self, [mut now, mut next]: [Grid; 2]) -> Result<Grid> {
+    fn in_stream_order(&self, [mut now, mut next, mut source]: [Grid; 3]) -> Result<Grid> {
         let (swaps, mut groups) = (self.swaps()?, Vec::new());
         for _ in 0..STEPS {
             let mut group = StreamGroup::new(&self.stream).in_place(&mut now);
@@ -86,17 +91,22 @@ impl Rank {
                 group = group.send_pieces(peer, *tag, face).recv_pieces(peer, *tag, halo);
             }
             groups.push(group.commit()?);
+            self.team
+                .all_reduce((&now.slice(place(0)..=place(0)), &mut source), Sum)
+                .start_on(&self.stream)?;
             let mut launch = self.stream.launch_builder(&self.kernel);
             // SAFETY: these are the kernel's parameters, and both grids have SIDE cells each way.
-            unsafe { launch.arg(&now).arg(&mut next).arg(&(SIDE as u32)).launch(SHAPE) }?;
+            unsafe { launch.arg(&now).arg(&mut next).arg(&source).arg(&(SIDE as u32)).launch(SHAPE) }?;
             std::mem::swap(&mut now, &mut next);
         }
         groups.into_iter().try_for_each(|group| group.wait().map(drop))?;
+        self.stream.synchronize()?;
         Ok(now)
     }
 
-    fn in_a_graph(&self, [even, odd]: [Grid; 2]) -> Result<Grid> {
-        let (worker, stream) = (self.neighbours[0].worker(), &self.stream);
+    fn in_a_graph(&self, [even, odd, source]: [Grid; 3]) -> Result<Grid> {
+        let (worker, stream) = (self.team.worker(), &self.stream);
+        let source = worker.register(source, Rights::NONE)?;
         let grids = [worker.register(even, Rights::NONE)?, worker.register(odd, Rights::NONE)?];
         let plan_for = |grid: &Region<Grid>| {
             let mut plan = Plan::builder(worker);
@@ -114,11 +124,20 @@ impl Rank {
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         for (turn, plan) in plans.iter().enumerate() {
             plan.start_on(stream)?;
+            let cell = grids[turn].slice(4 * place(0)..4 * place(1))?;
+            self.team.all_reduce((cell, source.as_slice()), Sum).data_type(DataType::U32).start_on(stream)?;
             // Plain addresses, since cudarc would order a buffer by events from before the capture.
-            let [now, next] = [turn, 1 - turn].map(|grid| grids[grid].as_slice().ptr());
+            let [now, next, source] =
+                [&grids[turn], &grids[1 - turn], &source].map(|grid| grid.as_slice().ptr());
             // SAFETY: as above.
             unsafe {
-                stream.launch_builder(&self.kernel).arg(&now).arg(&next).arg(&(SIDE as u32)).launch(SHAPE)
+                stream
+                    .launch_builder(&self.kernel)
+                    .arg(&now)
+                    .arg(&next)
+                    .arg(&source)
+                    .arg(&(SIDE as u32))
+                    .launch(SHAPE)
             }?;
         }
         let graph =
@@ -137,30 +156,39 @@ impl Rank {
     }
 }
 
-fn run_rank(rank: usize, root: &[u8]) -> Result<()> {
+fn solve(team: Team) -> Result<()> {
+    ensure!(team.size() == RANKS, "it takes {RANKS} ranks, not {}", team.size());
     sim::add_twin("stencil", twin)?;
-    let context = peers::open_gpu(rank)?;
-    let (worker, stream) = (context.worker()?, context.cuda()?.new_stream()?);
+    let (context, is_root) = (team.context(), team.rank() == 0);
     let kernel = context.cuda()?.load_module(include_str!("stencil.ptx").into())?.load_function("stencil")?;
+    let this = Rank { team: &team, stream: context.cuda()?.new_stream()?, kernel };
     let (mut now, next) = (context.alloc::<u32>(SIDE.pow(3))?, context.alloc::<u32>(SIDE.pow(3))?);
-    let mut cells = vec![0; SIDE.pow(3)];
-    (0..N.pow(3)).for_each(|nth| cells[place(nth)] = global(rank, nth) as u32);
-    stream.memcpy_htod(&cells, &mut now)?;
 
-    // Both neighbours along an axis are the rank that differs in that bit.
-    let root = worker.connect(&Address::from_bytes(root)?)?;
-    root.send(rank as u64, worker.address()?.to_bytes()).wait()?;
-    let connect = |axis| worker.connect(&Address::from_bytes(&root.recv_vec(axis).wait()?.0)?);
-    let this = Rank { stream, kernel, neighbours: [connect(0)?, connect(1)?, connect(2)?] };
+    // Only rank 0 has all the ranks' grids.
+    let mut all = vec![0; if is_root { RANKS * SIDE.pow(3) } else { 0 }];
+    for (rank, cells) in all.chunks_mut(SIDE.pow(3)).enumerate() {
+        (0..N.pow(3)).for_each(|nth| cells[place(nth)] = global(rank, nth) as u32);
+    }
+    let (_, cells) = team.scatter((&all, vec![0u32; SIDE.pow(3)]), 0).wait()?;
+    this.stream.memcpy_htod(&cells, &mut now)?;
 
-    let last = if peers::has_flag("--graph") {
-        this.in_a_graph([now, next])
-    } else {
-        this.in_stream_order([now, next])
-    };
-    root.send_am(rank as u64, this.neighbours[0].path().lane().to_string().as_bytes(), last?).wait()?;
-    // Unloading a kernel waits for the whole GPU, so nobody leaves while another's stream may be waiting.
-    Ok(root.recv(3, ()).wait().map(drop)?)
+    let grids = [now, next, context.alloc::<u32>(1)?];
+    let last = if peers::has_flag("--graph") { this.in_a_graph(grids) } else { this.in_stream_order(grids) }?;
+    team.status()?;
+    // This also keeps a rank from unloading its kernel, which waits for the whole GPU, while another's stream is waiting.
+    team.gather((this.stream.clone_dtoh(&last)?, &mut all), 0).wait()?;
+
+    let (expected, lane) =
+        (is_root.then(serial).unwrap_or_default(), team.peer(team.rank() ^ 1)?.path().lane());
+    for (rank, cells) in all.chunks(SIDE.pow(3)).enumerate() {
+        ensure!(
+            (0..N.pow(3)).all(|nth| cells[place(nth)] == expected[global(rank, nth)]),
+            "rank {rank} is wrong"
+        );
+    }
+    team.barrier().wait()?;
+    println!("rank {}: {STEPS} steps with faces swapped by {lane} match the serial run", team.rank());
+    Ok(())
 }
 
 fn serial() -> Vec<u32> {
@@ -170,35 +198,28 @@ fn serial() -> Vec<u32> {
             now[i - i / stride % side * stride
                 + (i / stride + side).wrapping_add_signed(step) % side * stride]
         };
-        (0..now.len()).map(|i| update(|axis, step| neighbour(i, axis, step))).collect()
+        let source = (0..RANKS).fold(0, |sum: u32, rank| sum.wrapping_add(now[global(rank, 0)]));
+        (0..now.len()).map(|i| update(source, |axis, step| neighbour(i, axis, step))).collect()
     })
 }
 
-fn root() -> Result<()> {
-    let worker = Context::host()?.worker()?;
-    let start = |rank| Peer::start(run_rank, rank, &worker.address()?.to_bytes());
-    let mut peers = (0..RANKS).map(start).collect::<Result<Vec<_>>>()?;
-    let hellos = gpulane::wait_all((0..RANKS as u64).map(|rank| worker.recv_vec(rank)), PATIENCE);
-    let hellos = hellos.into_iter().collect::<Result<Vec<_>, _>>()?;
-    let ranks = hellos.iter().map(|(_, hello)| worker.reply_to(hello)).collect::<Result<Vec<_>, _>>()?;
-    for (rank, axis) in (0..RANKS).flat_map(|rank| [(rank, 0), (rank, 1), (rank, 2)]) {
-        ranks[rank].send(axis, hellos[rank ^ 1 << axis].0.clone()).wait()?;
+fn join(rank: usize, place: &[u8]) -> Result<()> {
+    solve(Team::builder().meet_at(str::from_utf8(place)?, rank, RANKS)?)
+}
+
+fn first() -> Result<()> {
+    let launched = Team::from_env()?;
+    if launched.size() > 1 {
+        return solve(launched);
     }
-    let expected = serial();
-    for (rank, endpoint) in ranks.iter().enumerate() {
-        let result = endpoint.recv_am(rank as u64).wait()?;
-        let lane = String::from_utf8_lossy(result.header()).into_owned();
-        let (cells, _) = result.receive(vec![0u32; SIDE.pow(3)]).wait()?;
-        ensure!(
-            (0..N.pow(3)).all(|nth| cells[place(nth)] == expected[global(rank, nth)]),
-            "rank {rank} is wrong"
-        );
-        println!("rank {rank}: {STEPS} steps with faces swapped by {lane} match the serial run");
-    }
-    ranks.iter().try_for_each(|rank| rank.send(3, ()).wait())?;
+    drop(launched);
+    let place = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
+    let mut peers =
+        (1..RANKS).map(|rank| Peer::start(join, rank, place.as_bytes())).collect::<Result<Vec<_>>>()?;
+    join(0, place.as_bytes())?;
     peers.iter_mut().try_for_each(Peer::join)
 }
 
 fn main() -> Result<()> {
-    peers::main(root, run_rank, &["--graph"])
+    peers::main(first, join, &["--graph"])
 }
