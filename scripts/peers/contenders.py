@@ -1,4 +1,4 @@
-"""Running gpulane, UCX, NIXL, Mooncake, NVSHMEM and the driver's floors, and reading their figures."""
+"""Running gpulane, UCX, NIXL, Mooncake, NVSHMEM, Gloo and the driver's floors, and reading their figures."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .rows import MIB, Row, Ucx
+from .rows import MIB, Gloo, Row, Ucx
 from .steps import Failed, Steps, scratch_file, text_of
 
 # A result by unit: "us", "GB/s" and "M/s".
@@ -32,7 +32,7 @@ def gpulane(steps: Steps, program: Path, rows: list[Row], flags: list[str], ucx:
         if ucx:
             variables |= {"GPULANE_UCX_PATH": str(ucx)} | in_front("LD_LIBRARY_PATH", ucx / "lib")
     sizes = ",".join(str(row.size) for row in rows)
-    words = [str(program), "perf", "--local", "--format", "json", "-s", sizes, *own, *flags]
+    words = [str(program), "perf", "--local", "--format", "json", "-s", sizes, *own, *([] if "--ranks" in own else flags)]
     results = json.loads(steps.output(words, variables))
     return results if isinstance(results, list) else [results]
 
@@ -110,6 +110,13 @@ def nvshmem(steps: Steps, prefix: Path | None, scratch: Path) -> dict[str, Figur
     variables |= {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo", "NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_DISABLE_NCCL": "1"}
     lines = re.findall(r"^(\w+) ([\d.]+)$", steps.output([program], variables), re.MULTILINE)
     return {f"NVSHMEM {case}": {"us": float(time)} for case, time in lines}
+
+
+def gloo(steps: Steps, runs: list[Gloo]) -> dict[Gloo, Figures]:
+    """The figures of runs that differ only in size."""
+    words = [sys.executable, str(Path(__file__).with_name("gloo_all_reduce.py")), str(runs[0].ranks), *(str(run.size) for run in runs)]
+    output = steps.output(words, {"GLOO_SOCKET_IFNAME": "lo"}, 3 * steps.each)
+    return {run: {"us": find(rf"(?m)^{run.size} (\S+)$", output)} for run in runs}
 
 
 def floors(steps: Steps, gpulane_program: Path) -> dict[str, float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .contenders import Figures, gpulane_figures
-from .rows import NOTES, Row, Ucx
+from .rows import NOTES, Gloo, Row, Ucx
 
 NAMES: list[str] = ["case", "gpulane", "peer", "the driver alone", "ratio"]
 
@@ -14,7 +14,7 @@ NAMES: list[str] = ["case", "gpulane", "peer", "the driver alone", "ratio"]
 class Results:
     # By `Row.case`.
     gpulane: dict[tuple[object, ...], dict[str, Any]] = field(default_factory=dict)
-    peers: dict[Ucx | str, Figures] = field(default_factory=dict)
+    peers: dict[Ucx | Gloo | str, Figures] = field(default_factory=dict)
     floors: dict[str, float] = field(default_factory=dict)
 
     def ours(self, row: Row) -> float | None:
@@ -54,7 +54,7 @@ def verdict(margin: float | None) -> str:
 
 def compared(row: Row, results: Results) -> list[str]:
     peer = show(results.peer(row), row.unit)
-    peer = peer and f"{row.peer.split()[0] if isinstance(row.peer, str) else 'UCX'} {peer}"
+    peer = peer and f"{row.peer.split()[0] if isinstance(row.peer, str) else 'Gloo' if isinstance(row.peer, Gloo) else 'UCX'} {peer}"
     return [row.title, show(results.ours(row), row.unit), peer, show(results.floor(row), row.unit), show(results.ratio(row), "x")]
 
 

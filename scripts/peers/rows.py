@@ -20,6 +20,15 @@ class Ucx:
 
 
 @dataclass(frozen=True)
+class Gloo:
+    """One size of gloo_all_reduce.py."""
+
+    ranks: int
+    size: int
+    mps: bool
+
+
+@dataclass(frozen=True)
 class Row:
     id: str
     title: str
@@ -28,8 +37,8 @@ class Row:
     size: int
     # "us", of which less is better, or "GB/s" or "M/s".
     unit: str
-    # "NIXL", "Mooncake", "NVSHMEM" and one of its cases, a run of UCX, or none.
-    peer: Ucx | str | None = None
+    # "NIXL", "Mooncake", "NVSHMEM" and one of its cases, a run of UCX or of Gloo, or none.
+    peer: Ucx | Gloo | str | None = None
     # A key of gpulane-floors' output.
     floor: str | None = None
     # How many times better than the peer gpulane must be, or than the floor if there is no peer.
@@ -227,6 +236,26 @@ ON_GPU: list[Row] = [
     Row("kernel-lat", "put with signal from a kernel, 16 B", "-t kernel_lat -m cuda", 16, "us"),
     Row("kernel-lat", "put with signal, 16 B, through the host", "-t kernel_lat -m cuda --lane shm", 16, "us", mps=True),
 ]  # fmt: skip
+
+
+def all_reduce(ranks: int, size: int, mps: bool, target: float | None, how: str = "", flags: str = "-m cuda") -> Row:
+    title = f"all-reduce, {ranks} ranks, {size_name(size) if size >= KIB else f'{size} B'}{how}"
+    return Row("all-reduce", title, f"-t all_reduce --ranks {ranks} {flags}", size, "us", Gloo(ranks, size, mps), target=target, mps=mps)
+
+
+ALL_REDUCE_SIZES: list[int] = [8, MIB, 64 * MIB]
+COLLECTIVES: list[Row] = [
+    all_reduce(ranks, size, mps, target, how, flags)
+    for mps, targets, how, flags in [
+        (True, [12, 20, 100], "", "-m cuda"),
+        (True, [None] * 3, ", CudaSlices on a stream", "-m cuda-async --start stream"),
+        (True, [None] * 3, ", replayed", "-m cuda --start graph"),
+        (False, [None, None, 50], "", "-m cuda"),
+        (False, [None] * 3, ", CudaSlices on a stream", "-m cuda-async --start stream"),
+    ]
+    for ranks in (2, 4)
+    for size, target in zip(ALL_REDUCE_SIZES, targets)
+]
 
 MATMULS: list[Row] = [
     Row("matmul", f"puts of {name}, {how}", f"-t put_bw -m cuda --matmul 2048{flag}", size, "GB/s")
