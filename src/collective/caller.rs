@@ -1,11 +1,11 @@
 //! Starting a collective: choosing how, connecting, and queueing it. One thread at a time does that, which orders the calls.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::combiner::Combiner;
 use super::engine::Engine;
-use super::flow::{Cuts, Work};
 use super::graphs::{Captured, OVERTIME};
 use super::kernels::Kernels;
 use super::links::{Links, Tags};
@@ -15,6 +15,7 @@ use super::pattern::Pattern;
 use super::planner::Planner;
 use super::queue::{Launched, Queued};
 use super::run::Run;
+use super::work::{Cuts, Expiry, Work};
 use crate::cuda::{Device, PooledEvent, Stream, StreamWait};
 use crate::memory::Kept;
 use crate::topology::Protocol;
@@ -105,7 +106,7 @@ impl Caller {
             }
         } else if let Some((captured, stream)) = captured.as_mut().zip(stream) {
             let timeout = self.links.peers.worker.context().config().team_timeout;
-            captured.wait_for(self.prepare(operands, pattern, &in_use)?, stream, timeout)?;
+            captured.wait_for(self.prepare(operands, pattern, &in_use, true)?, stream, timeout)?;
         } else {
             return self.enqueue(operands, pattern, in_use, stream);
         }
@@ -139,12 +140,15 @@ impl Caller {
         operands: Operands,
         pattern: Arc<Pattern>,
         in_use: &Arc<InUse>,
+        is_on_stream: bool,
     ) -> Result<Arc<Work>> {
         let Operands { call, shape, input, output } = operands;
         let (cuts, gpu) = (Cuts::new(&call, &shape, &pattern), self.gpu.as_ref().filter(|_| call.on_gpu));
-        for rank in pattern.partners() {
+        let mut expiry = Expiry::default();
+        for rank in BTreeSet::from_iter(pattern.partners()) {
             let endpoint = self.links.connect(rank).map_err(|error| self.engine.fail(error))?;
             gpu.inspect(|(device, _)| endpoint.prepare_for(device));
+            expiry.revokers.extend(is_on_stream.then(|| endpoint.revoker()));
         }
         let allocate = |len| match gpu {
             _ if len == 0 => Ok(Kept::nothing()),
@@ -162,7 +166,17 @@ impl Caller {
         let combiner = gpu.map_or_else(|| Arc::new(Combiner::Host), |(_, combiner)| combiner.clone());
         // SAFETY: they are the operation's.
         let (input, output) = unsafe { (in_use.share(input), in_use.share(output)) };
-        Ok(Arc::new(Work { call, shape, pattern, cuts, input, output, scratch, combiner }))
+        Ok(Arc::new(Work {
+            call,
+            shape,
+            pattern,
+            cuts,
+            input,
+            output,
+            scratch,
+            combiner,
+            expiry: Arc::new(expiry),
+        }))
     }
 
     fn enqueue(
@@ -173,12 +187,13 @@ impl Caller {
         stream: Option<Stream>,
     ) -> Result<()> {
         let mut after: smallvec::SmallVec<_> = operands.events().cloned().collect();
-        let work = self.prepare(operands, pattern, &in_use)?;
+        let work = self.prepare(operands, pattern, &in_use, stream.is_some())?;
         let deadline = deadline_after(self.links.peers.worker.context().config().team_timeout);
         let mut hold = |stream| {
             StreamWait::make_room(stream)?;
             after.extend(PooledEvent::if_busy(stream)?);
-            StreamWait::queue(stream, deadline + OVERTIME, || ())
+            let expiry = work.expiry.clone();
+            StreamWait::queue(stream, deadline + OVERTIME, move || expiry.pass())
         };
         let stream = stream.map(&mut hold).transpose()?;
         let mut queue = self.engine.queue();

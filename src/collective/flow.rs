@@ -1,4 +1,4 @@
-//! Taking a rank's steps by messages. The parts are cut into chunks, and a *wave* takes every step for one chunk of each.
+//! Taking a rank's steps by messages, each as soon as its data has come.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,64 +6,15 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::call::{Call, Kind, Shape};
-use super::combiner::Combiner;
+use super::call::Kind;
 use super::data_type::ReduceOp;
 use super::links::{Links, Tags, blame};
-use super::pattern::{Pattern, Step};
+use super::pattern::Step;
 use super::reduce::Elements;
+use super::work::{WINDOW, Work};
 use crate::cuda::PooledEvent;
-use crate::cuda::collective_abi::PAGE;
 use crate::memory::Kept;
 use crate::{Error, RecvRequest, Request, Result, wait_all};
-
-/// The waves that are under way at once. Each has its own slots of scratch memory.
-const WINDOW: usize = 4;
-/// The most scratch memory, and the longest chunk, on the host and on a GPU. A host's chunks stay in its cache.
-const SCRATCH: [usize; 2] = [16 << 20, 64 << 20];
-const LONGEST_CHUNK: [usize; 2] = [1 << 20, 16 << 20];
-
-/// How a call is cut up.
-#[derive(Clone, Copy)]
-pub struct Cuts {
-    /// All ranks find the same.
-    chunk: usize,
-    waves: usize,
-    slot_bytes: usize,
-    /// Of one wave.
-    slots: usize,
-}
-
-impl Cuts {
-    pub fn new(call: &Call, shape: &Shape, pattern: &Pattern) -> Self {
-        let place = usize::from(call.on_gpu);
-        let fitting = SCRATCH[place] / (WINDOW * pattern.slots.max(1) * call.widening());
-        let chunk = (fitting / PAGE * PAGE).clamp(PAGE, LONGEST_CHUNK[place]);
-        let longest = pattern.steps.iter().map(|step| step.len(shape, pattern.parts)).max().unwrap_or(0);
-        Self {
-            chunk,
-            waves: longest.div_ceil(chunk),
-            slot_bytes: longest.min(chunk).next_multiple_of(256) * call.widening(),
-            slots: pattern.steps.iter().map(|step| step.slots(call.kind)).sum(),
-        }
-    }
-
-    pub fn scratch_bytes(&self) -> usize {
-        self.waves.min(WINDOW) * self.slots * self.slot_bytes
-    }
-}
-
-/// All that a collective needs to be moved by messages, any number of times.
-pub struct Work {
-    pub call: Call,
-    pub shape: Shape,
-    pub pattern: Arc<Pattern>,
-    pub cuts: Cuts,
-    pub input: Kept,
-    pub output: Kept,
-    pub scratch: Kept,
-    pub combiner: Arc<Combiner>,
-}
 
 #[derive(PartialEq)]
 enum Stage {
@@ -84,6 +35,10 @@ struct Task {
     sink: Elements,
     /// What it sends on.
     result: Kept,
+    /// Whether its result lies in a slot.
+    sends_from_slot: bool,
+    /// The receives that have yet to be posted.
+    places: Vec<(usize, Kept)>,
     /// Each with its rank, and a receive with its length.
     receives: Vec<(usize, usize, RecvRequest<Kept>)>,
     sends: Vec<(usize, Request<Kept>)>,
@@ -91,22 +46,13 @@ struct Task {
 }
 
 impl Work {
-    fn is_in_place(&self) -> bool {
-        self.input.span.overlaps(&self.output.span)
-    }
-
-    /// Posts the receives of a step, unless its part has no bytes in this wave. `slot` is the step's first.
-    fn begin(
-        &self,
-        links: &Links,
-        tags: Tags,
-        (wave, index, slot): (usize, usize, usize),
-    ) -> Result<Option<Task>> {
+    /// `None` if the step's part has no bytes in this wave. `slot` is the step's first.
+    fn task(&self, rank: usize, tags: Tags, (wave, index, slot): (usize, usize, usize)) -> Option<Task> {
         let (Self { call, shape, pattern, cuts, .. }, step) = (self, &self.pattern.steps[index]);
         let (ranges, skip) = (shape.part(step.part, pattern.parts), wave * cuts.chunk);
         let len = step.len(shape, pattern.parts).saturating_sub(skip).min(cuts.chunk);
         if len == 0 {
-            return Ok(None);
+            return None;
         }
         let input = step.reads.then(|| self.input.part(ranges[0].start + skip, len));
         let output = step.writes.then(|| self.output.part(ranges[1].start + skip, len));
@@ -118,7 +64,7 @@ impl Work {
         let is_exchange = call.kind == Kind::AllToAll;
         let lands = step.only_receives(call.kind) || (is_exchange && !step.reads && !self.is_in_place());
         // The two ends of an all-to-all number a part differently, and have only one for each other.
-        let tag = tags.data(if is_exchange { 0 } else { step.part * WINDOW } + wave % WINDOW);
+        let tag = tags.data(if is_exchange { 0 } else { step.part * cuts.window } + wave % cuts.window);
 
         let passing = || {
             input
@@ -127,22 +73,22 @@ impl Work {
                 .unwrap_or_else(|| slot(step.from.len(), step.is_partial))
         };
         let result = output.unwrap_or_else(passing);
-        let (mut sources, mut receives) = (SmallVec::<[Elements; 4]>::new(), Vec::new());
+        let (mut sources, mut places) = (SmallVec::<[Elements; 4]>::new(), Vec::new());
         for (nth, source) in step.from.iter().enumerate() {
             let place = if lands { result.clone() } else { slot(nth, source.is_partial) };
             sources.push(elements(&place));
-            receives.push((source.rank, place.span.len, links.connected(source.rank)?.recv(tag, place)));
+            places.push((source.rank, place));
         }
         if let Some(input) = &input {
-            sources.insert(step.from.partition_point(|source| source.rank < links.rank), elements(input));
+            sources.insert(step.from.partition_point(|source| source.rank < rank), elements(input));
         }
         let sink = elements(&result);
         if matches!(sources[..], [only] if only.ptr == sink.ptr) {
             sources.clear();
         }
         let result = input.filter(|_| step.from.is_empty()).unwrap_or(result);
-        let (stage, sends) = (Stage::Receiving, Vec::new());
-        Ok(Some(Task {
+        let (stage, receives, sends) = (Stage::Receiving, Vec::new(), Vec::new());
+        Some(Task {
             step: index,
             stage,
             len,
@@ -150,10 +96,12 @@ impl Work {
             sources,
             sink,
             result,
+            sends_from_slot: !step.writes && !step.from.is_empty(),
+            places,
             receives,
             sends,
             combined: None,
-        }))
+        })
     }
 }
 
@@ -162,9 +110,20 @@ impl Task {
         Ok(self.combined.as_ref().map_or(Ok(true), |end| end.has_passed())?)
     }
 
+    fn needs_slots(&self) -> bool {
+        match self.stage {
+            Stage::Receiving | Stage::Combining => !self.sources.is_empty(),
+            Stage::Sending => self.sends_from_slot,
+            Stage::Done => false,
+        }
+    }
+
     /// `earlier` are the tasks before it in its wave. It says whether there was news.
     fn advance(&mut self, work: &Work, links: &Links, earlier: &[Self]) -> Result<bool> {
         let (step, mut has_news) = (&work.pattern.steps[self.step], false);
+        for (rank, place) in self.places.drain(..) {
+            self.receives.push((rank, place.span.len, links.connected(rank)?.recv(self.tag, place)));
+        }
         while let Some(result) = self.receives.last_mut().and_then(|(.., request)| request.peek()) {
             let (rank, capacity, _) = self.receives.pop().expect("it was the last");
             let needed = result.map_err(blame(rank))?.1.len();
@@ -213,20 +172,27 @@ pub struct Flow {
 impl Flow {
     /// Says whether there was news. It fails with [`Error::TooShort`] if a message has the wrong length.
     pub fn advance(&mut self, work: &Work, links: &Links, tags: Tags) -> Result<bool> {
-        while self.waves.len() < WINDOW && self.begun < work.cuts.waves {
-            self.waves.push_back(Vec::new());
-            let (wave, mut slot) = (self.waves.back_mut().expect("it was just added"), 0);
+        while self.begun < work.cuts.waves
+            && self.waves.len() < work.cuts.window
+            && !self.waves.iter().nth_back(WINDOW - 1).is_some_and(|wave| wave.iter().any(Task::needs_slots))
+        {
+            let (mut wave, mut slot) = (Vec::new(), 0);
             for (index, step) in work.pattern.steps.iter().enumerate() {
-                wave.extend(work.begin(links, tags, (self.begun, index, slot))?);
+                wave.extend(work.task(links.rank, tags, (self.begun, index, slot)));
                 slot += step.slots(work.call.kind);
             }
+            self.waves.push_back(wave);
             self.begun += 1;
         }
-        let mut has_news = false;
+        let is_sending = |task: &Task| task.stage != Stage::Done && work.pattern.steps[task.step].reads;
+        let (holds_receives, mut has_news) =
+            (work.receives_last() && self.waves.iter().flatten().any(is_sending), false);
         for wave in &mut self.waves {
             for index in 0..wave.len() {
                 let (earlier, rest) = wave.split_at_mut(index);
-                has_news |= rest[0].advance(work, links, earlier)?;
+                if !holds_receives || rest[0].places.is_empty() {
+                    has_news |= rest[0].advance(work, links, earlier)?;
+                }
             }
         }
         while self.waves.front().is_some_and(|wave| wave.iter().all(|task| task.stage == Stage::Done)) {

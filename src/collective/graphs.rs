@@ -6,12 +6,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::flow::Work;
 use super::kernels::Kernels;
 use super::links::{Links, Tags};
 use super::operation::InUse;
 use super::run::Run;
 use super::watch::Watch;
+use super::work::Work;
 use crate::cuda::{GraphWait, Stream};
 use crate::transport::for_teams::WATCHDOG;
 use crate::{Error, Result};
@@ -43,13 +43,15 @@ impl Captured {
     pub fn wait_for(&mut self, work: Arc<Work>, stream: Stream, timeout: Duration) -> Result<()> {
         let wait = Arc::new(GraphWait::new(stream.device)?);
         let (watched, mut since) = (Arc::downgrade(&wait), None::<(u32, Instant)>);
+        let expiry = work.expiry.clone();
         WATCHDOG.add(move || {
             let Some(wait) = watched.upgrade() else { return false };
             let (launch, now) = (wait.releases(), Instant::now());
             since =
                 wait.is_waiting().then(|| since.filter(|&(seen, _)| seen == launch).unwrap_or((launch, now)));
             if since.is_some_and(|(_, since)| now - since > timeout + OVERTIME) {
-                wait.give_up();
+                expiry.pass();
+                wait.release();
             }
             true
         })?;
@@ -96,14 +98,15 @@ impl Graphs {
         let mut has_news = false;
         for Captured { wait, work, .. } in &self.captured {
             let is_served = |wait| self.replay.as_ref().is_some_and(|(_, served)| Arc::ptr_eq(served, wait));
+            let has_expired = work.as_ref().is_some_and(|work| work.expiry.has_passed());
             let Some(wait) =
-                wait.as_ref().filter(|wait| !is_served(wait) && (wait.is_waiting() || wait.was_given_up()))
+                wait.as_ref().filter(|wait| !is_served(wait) && (wait.is_waiting() || has_expired))
             else {
                 continue;
             };
             let error = match (failure.clone().or_else(|| watch.cause_to_stop(None, now)), work) {
                 (Some(cause), _) => cause,
-                (None, _) if wait.was_given_up() => Error::Timeout,
+                (None, _) if has_expired => Error::Timeout,
                 (None, None) => Error::invalid(
                     "a graph was launched after a region of its collective had been deregistered",
                 ),

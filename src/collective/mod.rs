@@ -34,6 +34,7 @@ mod shrink;
 mod team;
 mod team_builder;
 mod watch;
+mod work;
 mod world;
 
 pub use algorithm::{Algorithm, Choice};

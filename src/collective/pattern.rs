@@ -4,7 +4,9 @@
 //! A step's *level* is its depth in its tree, and is negative on the way up. Data always goes from one level to the next, so
 //! ranks that take their steps in the order of levels never wait for each other in a circle.
 
-use hashbrown::HashSet;
+use std::collections::BTreeMap;
+
+use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use super::algorithm::Algorithm;
@@ -12,8 +14,8 @@ use super::call::{Kind, Shape};
 use super::fabric::{Fabric, Graph, spread};
 use crate::cuda::collective_abi::{MAX_PEERS, MAX_STEPS};
 
-/// A kernel's signal to another, in nanoseconds, as `gpulane perf -t kernel_lat` measures it on an H100.
-const KERNEL_HOP: f64 = 1500.0;
+/// A kernel's start, and each hop of its data, in nanoseconds. They fit `gpulane perf --start graph` under MPS on an H200.
+const KERNEL_HOP: f64 = 3000.0;
 /// What each step adds for the rank that has most: a fence in a kernel, or posting a request.
 const STEP: f64 = 700.0;
 /// A chain of ranks works on this many bytes at once, so only that much waits for every link in turn.
@@ -140,8 +142,15 @@ impl Pattern {
             slots: tally.slots.iter().copied().max()?,
             is_kernel,
             is_detour: is_direct && !fabric.is_flat(),
-            fixed: hops.sum::<f64>() + STEP * tally.steps.iter().copied().max()? as f64,
-            busiest: tally.loads.iter().flatten().copied().fold(0.0, f64::max),
+            fixed: if is_kernel { KERNEL_HOP } else { 0.0 }
+                + hops.sum::<f64>()
+                + STEP * tally.steps.iter().copied().max()? as f64,
+            busiest: tally
+                .loads
+                .iter()
+                .flatten()
+                .copied()
+                .fold(if is_kernel { tally.kernel_load() } else { 0.0 }, f64::max),
             chain: tally.levels.iter().flatten().map(|&(_, per_byte)| per_byte).sum(),
         })
     }
@@ -265,6 +274,8 @@ struct Tally<'a> {
     /// The slowest transfer that leaves each level, if any does: its fixed time, and that for a byte.
     levels: Vec<Option<(f64, f64)>>,
     fits_kernel: bool,
+    /// For a kernel, the time for a byte of each part in a rank's memory, by level and rank.
+    work: HashMap<(isize, usize), f64>,
     /// A kernel's queues have room for one transfer between two ranks at each level.
     transfers: HashSet<(isize, usize, usize)>,
 }
@@ -274,7 +285,17 @@ impl<'a> Tally<'a> {
         let (size, transfers) = (fabric.size(), HashSet::new());
         let (steps, slots, loads, levels) =
             (vec![0; size], vec![0; size], vec![[0.0; 4]; size], vec![None; 2 * size + 1]);
-        Self { fabric, kind, steps, slots, loads, levels, fits_kernel, transfers }
+        Self { fabric, kind, steps, slots, loads, levels, fits_kernel, work: HashMap::new(), transfers }
+    }
+
+    /// A kernel's blocks take the levels in turn, and have only their rank's share of its GPU.
+    fn kernel_load(&self) -> f64 {
+        let mut slowest = BTreeMap::<isize, f64>::new();
+        for (&(level, rank), time) in &self.work {
+            let slowest = slowest.entry(level).or_default();
+            *slowest = slowest.max(time * self.fabric.sharers(rank) as f64);
+        }
+        slowest.values().sum()
     }
 
     fn add(&mut self, who: usize, step: &Step) {
@@ -285,6 +306,10 @@ impl<'a> Tally<'a> {
         let passes = (step.from.len() + usize::from(step.reads) + usize::from(step.writes)) as f64 / 2.0;
         let memory = if fabric.on_gpu { fabric.gpu[who] } else { who };
         self.loads[memory][0] += passes * fabric.cost(who, who).per_byte;
+        if self.fits_kernel {
+            *self.work.entry((step.level, who)).or_default() +=
+                (passes + step.to.len() as f64 / 2.0) * fabric.cost(who, who).per_byte;
+        }
         for &to in &step.to {
             let cost = fabric.cost(who, to);
             if fabric.host[who] != fabric.host[to] {

@@ -6,9 +6,10 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use super::agreement::Agreement;
-use super::flow::{Flow, Work};
+use super::flow::Flow;
 use super::links::{Links, Tags};
 use super::watch::{GRACE, Watch};
+use super::work::Work;
 use crate::cuda::PooledEvent;
 use crate::{Error, Result};
 
@@ -45,7 +46,12 @@ impl Run {
         has_news: &mut bool,
     ) -> Option<Result<()>> {
         if self.error.is_none() && self.stopping.is_none() {
-            match self.advance(links) {
+            let check = |work: &Work| if work.expiry.has_passed() { Err(Error::Timeout) } else { Ok(()) };
+            // A round can be held up in the driver for as long as the stream waits.
+            match check(&self.work)
+                .and_then(|()| self.advance(links))
+                .and_then(|news| check(&self.work).map(|()| news))
+            {
                 Ok(_) if self.agreement.is_reached && self.flow.is_done(&self.work) => return Some(Ok(())),
                 Ok(false) if now >= self.deadline => self.error = Some((Error::Timeout, now)),
                 Ok(news) => *has_news |= news,

@@ -1,7 +1,7 @@
 //! Makes a user's stream wait on a word in pinned memory, until the host or a copy on another stream writes it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -112,13 +112,12 @@ impl Drop for StreamWait {
 pub(crate) struct GraphWait {
     write: StreamRelease,
     releases: AtomicU32,
-    was_given_up: AtomicBool,
 }
 
 impl GraphWait {
     pub fn new(device: &Device) -> Result<Self, CudaError> {
         let write = StreamRelease { word: take_word(device)?, value: 0 };
-        let wait = Self { write, releases: 0.into(), was_given_up: false.into() };
+        let wait = Self { write, releases: 0.into() };
         wait.release();
         Ok(wait)
     }
@@ -147,16 +146,6 @@ impl GraphWait {
     /// It tells a launch that is waiting from the next.
     pub fn releases(&self) -> u32 {
         self.releases.load(Ordering::Relaxed)
-    }
-
-    /// Releases a launch whose work has not been done.
-    pub fn give_up(&self) {
-        self.was_given_up.store(true, Ordering::SeqCst);
-        self.release();
-    }
-
-    pub fn was_given_up(&self) -> bool {
-        self.was_given_up.load(Ordering::SeqCst)
     }
 }
 

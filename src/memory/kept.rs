@@ -66,6 +66,10 @@ impl Kept {
         Ok(unsafe { Self::new(span, true, Arc::new(FreedLater(Some(buffer)))) })
     }
 
+    pub fn is_ours(&self) -> bool {
+        self.is_ours
+    }
+
     /// These of its bytes, which must be contiguous.
     pub fn part(&self, offset: usize, len: usize) -> Self {
         let span = self.span.clone().slice(offset as u64, len).expect("a part lies within its whole");

@@ -52,6 +52,12 @@ impl Endpoint {
         tests.into_iter().for_each(|test| drop(test.run()));
     }
 
+    /// Gives what cuts the peer off from the memory that it was offered. That takes no lock and makes no driver call.
+    pub(crate) fn revoker(&self) -> Box<dyn Fn() + Send + Sync> {
+        let epoch = self.worker().shared().lock().epoch(self.conn());
+        Box::new(move || epoch.iter().for_each(|epoch| _ = epoch.close()))
+    }
+
     /// Says which of the two processes does the copies on a GPU that both use.
     pub(crate) fn appoint_copy_leader(&self, is_ours: bool) {
         self.worker().shared().lock().appoint_copy_leader(self.conn(), is_ours);

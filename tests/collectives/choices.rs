@@ -37,8 +37,8 @@ fn on_a_dgx1(_: &mut Channel) {
     assert_eq!((after.staged_bytes, after.bounced_bytes, after.eager_bytes), (0, 0, before.eager_bytes));
     // A ring sends and receives 2 x 7/8 of the buffer.
     assert!((56 << 20..57 << 20).contains(&after.zero_copy_bytes), "{after:?}");
-    // The team has mapped the four GPUs that NVLink joins to this one, and no other.
-    assert_eq!(after.mappings_opened, 4);
+    // Each of the four GPUs that NVLink joins to this one has a workspace, and the memory of a test copy.
+    assert_eq!(after.mappings_opened, 2 * 4);
 }
 
 fn all_mapped(_: &mut Channel) {

@@ -13,7 +13,13 @@ pub fn tests() -> Vec<Test> {
         a_scope_that_ends_early_fails_the_team_and_gets_its_memory,
         a_region_that_a_graph_uses_comes_back_and_fails_the_team,
     );
-    bodies.into_iter().flat_map(|(name, body)| everywhere(name, body)).collect()
+    let held_up = Test::simulated(
+        "mistakes::a_free_behind_a_waiting_stream_ends_in_an_error",
+        "h100-1",
+        a_free_behind_a_waiting_stream_ends_in_an_error,
+    );
+    let tests = bodies.into_iter().flat_map(|(name, body)| everywhere(name, body));
+    tests.chain([held_up.env("GPULANE_TEAM_TIMEOUT", "4s")]).collect()
 }
 
 #[track_caller]
@@ -162,6 +168,25 @@ fn a_scope_that_ends_early_fails_the_team_and_gets_its_memory() {
         world.barrier().wait().unwrap();
         refused(team.broadcast(vec![2u8; 1 << 20], 1).wait(), "a scope ended");
         assert!(numbers == vec![1; 1 << 20]);
+    })
+}
+
+/// The free waits for the stream, and blocks the launches that the stream waits for.
+fn a_free_behind_a_waiting_stream_ends_in_an_error() {
+    run(2, |_| {
+        let team = team();
+        let (stream, mut numbers) = (new_stream(&team), team.context().alloc::<f32>(100).unwrap());
+        team.context().cuda().unwrap().bind_to_thread().unwrap();
+        // SAFETY: the memory is never used.
+        let memory = unsafe { gpulane::cudarc::driver::result::malloc_sync(8) }.unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(300 * team.rank() as u64));
+        team.all_reduce(&mut numbers, Sum).start_on(&stream).unwrap();
+        if team.rank() == 0 {
+            // SAFETY: it was allocated above.
+            unsafe { gpulane::cudarc::driver::result::free_sync(memory) }.unwrap();
+        }
+        stream.synchronize().unwrap();
+        assert!(matches!(team.status(), Err(Error::Timeout)));
     })
 }
 

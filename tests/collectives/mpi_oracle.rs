@@ -13,8 +13,16 @@ use crate::cases::{Case, Kind, check, decode, encode};
 
 const CASES: u64 = 50;
 
+/// An empty vector of bytes has the address 1, which Open MPI takes for `MPI_IN_PLACE`.
+fn allocated<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut allocated = Vec::with_capacity(1);
+    allocated.extend(items);
+    allocated
+}
+
 fn reduce<T: Equivalence + bytemuck::Pod>(world: &SimpleCommunicator, case: &Case, input: &[u8]) -> Vec<u8> {
-    let (input, mut output) = (bytemuck::pod_collect_to_vec::<u8, T>(input), vec![T::zeroed(); case.count]);
+    let (input, mut output) =
+        (allocated(bytemuck::pod_collect_to_vec::<u8, T>(input)), allocated(vec![T::zeroed(); case.count]));
     let root = world.process_at_rank(case.root as i32);
     let op = match case.op {
         ReduceOp::Product => SystemOperation::product(),
@@ -33,7 +41,8 @@ fn reduce<T: Equivalence + bytemuck::Pod>(world: &SimpleCommunicator, case: &Cas
 
 fn ask_mpi(world: &SimpleCommunicator, case: &Case, rank: usize, input: &[u8]) -> Vec<u8> {
     let (root, is_root) = (world.process_at_rank(case.root as i32), rank == case.root);
-    let mut output = vec![0u8; case.lens(rank)[1]];
+    let (input, mut output) =
+        (&allocated(input.iter().copied())[..], allocated((0..case.lens(rank)[1]).map(|_| 0u8)));
     match case.kind {
         Kind::Broadcast => {
             output[..input.len()].copy_from_slice(input);

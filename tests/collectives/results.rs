@@ -108,6 +108,10 @@ fn long_buffers_pass_in_many_chunks() {
         assert!(team.all_reduce(own, ReduceOp::Sum).wait().unwrap() == sum);
         let on_gpu = team.all_reduce(on_gpu, ReduceOp::Sum).wait().unwrap();
         assert!(stream.clone_dtoh(&on_gpu).unwrap() == sum);
+        // Its ranks copy borrowed memory themselves.
+        let mut borrowed = on_gpu;
+        team.all_reduce(&mut borrowed, ReduceOp::Sum).wait().unwrap();
+        assert!(stream.clone_dtoh(&borrowed).unwrap() == numbers(40));
     })
 }
 
