@@ -98,7 +98,9 @@ impl<B: Buffers + 'static> Collective<'_, B> {
     /// Starts it as a request, which owns the buffers. A GPU buffer is used after the work that is queued on it.
     pub fn start(mut self) -> Pending<B> {
         let pending = Pending::new(self.post(None), self.buffers);
-        self.team.engine.set_going();
+        if !process::is_fork() {
+            self.team.engine.set_going();
+        }
         pending
     }
 }

@@ -62,8 +62,17 @@ impl Engine {
 
     /// For a caller that has started a collective, and will not wait for it.
     pub fn set_going(&self) {
-        if !process::is_fork() && self.queue.lock().as_ref().is_some_and(Queue::needs_host) {
-            self.progress();
+        let (mut guard, now) = (self.queue.lock(), Instant::now());
+        let Some(queue) = guard.as_mut() else { return };
+        // A loop of calls does the periodic work itself. It would otherwise be put to sleep by the progress thread's turns.
+        if now + PERIOD / 2 >= queue.next_check {
+            queue.next_check = now;
+        }
+        if queue.needs_host() || queue.next_check == now {
+            queue.poll(now);
+        }
+        if queue.needs_host() {
+            drop(guard);
             self.kick.now();
         }
     }

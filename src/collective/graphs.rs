@@ -12,6 +12,7 @@ use super::operation::InUse;
 use super::run::Run;
 use super::watch::Watch;
 use super::work::Work;
+use crate::cuda::reclaim::{self, HoldOff};
 use crate::cuda::{GraphWait, Stream};
 use crate::transport::for_teams::WATCHDOG;
 use crate::{Error, Result};
@@ -28,6 +29,8 @@ pub struct Captured {
     in_use: Option<Arc<InUse>>,
     work: Option<Arc<Work>>,
     wait: Option<Arc<GraphWait>>,
+    /// A free of gpulane's would wait for a launch that waits, and block the copies that that waits for.
+    hold_off: Option<HoldOff>,
     wanted_since: Option<Instant>,
 }
 
@@ -35,7 +38,7 @@ impl Captured {
     /// Ties it to the graph that `stream` is capturing.
     pub fn new(stream: Stream, in_use: Arc<InUse>) -> Result<Self> {
         let captured =
-            Self { token: Arc::default(), in_use: Some(in_use), work: None, wait: None, wanted_since: None };
+            Self { token: Arc::default(), in_use: Some(in_use), work: None, wait: None, hold_off: None, wanted_since: None };
         stream.keep_in_graph(|| captured.token.clone()).map(|_| captured)
     }
 
@@ -56,7 +59,7 @@ impl Captured {
             true
         })?;
         wait.capture(stream)?;
-        (self.work, self.wait) = (Some(work), Some(wait));
+        (self.work, self.wait, self.hold_off) = (Some(work), Some(wait), Some(reclaim::hold_off()));
         Ok(())
     }
 }
