@@ -30,7 +30,7 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
     (
         "src",
         &[
-            &["devices", "mpi", "sim"],
+            &["devices", "mpi.rs", "sim"],
             &["collective"],
             &["transport"],
             &["cuda_ipc"],

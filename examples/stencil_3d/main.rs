@@ -144,12 +144,16 @@ impl Rank<'_> {
             stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
         let graph = graph.context("nothing was captured")?;
 
+        // With `--threads`, making a graph could wait for another rank's launch, and block the copies that that waits for.
+        self.team.barrier().wait()?;
         // With `--threads`, first launches at the same moment could get one hardware queue, and hold each other up.
         static FIRST_LAUNCH: Mutex<()> = Mutex::new(());
         FIRST_LAUNCH.lock().map(|_turn| graph.launch()).expect("no rank panics")?;
         (1..STEPS / 2).try_for_each(|_| graph.launch())?;
         stream.synchronize()?;
         plans.iter().try_for_each(Plan::status)?;
+        // With `--threads`, taking a region back could also wait for another rank's launch.
+        self.team.barrier().wait()?;
         drop((graph, plans));
         let [even, _] = grids;
         Ok(even.deregister().wait()?)

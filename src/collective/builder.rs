@@ -72,7 +72,21 @@ impl<B: Buffers> Collective<'_, B> {
 
     /// Does it, and gives the buffers back. They may be borrowed. A GPU buffer is used after the work that is queued on it.
     pub fn wait(mut self) -> Result<B> {
-        Ok(Pending::new(self.post(None), self.buffers).wait()?)
+        /// Another task's waker may panic during the wait, and the buffers may be borrowed.
+        struct Unwinding(Option<Arc<Operation>>);
+
+        impl Drop for Unwinding {
+            fn drop(&mut self) {
+                self.0.iter().for_each(|operation| {
+                    operation.recall("a thread panicked while it waited for a collective")
+                });
+            }
+        }
+        let operation = self.post(None)?;
+        let mut unwinding = Unwinding(Some(operation.clone()));
+        let result = Pending::new(Ok(operation), self.buffers).wait();
+        unwinding.0 = None;
+        Ok(result?)
     }
 
     /// Starts it after the work on `stream`. Later work there follows it, and the host waits for neither.
@@ -84,8 +98,8 @@ impl<B: Buffers> Collective<'_, B> {
     /// reason that [`StreamGroup`](crate::StreamGroup) gives. A buffer that is given by value is dropped when it is over.
     ///
     /// If the stream is capturing, each launch of the graph does it. All ranks must then capture it, on slices of regions or
-    /// on buffers that the graph can keep. A launch must not run beside another of the team's collectives on the GPU. Destroy
-    /// the graph before deregistering its regions, or the team fails.
+    /// on buffers that the graph can keep. A launch must not run beside another of the team's collectives on the GPU. Let its
+    /// launches end, and destroy it, before deregistering its regions, or the team fails.
     pub fn start_on(mut self, stream: &CudaStream) -> Result<()> {
         let operation = self.post(Some(stream))?;
         operation.keep(self.buffers.into_owners());

@@ -114,6 +114,7 @@ fn describe(Header { what, sends, expects }: Header, other: usize) -> String {
 }
 
 /// The sizes of a call, in bytes.
+#[derive(Clone)]
 pub struct Shape {
     pub kind: Kind,
     /// The buffer of a broadcast, a reduce or an all-reduce. For the others, one rank's part. 0 for an all-to-all.

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::combiner::Combiner;
 use super::engine::Engine;
-use super::graphs::{Captured, OVERTIME};
+use super::graphs::Captured;
+use super::holds::Holds;
 use super::kernels::Kernels;
 use super::links::{Links, Tags};
 use super::operands::Operands;
@@ -15,7 +15,7 @@ use super::pattern::Pattern;
 use super::planner::Planner;
 use super::queue::{Launched, Queued};
 use super::run::Run;
-use super::work::{Cuts, Expiry, Work};
+use super::work::{Cuts, Work};
 use crate::cuda::{Device, PooledEvent, Stream, StreamWait};
 use crate::memory::Kept;
 use crate::topology::Protocol;
@@ -31,14 +31,24 @@ pub struct Caller {
     scratch: [Kept; 2],
     /// What kernels that were not captured have moved.
     moved: Counters,
+    holds: Arc<Holds>,
     links: Arc<Links>,
     engine: Arc<Engine>,
 }
 
 impl Caller {
     pub fn new(planner: Planner, links: Arc<Links>, engine: Arc<Engine>) -> Self {
-        let (gpu, kernels, moved) = Default::default();
-        Self { planner, gpu, kernels, scratch: [Kept::nothing(), Kept::nothing()], moved, links, engine }
+        let ((gpu, kernels, moved), holds) = (Default::default(), engine.queue().health.holds.clone());
+        Self {
+            planner,
+            gpu,
+            kernels,
+            scratch: [Kept::nothing(), Kept::nothing()],
+            moved,
+            holds,
+            links,
+            engine,
+        }
     }
 
     /// Loads what collectives on the GPU need, as that could not be done once a stream waits.
@@ -53,7 +63,7 @@ impl Caller {
     /// Every rank must have them.
     pub fn use_kernels(&mut self, kernels: Kernels) {
         (self.kernels, self.planner.has_kernels) = (Some(Arc::new(kernels)), true);
-        self.engine.queue().kernels.clone_from(&self.kernels);
+        self.engine.queue().health.kernels.clone_from(&self.kernels);
     }
 
     /// What would call the driver when it is dropped.
@@ -93,27 +103,20 @@ impl Caller {
         self.check_place(&operands, stream)?;
         let pattern = self.planner.choose(&operands.call, operands.shape.typical_len())?;
         self.engine.queue().admit()?;
-        let header = operands.call.header([operands.shape.len; 2]);
         let capturing = stream.filter(|_| operands.call.is_captured);
-        let mut captured = capturing.map(|stream| Captured::new(stream, in_use.clone())).transpose()?;
-        let mut end = None;
-        if let Some(kernels) = self.kernels.as_ref().filter(|_| pattern.is_kernel) {
-            // SAFETY: the places have been checked, and the queue keeps `in_use` until the launch has ended or its graph is gone.
-            let launched = unsafe { kernels.launch(&operands, &pattern, stream) };
-            end = launched.map_err(|error| self.engine.status().err().unwrap_or(error))?;
-            if captured.is_none() {
-                self.count(&operands, &pattern);
-            }
-        } else if let Some((captured, stream)) = captured.as_mut().zip(stream) {
-            let timeout = self.links.peers.worker.context().config().team_timeout;
-            captured.wait_for(self.prepare(operands, pattern, &in_use, true)?, stream, timeout)?;
-        } else {
-            return self.enqueue(operands, pattern, in_use, stream);
+        let captured = capturing.map(|stream| Captured::new(stream, in_use.clone())).transpose()?;
+        let Some(kernels) = self.kernels.as_ref().filter(|_| pattern.is_kernel) else {
+            return self.enqueue(operands, pattern, in_use, stream, captured);
+        };
+        // SAFETY: the places have been checked, and the queue keeps `in_use` until the launch has ended or its graph is gone.
+        let launched = unsafe { kernels.launch(&operands, &pattern, stream) };
+        let end = launched.map_err(|error| self.engine.status().err().unwrap_or(error))?;
+        if captured.is_none() {
+            self.count(&operands, &pattern);
         }
         let mut queue = self.engine.queue();
-        let number = queue.next;
-        (queue.next, queue.last_news) = (number + 1, Instant::now());
-        queue.silent.add(number, header);
+        let number = queue.take_number();
+        queue.silent.add(number, operands.call.header([operands.shape.len; 2]));
         match captured {
             Some(captured) => queue.graphs.add(captured),
             None => queue.launched.extend(end.map(|end| Launched { number, end, in_use })),
@@ -144,11 +147,12 @@ impl Caller {
     ) -> Result<Arc<Work>> {
         let Operands { call, shape, input, output } = operands;
         let (cuts, gpu) = (Cuts::new(&call, &shape, &pattern), self.gpu.as_ref().filter(|_| call.on_gpu));
-        let mut expiry = Expiry::default();
         for rank in BTreeSet::from_iter(pattern.partners()) {
             let endpoint = self.links.connect(rank).map_err(|error| self.engine.fail(error))?;
             gpu.inspect(|(device, _)| endpoint.prepare_for(device));
-            expiry.revokers.extend(is_on_stream.then(|| endpoint.revoker()));
+            if is_on_stream {
+                self.holds.add_partner(rank, endpoint);
+            }
         }
         let allocate = |len| match gpu {
             _ if len == 0 => Ok(Kept::nothing()),
@@ -166,17 +170,7 @@ impl Caller {
         let combiner = gpu.map_or_else(|| Arc::new(Combiner::Host), |(_, combiner)| combiner.clone());
         // SAFETY: they are the operation's.
         let (input, output) = unsafe { (in_use.share(input), in_use.share(output)) };
-        Ok(Arc::new(Work {
-            call,
-            shape,
-            pattern,
-            cuts,
-            input,
-            output,
-            scratch,
-            combiner,
-            expiry: Arc::new(expiry),
-        }))
+        Ok(Arc::new(Work { call, shape, pattern, cuts, input, output, scratch, combiner }))
     }
 
     fn enqueue(
@@ -185,23 +179,34 @@ impl Caller {
         pattern: Arc<Pattern>,
         in_use: Arc<InUse>,
         stream: Option<Stream>,
+        mut captured: Option<Captured>,
     ) -> Result<()> {
         let mut after: smallvec::SmallVec<_> = operands.events().cloned().collect();
-        let work = self.prepare(operands, pattern, &in_use, stream.is_some())?;
+        let mut work = self.prepare(operands, pattern, &in_use, stream.is_some())?;
         let deadline = deadline_after(self.links.peers.worker.context().config().team_timeout);
-        let mut hold = |stream| {
-            StreamWait::make_room(stream)?;
-            after.extend(PooledEvent::if_busy(stream)?);
-            let expiry = work.expiry.clone();
-            StreamWait::queue(stream, deadline + OVERTIME, move || expiry.pass())
-        };
-        let stream = stream.map(&mut hold).transpose()?;
+        match (stream, &mut captured) {
+            (Some(stream), Some(captured)) => {
+                captured.wait_for(work.clone(), stream, &self.holds)?;
+                work = Arc::new(work.without_data());
+            }
+            (Some(stream), None) => {
+                StreamWait::make_room(stream)?;
+                after.extend(PooledEvent::if_busy(stream)?);
+                self.holds.hold_stream(stream, deadline)?;
+            }
+            (None, _) => {}
+        }
         let mut queue = self.engine.queue();
-        let number = queue.next;
-        (queue.next, queue.last_news) = (number + 1, Instant::now());
+        let number = queue.take_number();
         let mut run = Run::new(work, Tags::call(number), Some(number), deadline);
         run.after = after;
-        queue.queued.push_back(Queued { run, operation: in_use.0.clone(), stream });
+        let operation = captured.is_none().then(|| in_use.0.clone());
+        queue.queued.push_back(Queued {
+            run,
+            holds_stream: stream.is_some() && captured.is_none(),
+            operation,
+        });
+        captured.into_iter().for_each(|captured| queue.graphs.add(captured));
         Ok(())
     }
 }

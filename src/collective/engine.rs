@@ -40,7 +40,7 @@ impl Engine {
         engine
     }
 
-    /// For as long as the team has not been dropped.
+    /// For as long as the team has not been dropped. It is not for [`Queue::poll`].
     pub fn queue(&self) -> MappedMutexGuard<'_, Queue> {
         MutexGuard::map(self.queue.lock(), |queue| {
             queue.as_mut().expect("it ends only after the team is dropped")
@@ -49,8 +49,7 @@ impl Engine {
 
     /// Does one round, unless another thread is at it.
     fn round<T>(&self, now: Instant, then: impl FnOnce(&Queue) -> T) -> Option<T> {
-        let mut queue = self.queue.try_lock()?;
-        queue.as_mut().map(|queue| {
+        within(self.queue.try_lock()?, |queue| {
             queue.poll(now);
             then(queue)
         })
@@ -62,17 +61,18 @@ impl Engine {
 
     /// For a caller that has started a collective, and will not wait for it.
     pub fn set_going(&self) {
-        let (mut guard, now) = (self.queue.lock(), Instant::now());
-        let Some(queue) = guard.as_mut() else { return };
-        // A loop of calls does the periodic work itself. It would otherwise be put to sleep by the progress thread's turns.
-        if now + PERIOD / 2 >= queue.next_check {
-            queue.next_check = now;
-        }
-        if queue.needs_host() || queue.next_check == now {
-            queue.poll(now);
-        }
-        if queue.needs_host() {
-            drop(guard);
+        let needs_host = within(self.queue.lock(), |queue| {
+            // A loop of calls does the periodic work itself. It would otherwise be put to sleep by the progress thread's turns.
+            let now = Instant::now();
+            if now + PERIOD / 2 >= queue.next_check {
+                queue.next_check = now;
+            }
+            if queue.needs_host() || queue.next_check == now {
+                queue.poll(now);
+            }
+            queue.needs_host()
+        });
+        if needs_host == Some(true) {
             self.kick.now();
         }
     }
@@ -89,14 +89,13 @@ impl Engine {
         if process::is_fork() {
             return true;
         }
-        self.waiters.fetch_add(1, SeqCst);
-        let (mut news, mut is_left) = (Instant::now(), true);
-        let in_time = loop {
+        let (mut waiter, mut news) = (Waiter::new(self), Instant::now());
+        loop {
             let now = Instant::now();
             if let Some((last_news, has_work)) =
-                self.round(now, |queue| (queue.last_news, queue.needs_host()))
+                self.round(now, |queue| (queue.health.last_news, queue.needs_host()))
             {
-                (news, is_left) = (news.max(last_news), has_work);
+                (news, waiter.leaves_work) = (news.max(last_news), has_work);
             }
             let (quiet, is_over) = (now.saturating_duration_since(news), is_over());
             if is_over || deadline.is_some_and(|deadline| now >= deadline) {
@@ -107,24 +106,21 @@ impl Engine {
                 Duration::ZERO => std::thread::yield_now(),
                 pause => std::thread::sleep(pause),
             }
-        };
-        self.waiters.fetch_sub(1, SeqCst);
-        if is_left || self.is_awaited.load(SeqCst) {
-            self.kick.now();
         }
-        in_time
     }
 
     /// Why a collective has failed, if one has. It waits while that has yet to be explained.
     pub fn status(&self) -> Result<()> {
-        let mut guard = self.queue.lock();
-        let Some(queue) = guard.as_mut() else { return Ok(()) };
-        queue.poll(Instant::now());
-        if queue.error.is_some() {
-            let is_explained = || self.queue.lock().as_ref().is_none_or(|queue| queue.error.is_none());
-            MutexGuard::unlocked(&mut guard, || self.wait(None, is_explained));
+        let look = |queue: &Queue| queue.error.is_none().then(|| queue.health.failure.clone());
+        let mut failure = within(self.queue.lock(), |queue| {
+            queue.poll(Instant::now());
+            look(queue)
+        });
+        while let Some(None) = failure {
+            self.wait(None, || self.queue.lock().as_ref().is_none_or(|queue| queue.error.is_none()));
+            failure = self.queue.lock().as_ref().map(look);
         }
-        guard.as_ref().and_then(|queue| queue.failure.clone()).map_or(Ok(()), Err)
+        failure.flatten().flatten().map_or(Ok(()), Err)
     }
 
     /// Fails the team at every rank, and gives the cause to report.
@@ -138,22 +134,51 @@ impl Engine {
     /// For when the team is dropped. If nothing is under way, it leaves the team here and not in the background.
     pub fn close(&self) {
         self.is_dropped.store(true, SeqCst);
-        let mut queue = self.queue.lock();
-        if let Some(queue) = queue.as_mut() {
-            queue.check(Instant::now());
-            queue.poll(Instant::now());
-        }
-        let left = leave(&mut queue);
-        drop(queue);
+        within(self.queue.lock(), |queue| {
+            queue.next_check = Instant::now();
+            queue.poll(queue.next_check);
+        });
+        let left = leave(&mut self.queue.lock());
         keeping_context(|| drop(left));
     }
+}
+
+/// Keeps the progress thread away while a thread of the user's makes the progress.
+struct Waiter<'a> {
+    engine: &'a Engine,
+    leaves_work: bool,
+}
+
+impl<'a> Waiter<'a> {
+    fn new(engine: &'a Engine) -> Self {
+        engine.waiters.fetch_add(1, SeqCst);
+        Self { engine, leaves_work: true }
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.engine.waiters.fetch_sub(1, SeqCst);
+        if self.leaves_work || self.engine.is_awaited.load(SeqCst) {
+            self.engine.kick.now();
+        }
+    }
+}
+
+/// Does `work` unless the queue has ended, unlocks it, and then wakes those whose collectives that has ended.
+fn within<T>(mut guard: MutexGuard<'_, Option<Queue>>, work: impl FnOnce(&mut Queue) -> T) -> Option<T> {
+    let queue = guard.as_mut()?;
+    let (result, ended) = (work(queue), std::mem::take(&mut queue.health.ended));
+    drop(guard);
+    drop(ended);
+    Some(result)
 }
 
 /// Takes the queue if it is empty, and tells the other ranks.
 fn leave(queue: &mut Option<Queue>) -> Option<Queue> {
     queue
         .take_if(|queue| queue.is_empty())
-        .inspect(|queue| queue.watch.say_farewell(&queue.links, queue.next))
+        .inspect(|queue| queue.health.watch.say_farewell(&queue.health.links, queue.next))
 }
 
 impl Service for Engine {
@@ -161,22 +186,23 @@ impl Service for Engine {
         if self.waiters.load(SeqCst) > 0 {
             return Some(now + PERIOD);
         }
-        let Some(mut guard) = self.queue.try_lock() else { return Some(now + YIELD_AFTER) };
-        let queue = guard.as_mut()?;
+        let Some(guard) = self.queue.try_lock() else { return Some(now + YIELD_AFTER) };
         let is_urgent = |queue: &Queue| {
             queue.needs_host() || (self.is_awaited.load(SeqCst) && !queue.launched.is_empty())
         };
-        if is_urgent(queue) || now >= queue.next_check {
-            queue.poll(now);
-        }
-        self.is_awaited.fetch_and(!queue.launched.is_empty(), SeqCst);
-        let quiet = now.saturating_duration_since(queue.last_news);
-        let due = if is_urgent(queue) { next_look(now, quiet, self.spin) } else { queue.next_check };
-        match self.is_dropped.load(SeqCst).then(|| leave(&mut guard)).flatten() {
-            Some(left) => reclaim::defer(move || drop(left)),
-            None => return Some(due),
-        }
-        None
+        let due = within(guard, |queue| {
+            if is_urgent(queue) || now >= queue.next_check {
+                queue.poll(now);
+            }
+            self.is_awaited.fetch_and(!queue.launched.is_empty(), SeqCst);
+            let quiet = now.saturating_duration_since(queue.health.last_news);
+            if is_urgent(queue) { next_look(now, quiet, self.spin) } else { queue.next_check }
+        });
+        let left = self.is_dropped.load(SeqCst).then(|| leave(&mut *self.queue.try_lock()?)).flatten();
+        left.map_or(due, |left| {
+            reclaim::defer(move || drop(left));
+            None
+        })
     }
 }
 
@@ -187,8 +213,10 @@ extern "C" fn say_farewells() {
     }
     for engine in Vec::from_iter(ALL.lock().iter().filter_map(Weak::upgrade)) {
         if let Some(queue) = engine.queue.try_lock_for(PERIOD).as_deref_mut().and_then(Option::as_mut) {
-            queue.launched.retain(|launched| !launched.end.is_over());
-            queue.watch.say_farewell(&queue.links, queue.unfinished());
+            let ended = queue.launched.partition_point(|launched| launched.end.is_over());
+            // Their wakers must not run now.
+            queue.launched.drain(..ended).for_each(std::mem::forget);
+            queue.health.watch.say_farewell(&queue.health.links, queue.unfinished());
         }
     }
 }

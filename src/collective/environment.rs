@@ -1,5 +1,6 @@
 //! What launchers tell a rank in its environment.
 
+use std::num::NonZeroU16;
 use std::str::FromStr;
 
 use sha2::{Digest, Sha256};
@@ -72,8 +73,9 @@ pub fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Launched> {
             )
         })?;
         // PyTorch's own store listens at MASTER_PORT.
-        let port =
-            variables.number::<u16>("MASTER_PORT")?.map(|port| port.checked_add(1).unwrap_or(port - 1));
+        let port = variables
+            .number::<NonZeroU16>("MASTER_PORT")?
+            .map(|port| port.get().checked_add(1).unwrap_or(u16::MAX - 1));
         let port = port.unwrap_or(JOB_PORTS.start + (job % JOB_PORTS.len() as u64) as u16);
         let host = host.trim().trim_matches(['[', ']']);
         Ok::<_, Error>(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })

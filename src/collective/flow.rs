@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use smallvec::SmallVec;
 
@@ -14,7 +13,7 @@ use super::reduce::Elements;
 use super::work::{WINDOW, Work};
 use crate::cuda::PooledEvent;
 use crate::memory::Kept;
-use crate::{Error, RecvRequest, Request, Result, wait_all};
+use crate::{Error, RecvRequest, Request, Result};
 
 #[derive(PartialEq)]
 enum Stage {
@@ -205,25 +204,21 @@ impl Flow {
         self.begun == work.cuts.waves && self.waves.is_empty()
     }
 
-    /// Cancels its requests, and says whether none of them and no launch is left. With `insists` it blocks until only a
-    /// request that can keep its memory is left.
+    /// Cancels its requests, and says whether none of them and no launch is left. With `insists`, it does not wait for a peer.
     pub fn stop(&mut self, insists: bool) -> bool {
-        fn goes_on<T>(request: &mut Request<Kept, T>) -> bool {
-            request.cancel();
+        fn goes_on<T>(request: &mut Request<Kept, T>, insists: bool) -> bool {
+            if insists {
+                request.time_out()
+            } else {
+                request.cancel()
+            }
             request.peek().is_none()
         }
-        let (mut receives, mut sends, mut is_over) = (Vec::new(), Vec::new(), true);
-        for task in self.waves.iter_mut().flatten() {
-            task.receives.retain_mut(|(.., request)| goes_on(request));
-            task.sends.retain_mut(|(_, request)| goes_on(request));
-            if insists {
-                receives.extend(task.receives.drain(..).map(|(.., request)| request));
-                sends.extend(task.sends.drain(..).map(|(_, request)| request));
-            }
-            is_over &= task.receives.is_empty() && task.sends.is_empty();
-            is_over &= task.combined.as_ref().is_none_or(|end| end.is_over());
-        }
-        drop((wait_all(receives, Duration::ZERO), wait_all(sends, Duration::ZERO)));
-        is_over
+        self.waves.iter_mut().flatten().fold(true, |is_over, task| {
+            task.receives.retain_mut(|(.., request)| goes_on(request, insists));
+            task.sends.retain_mut(|(_, request)| goes_on(request, insists));
+            let is_combined = task.combined.as_ref().is_none_or(|end| end.is_over());
+            is_over && task.receives.is_empty() && task.sends.is_empty() && is_combined
+        })
     }
 }

@@ -32,6 +32,7 @@ pub struct Workspace {
     neighbours: Vec<usize>,
     /// What is the same for every launch.
     job: CollectiveJob,
+    longest_unannounced: usize,
 }
 
 impl Workspace {
@@ -39,15 +40,22 @@ impl Workspace {
         let (context, ranks) = (links.peers.worker.context(), 0..links.size());
         let mut neighbours = fabric.near[links.rank].clone();
         neighbours.sort_unstable();
-        // The blocks of all ranks of a GPU wait for each other, so they must fit on it at once. It has room for three each.
-        let blocks = |rank| match (
-            fabric.facts(rank).gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors),
-            fabric.sharers(rank),
-        ) {
-            (multiprocessors, 1) => (multiprocessors / 2).min(OWN_GPU_BLOCKS),
-            (multiprocessors, sharers) => (2 * multiprocessors / sharers).min(MAX_BLOCKS),
-        };
-        let blocks = ranks.clone().map(blocks).min().unwrap_or(0).max(1);
+        let gpus = ranks.clone().map(|rank| {
+            (fabric.facts(rank).gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors), fabric.sharers(rank) - 1)
+        });
+        // A multiprocessor has room for three blocks. Two kernels of each other rank of the GPU, which is what a client of MPS
+        // runs at once, must leave room for a block of this one's.
+        let blocks = gpus.clone().map(|(multiprocessors, others)| match others {
+            0 => (multiprocessors / 2).min(OWN_GPU_BLOCKS),
+            _ => ((3 * multiprocessors).saturating_sub(1) / (2 * others))
+                .min(2 * multiprocessors / (others + 1))
+                .min(MAX_BLOCKS),
+        });
+        let blocks = blocks.min().unwrap_or(0).max(1);
+        // Those that wait for a late rank may take a quarter of its multiprocessors.
+        let waiting =
+            gpus.filter_map(|(multiprocessors, others)| multiprocessors.checked_div(4 * others)).min();
+        let longest_unannounced = waiting.map_or(usize::MAX, |blocks| blocks.max(1) * PAGE);
         let degree = ranks.map(|rank| fabric.near[rank].len()).max().unwrap_or(0).max(1);
         let [least, most] = SLOT_SIZES;
         let slot_bytes = (WORKSPACE / (blocks * degree * DEPTH) / least * least).clamp(least, most);
@@ -67,7 +75,12 @@ impl Workspace {
             job.places[index] = theirs.iter().filter(|&&rank| rank < links.rank).count() as u8;
             job.degrees[index] = theirs.len() as u8;
         }
-        Ok(Self { region: links.peers.worker.register(memory, Rights::READ_WRITE)?, neighbours, job })
+        Ok(Self {
+            region: links.peers.worker.register(memory, Rights::READ_WRITE)?,
+            neighbours,
+            job,
+            longest_unannounced,
+        })
     }
 
     pub fn key(&self) -> RemoteKey {
@@ -76,7 +89,8 @@ impl Workspace {
 
     /// Maps the neighbours' workspaces, given every rank's key.
     pub fn map(self, links: &Links, keys: &[RemoteKey]) -> Result<Kernels> {
-        let (Self { region, neighbours, job }, context) = (self, links.peers.worker.context());
+        let (Self { region, neighbours, job, longest_unannounced }, context) =
+            (self, links.peers.worker.context());
         let device = context.device()?;
         device.prepare_plans()?;
         let (kernel, report) = (Kernel::collective(device)?, Arc::new(PinnedPage::take(device)?));
@@ -91,7 +105,14 @@ impl Workspace {
         if !plan.is_mapped()? {
             return Err(Error::invalid("this GPU cannot map another rank's workspace"));
         }
-        Ok(Kernels { plan, kernel, neighbours, job: CollectiveJob { report: report.ptr(), ..job }, report })
+        Ok(Kernels {
+            plan,
+            kernel,
+            neighbours,
+            job: CollectiveJob { report: report.ptr(), ..job },
+            report,
+            longest_unannounced,
+        })
     }
 }
 
@@ -101,6 +122,9 @@ pub struct Kernels {
     neighbours: Vec<usize>,
     job: CollectiveJob,
     report: Arc<PinnedPage>,
+    /// On a shared GPU, a longer collective is announced by a kernel of one block, which waits for the neighbours. Its own blocks
+    /// would wait on every multiprocessor, and leave none for a kernel that a late rank has yet to run and that needs a whole one.
+    longest_unannounced: usize,
 }
 
 impl Kernels {
@@ -168,8 +192,21 @@ impl Kernels {
         self.plan.launch(stream, |stream, handle| {
             operands.events().try_for_each(|event| event.precede(stream))?;
             (job.state, job.windows) = (handle.state, handle.mappings);
-            // SAFETY: the plan keeps the workspaces and the report, and the caller vouches for the rest.
-            Ok(unsafe { self.kernel.launch(stream, &mut job, blocks) }?)
+            // The ranks of an all-to-all have no length in common.
+            let len = if operands.call.kind == Kind::AllToAll { usize::MAX } else { operands.shape.len };
+            let announcement = (len > self.longest_unannounced)
+                .then_some((CollectiveJob { step_count: 0, rounds: 0, ..job }, 1));
+            for (nth, (mut job, blocks)) in announcement.into_iter().chain([(job, blocks)]).enumerate() {
+                // SAFETY: the plan keeps the workspaces and the report, and the caller vouches for the rest.
+                let launched = unsafe { self.kernel.launch(stream, &mut job, blocks) }.map_err(Error::from);
+                // After an announcement, the ranks would no longer count alike.
+                launched.inspect_err(|error| {
+                    if nth > 0 {
+                        self.plan.stop_now(error.clone())
+                    }
+                })?;
+            }
+            Ok(())
         })
     }
 

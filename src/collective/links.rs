@@ -120,6 +120,7 @@ pub mod id {
     pub const JOIN: u64 = 2;
     pub const ROSTER: u64 = 3;
     pub const COMMIT: u64 = 4;
+    pub const LEFT_OUT: u64 = 5;
 }
 
 #[test]

@@ -15,6 +15,8 @@ mod fabric;
 mod facts;
 mod flow;
 mod graphs;
+mod health;
+mod holds;
 mod kernels;
 mod links;
 mod meeting;

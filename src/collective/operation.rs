@@ -104,6 +104,15 @@ impl Operation {
         self.is_wanted_back.load(SeqCst)
     }
 
+    /// Waits until nothing can touch the memory. If that takes long it fails the team, with this reason.
+    pub fn recall(&self, reason: &str) {
+        if !self.is_released() && !self.engine.wait(Some(deadline_after(SCOPE_GRACE)), || self.is_released())
+        {
+            self.engine.fail(Error::invalid(reason));
+            self.engine.wait(None, || self.is_released());
+        }
+    }
+
     /// Drops the owners of its buffers: now, or when nothing can touch the memory.
     pub fn keep(&self, mut owners: [Owner; 2]) {
         if let Some(keepers) = self.keepers.lock().as_mut() {
@@ -114,10 +123,7 @@ impl Operation {
 
 impl Borrower for Operation {
     fn give_back(&self, _: &Arc<Lender>) {
-        if !self.engine.wait(Some(deadline_after(SCOPE_GRACE)), || self.is_released()) {
-            self.engine.fail(Error::invalid("a scope ended while a collective was using its loan"));
-            self.engine.wait(None, || self.is_released());
-        }
+        self.recall("a scope ended while a collective was using its loan");
     }
 
     fn wind_down(&self, _: &Arc<Lender>, hold: &RegionHold, is_awaited: bool) {

@@ -2,16 +2,15 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::agreement::SilentCalls;
 use super::graphs::Graphs;
-use super::kernels::Kernels;
+use super::health::Health;
 use super::links::Links;
 use super::operation::{InUse, Operation};
 use super::run::Run;
-use super::watch::Watch;
-use crate::cuda::{PooledEvent, StreamWait};
+use crate::cuda::PooledEvent;
 use crate::transport::for_teams::PERIOD;
 use crate::{Error, Result};
 
@@ -25,8 +24,9 @@ pub struct Launched {
 /// A call that is moved by messages. They take turns.
 pub struct Queued {
     pub run: Run,
-    pub operation: Arc<Operation>,
-    pub stream: Option<StreamWait>,
+    /// `None` if it only checks that the ranks have captured the same.
+    pub operation: Option<Arc<Operation>>,
+    pub holds_stream: bool,
 }
 
 pub struct Queue {
@@ -36,37 +36,24 @@ pub struct Queue {
     pub queued: VecDeque<Queued>,
     pub graphs: Graphs,
     pub silent: SilentCalls,
-    pub watch: Watch,
-    pub kernels: Option<Arc<Kernels>>,
     /// An error of a kernel's or of a call's, until it has been explained.
     pub error: Option<(Error, Instant)>,
-    /// Why a collective has failed, once one has.
-    pub failure: Option<Error>,
-    pub last_news: Instant,
     pub next_check: Instant,
-    timeout: Duration,
-    pub links: Arc<Links>,
+    pub health: Health,
 }
 
 impl Queue {
     pub fn new(links: Arc<Links>) -> Self {
-        let (next, launched, queued, graphs, silent, kernels, error, failure) = Default::default();
-        let (watch, timeout) = (Watch::new(&links), links.peers.worker.context().config().team_timeout);
-        let (last_news, next_check) = (Instant::now(), Instant::now());
+        let (next, launched, queued, silent, error) = Default::default();
         Self {
             next,
             launched,
             queued,
-            graphs,
+            graphs: Graphs::new(),
             silent,
-            watch,
-            kernels,
             error,
-            failure,
-            last_news,
-            next_check,
-            timeout,
-            links,
+            next_check: Instant::now(),
+            health: Health::new(links),
         }
     }
 
@@ -90,75 +77,82 @@ impl Queue {
 
     /// Fails with the reason if the next call cannot succeed.
     pub fn admit(&mut self) -> Result<()> {
-        self.failure = self.failure.take().or_else(|| self.watch.cause_to_refuse(self.next));
-        self.failure.clone().map_or(Ok(()), Err)
+        let Health { failure, watch, .. } = &mut self.health;
+        *failure = failure.take().or_else(|| watch.cause_to_refuse(self.next));
+        failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// The number of a call that has been started.
+    pub fn take_number(&mut self) -> u64 {
+        (self.next, self.health.last_news) = (self.next + 1, Instant::now());
+        self.next - 1
     }
 
     pub fn poll(&mut self, now: Instant) {
-        let (is_moving, is_due) =
-            (!self.queued.is_empty() || self.graphs.is_replaying(), now >= self.next_check);
-        let has_helped = (is_moving || is_due) && self.links.peers.worker.help();
-        let mut has_news = has_helped && is_moving;
+        let runs = [self.queued.front().map(|first| &first.run), self.graphs.replay()];
+        let (is_moving, is_due) = (runs.iter().any(Option::is_some), now >= self.next_check);
+        if runs.iter().flatten().all(|run| now < run.deadline) {
+            self.health.holds.beat();
+        }
+        let has_helped = (is_moving || is_due) && self.health.links.peers.worker.help();
+        if has_helped && is_moving {
+            self.health.last_news = now;
+        }
+        self.health.unfinished = self.unfinished();
+        if self.health.holds.has_expired() {
+            self.health.taint(Error::Timeout);
+        }
         if is_due {
             self.check(now);
         }
-        has_news |= self.poll_kernels(now);
-        let mut unfinished = self.unfinished();
+        self.poll_kernels(now);
         while let Some(first) = self.queued.front_mut()
-            && let Some(result) = first.run.poll(&self.links, &mut self.watch, unfinished, now, &mut has_news)
+            && let Some(result) = first.run.poll(&mut self.health, now)
         {
-            self.failure = self.failure.take().or(result.clone().err());
-            let Queued { run, operation, stream } = self.queued.pop_front().expect("it was the first");
-            drop((run, stream));
-            operation.finish(result);
-            (unfinished, has_news) = (self.unfinished(), true);
+            let Queued { run, operation, holds_stream } = self.queued.pop_front().expect("it was the first");
+            if holds_stream {
+                self.health.holds.release_stream();
+            }
+            self.health.end(run, operation.map(|operation| (operation, result)), now);
+            self.health.unfinished = self.unfinished();
         }
-        has_news |= self.graphs.poll(
-            &self.links,
-            &mut self.watch,
-            unfinished,
-            (now, self.timeout),
-            &mut self.failure,
-        );
-        if has_news {
-            self.last_news = now;
-        }
+        self.graphs.poll(&mut self.health, now);
     }
 
     /// What need not be looked at often.
-    pub fn check(&mut self, now: Instant) {
-        let unfinished = self.unfinished();
+    fn check(&mut self, now: Instant) {
+        let Health { watch, links, unfinished, kernels, .. } = &mut self.health;
         self.next_check = now + PERIOD;
-        self.watch.listen(&self.links, unfinished);
-        if let Err(mismatch) = self.silent.check(&self.links) {
-            self.watch.fail(&self.links, unfinished, mismatch);
+        watch.listen(links, *unfinished);
+        if let Err(mismatch) = self.silent.check(links) {
+            watch.fail(links, *unfinished, mismatch);
         }
-        self.graphs.tidy(self.kernels.as_deref(), now);
-        let cause = self.watch.cause_to_stop(self.launched.front().map(|first| first.number), now);
-        if let Some((kernels, cause)) = self.kernels.as_ref().zip(cause) {
+        let cause = watch.cause_to_stop(self.launched.front().map(|first| first.number), now);
+        if let Some((kernels, cause)) = kernels.as_ref().zip(cause) {
             kernels.plan.give_up_waiting(&cause);
         }
+        self.graphs.tidy(&mut self.health, now);
     }
 
-    fn poll_kernels(&mut self, now: Instant) -> bool {
-        let ended = self.launched.partition_point(|launched| launched.end.is_over());
+    fn poll_kernels(&mut self, now: Instant) {
+        let (health, ended) =
+            (&mut self.health, self.launched.partition_point(|launched| launched.end.is_over()));
         let fault = ended.checked_sub(1).map_or(Ok(true), |last| self.launched[last].end.has_passed());
-        let status = || self.kernels.as_ref().map_or(Ok(()), |kernels| kernels.status(&self.links));
-        let result = fault.map_err(Error::from).and_then(|_| status());
-        if self.failure.is_none() && self.error.is_none() {
+        let status = |_| health.kernels.as_ref().map_or(Ok(()), |kernels| kernels.status(&health.links));
+        let result = fault.map_err(Error::from).and_then(status);
+        if !health.is_tainted && self.error.is_none() {
             self.error = result.clone().err().map(|error| (error, now));
         }
-        let unfinished = self.unfinished();
         if let Some(error) = &self.error {
-            let Some(cause) = self.watch.explain(&self.links, error, unfinished, now) else { return false };
-            (self.error, self.failure) = (None, self.failure.take().or(Some(cause)));
+            let Some(cause) = health.explain(error, now) else { return };
+            self.error = None;
+            health.taint(cause);
         }
-        let result = result.map_err(|error| self.failure.clone().unwrap_or(error));
+        let result = result.map_err(|error| health.failure.clone().unwrap_or(error));
         for Launched { in_use, .. } in self.launched.drain(..ended) {
             let operation = in_use.0.clone();
-            drop(in_use);
-            operation.finish(result.clone());
+            health.end(in_use, Some((operation, result.clone())), now);
         }
-        ended > 0
+        self.health.unfinished = self.unfinished();
     }
 }

@@ -1,7 +1,6 @@
 //! A collective as messages move it. Its parts are cut into chunks, and a *wave* takes every step for one chunk of each.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use super::algorithm::Algorithm;
 use super::call::{Call, Kind, Shape};
@@ -50,25 +49,6 @@ impl Cuts {
     }
 }
 
-/// For a watchdog that has to let a stream go on before its collective has ended, as the progress thread is held up.
-#[derive(Default)]
-pub struct Expiry {
-    has_passed: AtomicBool,
-    pub revokers: Vec<Box<dyn Fn() + Send + Sync>>,
-}
-
-impl Expiry {
-    /// Call it first. Neither this rank nor its partners then trust the memory, which the stream's later work may change.
-    pub fn pass(&self) {
-        self.has_passed.store(true, SeqCst);
-        self.revokers.iter().for_each(|revoke| revoke());
-    }
-
-    pub fn has_passed(&self) -> bool {
-        self.has_passed.load(SeqCst)
-    }
-}
-
 /// All that a collective needs to be moved by messages, any number of times.
 pub struct Work {
     pub call: Call,
@@ -79,10 +59,17 @@ pub struct Work {
     pub output: Kept,
     pub scratch: Kept,
     pub combiner: Arc<Combiner>,
-    pub expiry: Arc<Expiry>,
 }
 
 impl Work {
+    /// The same call with nothing to move, so that only the ranks' agreement is left.
+    pub fn without_data(&self) -> Self {
+        let [input, output, scratch] = [(); 3].map(|()| Kept::nothing());
+        let (pattern, combiner, cuts) =
+            (self.pattern.clone(), self.combiner.clone(), Cuts { waves: 0, ..self.cuts });
+        Self { call: self.call, shape: self.shape.clone(), pattern, cuts, input, output, scratch, combiner }
+    }
+
     pub fn is_in_place(&self) -> bool {
         self.input.span.overlaps(&self.output.span)
     }

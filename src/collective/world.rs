@@ -6,6 +6,7 @@ use super::exchange::{AllGather, gather};
 use super::facts::Facts;
 use super::links::Peers;
 use super::placement::{self, Seat};
+use super::shrink::left_out;
 use crate::{Address, Context, ContextBuilder, Endpoint, Error, Key, Result, Worker, process};
 
 /// What all the teams of a job share.
@@ -125,8 +126,6 @@ impl Roster {
 
     /// That of a team of some of its ranks, given each with the address of its new worker. This rank's is `worker`.
     pub fn select(&self, chosen: &[(usize, Vec<u8>)], worker: Worker) -> Result<Self> {
-        let left_out =
-            || Error::invalid("the other ranks have gone on without this one, which came too late");
         Ok(Self {
             world: self.world.clone(),
             members: chosen.iter().map(|&(rank, _)| self.member(rank)).collect::<Result<_>>()?,

@@ -111,13 +111,11 @@ impl Drop for StreamWait {
 /// A place in a graph at which each launch says that it has come, and waits for the host. Keep it for as long as the graph.
 pub(crate) struct GraphWait {
     write: StreamRelease,
-    releases: AtomicU32,
 }
 
 impl GraphWait {
     pub fn new(device: &Device) -> Result<Self, CudaError> {
-        let write = StreamRelease { word: take_word(device)?, value: 0 };
-        let wait = Self { write, releases: 0.into() };
+        let wait = Self { write: StreamRelease { word: take_word(device)?, value: 0 } };
         wait.release();
         Ok(wait)
     }
@@ -139,13 +137,7 @@ impl GraphWait {
 
     /// Lets the launch that is waiting go on. It makes no driver call.
     pub fn release(&self) {
-        self.releases.fetch_add(1, Ordering::Relaxed);
         self.write.word.store(self.write.value, Ordering::Release);
-    }
-
-    /// It tells a launch that is waiting from the next.
-    pub fn releases(&self) -> u32 {
-        self.releases.load(Ordering::Relaxed)
     }
 }
 

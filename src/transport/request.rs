@@ -175,6 +175,14 @@ impl<B: Send + 'static, T> Request<B, T> {
         has_ended.then(|| Ok(self.take()?))
     }
 
+    /// Gives it up as a deadline and its time of grace would, without waiting for it to end.
+    pub(crate) fn time_out(&mut self) {
+        self.advance(|worker, op| {
+            let mut state = worker.shared().lock();
+            state.collect(op).or_else(|| state.time_out(op).then(|| state.stop_waiting(op))?)
+        });
+    }
+
     /// As [`test`](Self::test). If it has not ended, `waker` is woken when it may have.
     pub(super) fn test_or_wake(&mut self, waker: &Waker) -> bool {
         let mut is_reclaiming = false;

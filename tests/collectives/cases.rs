@@ -248,6 +248,8 @@ impl Case {
             false => self.call(team, pair.clone(), algorithm).start_on(stream),
         };
         let graph = (self.start == Start::Graph).then(|| capture(stream, on_stream)).transpose()?;
+        // Where ranks are threads, making a graph could wait for another rank's launch.
+        graph.iter().try_for_each(|_| team.barrier().wait())?;
         // A graph's first launch finds zeros.
         graph.iter().try_for_each(|graph| graph.launch().and_then(|()| stream.synchronize()))?;
         stream.memcpy_htod(memory, &mut region.view_mut())?;

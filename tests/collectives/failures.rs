@@ -26,6 +26,12 @@ pub fn tests() -> Vec<Test> {
             "dgx1-v100",
             a_faulted_gpu_fails_all_ranks,
         ),
+        Test::no_driver("failures::a_late_rank_0_is_left_behind_too", a_late_rank_0_is_left_behind_too)
+            .env("GPULANE_TEAM_TIMEOUT", "3s"),
+        Test::simulated("failures::kills_while_slow_copies_are_in_flight", "h100-1", || {
+            kill_in_turn(spawn(4, survive), &[2, 3])
+        })
+        .env(SLOW, "1"),
         Test::no_driver("failures::kills_on_another_host_are_named", kills_on_another_host_are_named),
     ]);
     tests
@@ -61,8 +67,12 @@ fn sum_until_failure(team: &Team, way: usize, parent: &mut Channel) -> Result<()
     Ok(())
 }
 
+/// Has the simulator delay every copy.
+const SLOW: &str = "GPULANE_TEST_SLOW_STREAMS";
+
 fn survive(parent: &mut Channel) {
     let mut team = team();
+    std::env::var_os(SLOW).inspect(|_| sim_control::delay_streams(Duration::from_millis(100)));
     while let Some(way) = parent.recv() {
         let error = sum_until_failure(&team, way, parent).unwrap_err();
         let Error::RankLost { rank, .. } = error else { panic!("{error}") };
@@ -156,6 +166,19 @@ fn a_late_rank_times_the_others_out_and_is_left_behind() {
     [&mut first, &mut last, &mut late].into_iter().for_each(|rank| rank.barrier());
     late.join();
     [first, last].iter_mut().for_each(|rank| rank.barrier());
+}
+
+fn a_late_rank_0_is_left_behind_too() {
+    let mut ranks = spawn(3, |parent| {
+        let team = team();
+        if team.rank() == 0 {
+            parent.barrier();
+            return assert!(team.shrink().unwrap_err().to_string().contains("gone on without this one"));
+        }
+        assert_eq!(team.shrink().unwrap().job_ranks(), [1, 2]);
+    });
+    ranks.drain(1..).for_each(Peer::join);
+    ranks[0].barrier();
 }
 
 /// The lowest rank coordinates the agreement, so that is the one to kill in the middle of it.

@@ -1,6 +1,12 @@
 //! Calls that are wrong at one rank, and ranks that disagree.
 
-use gpulane::{Algorithm, DataType, Error, Layout, ReduceOp::*, Result, Rights, Team};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+use std::time::Duration;
+
+use gpulane::{Algorithm, DataType, DeviceBuffer, Error, Layout, ReduceOp::*, Region, Result, Rights, Team};
 use gpulane_testkit::Test;
 
 use crate::cases::capture;
@@ -10,6 +16,9 @@ pub fn tests() -> Vec<Test> {
     let bodies = named!("mistakes":
         wrong_arguments_are_named_and_leave_the_team_whole,
         ranks_that_disagree_are_shown_both_calls,
+        ranks_that_capture_different_calls_are_shown_both,
+        a_failed_call_s_output_is_not_passed_on,
+        a_waker_may_use_the_team_or_panic,
         a_scope_that_ends_early_fails_the_team_and_gets_its_memory,
         a_region_that_a_graph_uses_comes_back_and_fails_the_team,
     );
@@ -72,7 +81,7 @@ fn wrong_arguments_are_named_and_leave_the_team_whole() {
 fn ranks_that_disagree_are_shown_both_calls() {
     /// What rank 2 calls if it `is_odd`, and what the error must show.
     type Disagreement = (fn(&Team, bool) -> Result<()>, [&'static str; 2]);
-    fn gpu<T: bytemuck::Pod>(team: &Team, count: usize) -> gpulane::DeviceBuffer<T> {
+    fn gpu<T: bytemuck::Pod>(team: &Team, count: usize) -> DeviceBuffer<T> {
         team.context().alloc(count).unwrap()
     }
     const CASES: [Disagreement; 9] = [
@@ -158,6 +167,76 @@ fn ranks_that_disagree_are_shown_both_calls() {
     })
 }
 
+/// On a DGX-1 one is a kernel, and the other is not.
+fn ranks_that_capture_different_calls_are_shown_both() {
+    run(8, |_| {
+        let team = team();
+        let (stream, region) = (new_stream(&team), region(&team, 64));
+        let call = if team.rank() == 0 {
+            team.all_to_all(region.as_slice())
+        } else {
+            team.all_gather(region.as_slice())
+        };
+        let launch = capture(&stream, || call.start_on(&stream))
+            .and_then(|graph| Ok(graph.launch().and_then(|()| stream.synchronize())?));
+        let text = launch.and_then(|()| team.status()).unwrap_err().to_string();
+        assert!(text.contains("all_to_all") && text.contains("all_gather"), "{text}");
+    })
+}
+
+fn region(team: &Team, len: usize) -> Region<DeviceBuffer<u8>> {
+    team.worker().register(team.context().alloc(len).unwrap(), Rights::NONE).unwrap()
+}
+
+/// Only ranks 0 and 7 disagree, so the others' first call may succeed.
+fn a_failed_call_s_output_is_not_passed_on() {
+    run(8, |_| {
+        let team = team();
+        let (stream, input, output) = (new_stream(&team), region(&team, 16), region(&team, 16));
+        let mut sends = [1; 8];
+        sends[0] += usize::from(team.rank() == 7);
+        std::thread::sleep(Duration::from_millis(if team.rank() == 3 { 300 } else { 0 }));
+        team.barrier().start_on(&stream).unwrap();
+        let exchange = team.all_to_all_v((input.as_slice(), output.as_slice()), &sends, &[1; 8]);
+        let sum = || team.all_reduce(output.as_slice(), Sum).data_type(DataType::U8).start_on(&stream);
+        let queued = exchange.start_on(&stream).and_then(|()| sum());
+        stream.synchronize().unwrap();
+        refused(queued.and(team.status()), "the ranks disagree");
+    })
+}
+
+fn a_waker_may_use_the_team_or_panic() {
+    struct Calls<F>(F);
+    impl<F: Fn()> Wake for Calls<F> {
+        fn wake(self: Arc<Self>) {
+            self.0()
+        }
+    }
+    run(2, |_| {
+        let world = team();
+        let (team, mut borrowed) = (Arc::new(world.split(0, 0).unwrap()), vec![world.rank() as u8; 100_000]);
+        let pause = || std::thread::sleep(Duration::from_millis(300));
+        if team.rank() == 1 {
+            pause();
+            team.barrier().wait().unwrap();
+            world.barrier().wait().unwrap();
+            return refused(
+                team.broadcast(&mut borrowed, 1).wait().and_then(|_| team.barrier().wait()),
+                "panicked",
+            );
+        }
+        let (mut first, shared) = (team.barrier().start(), team.clone());
+        let waker = Waker::from(Arc::new(Calls(move || {
+            shared.status().map(|()| panic!("in a waker")).unwrap_or(())
+        })));
+        assert!(Pin::new(&mut first).poll(&mut Context::from_waker(&waker)).is_pending());
+        assert!(catch_unwind(AssertUnwindSafe(|| drop(team.broadcast(&mut borrowed, 1).wait()))).is_err());
+        world.barrier().wait().unwrap();
+        pause();
+        assert!(first.wait().is_ok() && borrowed == [0; 100_000]);
+    })
+}
+
 fn a_scope_that_ends_early_fails_the_team_and_gets_its_memory() {
     run(2, |_| {
         let (world, mut numbers) = (team(), vec![1u8; 1 << 20]);
@@ -179,7 +258,7 @@ fn a_free_behind_a_waiting_stream_ends_in_an_error() {
         team.context().cuda().unwrap().bind_to_thread().unwrap();
         // SAFETY: the memory is never used.
         let memory = unsafe { gpulane::cudarc::driver::result::malloc_sync(8) }.unwrap();
-        std::thread::sleep(std::time::Duration::from_millis(300 * team.rank() as u64));
+        std::thread::sleep(Duration::from_millis(300 * team.rank() as u64));
         team.all_reduce(&mut numbers, Sum).start_on(&stream).unwrap();
         if team.rank() == 0 {
             // SAFETY: it was allocated above.

@@ -12,6 +12,7 @@ pub fn tests() -> Vec<Test> {
     let bodies = named!("programs":
         a_trainer_queues_its_steps_on_cudarc_s_slices,
         a_graph_is_replayed_between_other_calls_and_outlives_its_team,
+        a_region_comes_back_after_its_graph_s_last_launch,
         requests_overlap_and_may_be_awaited_or_dropped,
         rows_and_columns_work_at_once,
         the_users_messages_never_meet_a_collective_s,
@@ -62,6 +63,23 @@ fn a_graph_is_replayed_between_other_calls_and_outlives_its_team() {
             stream.clone_dtoh(&region.deregister().wait().unwrap()).unwrap(),
             [3u64.wrapping_pow(41); 500]
         );
+    })
+}
+
+fn a_region_comes_back_after_its_graph_s_last_launch() {
+    run(2, |_| {
+        let team = team();
+        let stream = new_stream(&team);
+        let region = team.worker().register(stream.clone_htod(&[1u8; 9]).unwrap(), Rights::NONE).unwrap();
+        let graph = capture(&stream, || {
+            team.all_reduce(region.as_slice(), Sum).data_type(DataType::U8).start_on(&stream)
+        })
+        .unwrap();
+        std::thread::sleep(Duration::from_millis(500 * team.rank() as u64));
+        graph.launch().unwrap();
+        drop(graph);
+        assert_eq!(stream.clone_dtoh(&region.deregister().wait().unwrap()).unwrap(), [2; 9]);
+        team.barrier().wait().unwrap();
     })
 }
 

@@ -40,6 +40,10 @@ pub fn tests() -> Vec<Test> {
         Test::any_gpu("without_the_progress_thread::results::3_ranks", random(3))
             .env("GPULANE_PROGRESS_THREAD", "0"),
     );
+    tests.push(
+        Test::no_driver("without_eager_messages::results::3_ranks", random(3))
+            .env("GPULANE_EAGER_LIMIT", "0"),
+    );
     let bodies = named!("results": ranks_may_be_threads, long_buffers_pass_in_many_chunks, all_ranks_get_the_same_bits_every_time);
     let with_queues = |test: Test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "16");
     tests.extend(bodies.into_iter().flat_map(|(name, body)| everywhere(name, body)).map(with_queues));

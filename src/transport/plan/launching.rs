@@ -1,6 +1,7 @@
 //! A plan of windows whose starts are another of gpulane's kernels, as a team's are.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::Plan;
 use crate::cuda::plan_abi::RawHandle;
@@ -27,6 +28,18 @@ impl Plan {
         if let Ok(live) = self.live() {
             (0..live.launches.handle.count as usize)
                 .for_each(|window| live.board.set_gone(window, error.clone()));
+        }
+    }
+
+    /// Fails it, and keeps every kernel that has yet to begin from doing anything.
+    pub(crate) fn stop_now(&self, error: Error) {
+        let Ok(live) = self.live() else { return };
+        live.board.fail(error);
+        let code = live.board.words().failed.load(SeqCst);
+        // SAFETY: the state begins with `failed`, and lasts until the plan is dropped.
+        if let Err(error) = unsafe { live.device.write_now(live.launches.handle.state, &code.to_ne_bytes()) }
+        {
+            tracing::debug!(%error, "cannot stop a plan on its GPU");
         }
     }
 

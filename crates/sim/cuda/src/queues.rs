@@ -25,6 +25,10 @@ impl Queues {
         result
     }
 
+    pub fn is_any_held(&self) -> bool {
+        self.held.load(SeqCst) > 0
+    }
+
     pub fn has_free(&self) -> bool {
         self.held.load(SeqCst) < *COUNT
     }

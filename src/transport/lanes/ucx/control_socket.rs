@@ -118,9 +118,14 @@ impl ControlSocket {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let control =
             Self::new(CloseOnFork::open(|| net::socket_with(family, SocketType::STREAM, flags, None))?);
+        // A socket can get the very port that it calls, if nothing listens there, and reach itself. A listener may still take that.
+        sockopt::set_socket_reuseaddr(&control, true)?;
         loop {
             // Asking again gives the result of the first call.
             match net::connect(&control, to) {
+                Ok(()) | Err(Errno::ISCONN) if net::getsockname(&control)? == (*to).into() => {
+                    return Err(Errno::CONNREFUSED.into());
+                }
                 Ok(()) | Err(Errno::ISCONN) => return Ok(control),
                 Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => {
                     control.wait(PollFlags::OUT, deadline)?

@@ -53,6 +53,8 @@ api! {
     fn cuGraphInstantiateWithFlags(out: Out<Handle>, graph: Handle, _flags: u64) |driver| {
         let graph = driver.graphs.get(graph)?;
         ensure(graph.is_whole(), Error::NOT_SUPPORTED)?;
+        // Driver 580 does so at times.
+        driver.current().into_iter().filter(|context| context.queues.is_any_held()).for_each(|context| context.stop_and_drain());
         let executable = Executable { contents: graph.contents.lock().clone(), last_launch: Mutex::default() };
         out.set_with(|| Ok(driver.executables.add(Arc::new(executable))))
     }
