@@ -32,15 +32,14 @@ pub fn start<T>(
     on_stragglers: impl FnOnce(&mut T),
 ) -> io::Result<()> {
     let (mut reader, writer) = io::pipe()?;
-    let command = std::process::id().to_string();
+    let command = std::process::id();
     if !fork_detached(&[Some(reader.as_raw_fd()), keep])? {
         std::mem::forget(resource);
         return bequeath(writer);
     }
     let _ = reader.read_to_end(&mut Vec::new());
     let marker = [marker.0.as_bytes(), b"=", marker.1.as_bytes()].concat();
-    // A process that is exiting has lost its command line before its descriptors close.
-    let command_runs = || fs::read(format!("/proc/{command}/cmdline")).is_ok_and(|line| !line.is_empty());
+    let command_runs = || !crate::process::is_exiting(command);
     if command_runs() || find_marked(&marker).is_some() {
         on_stragglers(&mut resource);
         wait_while(command_runs);

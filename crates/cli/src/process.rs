@@ -34,6 +34,11 @@ impl fmt::Display for CannotRun {
 
 impl std::error::Error for CannotRun {}
 
+/// Whether a process has ended or is about to. It loses its command line before its descriptors close.
+pub fn is_exiting(pid: u32) -> bool {
+    std::fs::read(format!("/proc/{pid}/cmdline")).map_or(true, |line| line.is_empty())
+}
+
 /// Becomes the command `words`, set up by `prepare`. It returns only if that fails.
 pub fn replace_with(words: &[OsString], prepare: impl FnOnce(&mut Command) -> &mut Command) -> CannotRun {
     let cause = prepare(Command::new(&words[0]).args(&words[1..])).exec();

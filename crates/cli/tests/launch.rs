@@ -104,6 +104,10 @@ fn a_failure_is_named_and_ends_the_rest() {
 
     let (status, _, errors) = finish(launch("-n 3", "[ $RANK = 1 ] && exit 7; sleep 600").spawn().unwrap());
     assert!(status == Some(7) && errors.contains("rank 1 failed with exit status: 7"), "{errors}");
+
+    // A rank that crashes on being told to end is not the cause.
+    let script = "trap 'kill -ABRT $$' TERM; [ $RANK = 1 ] && sleep 0.3 && exit 7; sleep 600 & wait";
+    assert_eq!(finish(launch("-n 2", script).spawn().unwrap()).0, Some(7));
 }
 
 fn the_others_may_be_left_to_go_on() {
@@ -123,7 +127,8 @@ fn signals_are_passed_on() {
         let (status, lines, _) = finish(child);
         assert_eq!((status, lines), (Some(0), vec!["[0] saved".into(), "[1] saved".into()]));
     }
-    let (child, _) = started(2, "", "echo ready; exec sleep 600");
+    let (child, _) = started(2, "", "echo ready; [ $RANK = 1 ] && kill -STOP $$; exec sleep 600");
+    std::thread::sleep(Duration::from_millis(200));
     kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
     assert_eq!(finish(child).0, Some(143));
 }
@@ -141,6 +146,9 @@ fn a_daemon_that_keeps_the_pipe_does_not_hold_it_up() {
 }
 
 fn mistakes_are_named() {
+    let full = std::fs::File::create("/dev/full").unwrap();
+    let (status, _, errors) = finish(launch("-n 1", "echo lost").stdout(full).spawn().unwrap());
+    assert!(status == Some(1) && errors.contains("No space left"), "{errors}");
     for count in ["0", "1025", "many"] {
         let (status, _, errors) = finish(launch(&format!("-n {count}"), "true").spawn().unwrap());
         assert!(status == Some(2) && errors.contains("from 1 to 1024"), "{errors}");

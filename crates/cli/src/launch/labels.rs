@@ -35,10 +35,11 @@ impl Labels {
     }
 
     /// Passes on what the ranks have left in the pipes. It does not wait for descendants that still hold those.
-    pub fn finish(self) {
+    pub fn finish(self) -> anyhow::Result<()> {
         self.have_ranks_ended.store(true, SeqCst);
         // If our reader has left, the rank has been told by a SIGPIPE.
-        self.threads.into_iter().for_each(|thread| drop(thread.join()));
+        let results = Vec::from_iter(self.threads.into_iter().filter_map(|thread| thread.join().ok()));
+        results.into_iter().try_for_each(crate::output::written)
     }
 }
 

@@ -5,8 +5,10 @@ mod places;
 mod ranks;
 
 use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
 use std::io::IsTerminal;
 use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
@@ -105,18 +107,17 @@ pub fn run(args: Args) -> Result<()> {
         labels.follow(rank, ranks.add(child.map_err(|cause| CannotRun::new(&args.command[0], cause))?))?;
     }
     let result = ranks.supervise(args.keep_going, args.grace);
-    labels.finish();
-    result
+    result.and(labels.finish())
 }
 
 /// A port that is free, as is the next. PyTorch meets at the first, and a team at the second.
 fn free_ports() -> Result<u16> {
-    for _ in 0..100 {
-        let first = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot find a free port")?;
-        let port = first.local_addr()?.port();
-        if port.checked_add(1).is_some_and(|next| TcpListener::bind((Ipv4Addr::LOCALHOST, next)).is_ok()) {
-            return Ok(port);
-        }
-    }
-    anyhow::bail!("cannot find two free ports in a row")
+    // Below those that Linux hands out, of which any connection could take one before rank 0 listens.
+    const PORTS: Range<u16> = 20_000..32_000;
+    let is_free = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+    let mut ports =
+        PORTS.step_by(2).cycle().skip(RandomState::new().hash_one(()) as usize % PORTS.len()).take(100);
+    ports
+        .find(|&port| is_free(port) && is_free(port + 1))
+        .context("cannot find two free ports in a row on 127.0.0.1")
 }

@@ -8,8 +8,11 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+
+use crate::process::is_exiting;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
 
 const PASSED_ON: [Signal; 8] = [
     Signal::HUP,
@@ -57,8 +60,13 @@ impl Ranks {
     pub fn new() -> Result<Self> {
         let caught = PASSED_ON.into_iter().filter(|&signal| !is_ignored(signal)).chain([Signal::CHILD]);
         let (mut caught, (sender, signals)) = (Signals::new(caught.map(Signal::as_raw))?, mpsc::channel());
-        std::thread::Builder::new()
-            .spawn(move || caught.forever().try_for_each(|signal| sender.send(signal)))?;
+        std::thread::Builder::new().spawn(move || {
+            // Once the ranks have ended, a signal is for us.
+            caught
+                .forever()
+                .filter(|&signal| sender.send(signal).is_err())
+                .for_each(|signal| drop(emulate_default_handler(signal)))
+        })?;
         Ok(Self { children: Vec::new(), signals, have_succeeded: false })
     }
 
@@ -84,6 +92,8 @@ impl Ranks {
     pub fn supervise(mut self, keep_going: bool, grace: Duration) -> Result<()> {
         let (mut running, mut failures) = (Vec::from_iter(0..self.children.len()), Vec::<Failed>::new());
         let (mut sent, mut deadline) = (Vec::<i32>::new(), None::<Instant>);
+        // Those that were still well when they were told to end.
+        let mut told = Vec::new();
         loop {
             for rank in std::mem::take(&mut running) {
                 match self.status(rank)? {
@@ -97,14 +107,9 @@ impl Ranks {
             if running.is_empty() {
                 break;
             }
-            if let Some(failed) = failures.first().filter(|_| !keep_going && sent.is_empty()) {
-                let _ = writeln!(
-                    std::io::stderr(),
-                    "gpulane: rank {} has ended, so the others are being ended",
-                    failed.rank
-                );
-                // A rank that is stopped could not end otherwise.
-                [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| self.signal(signal));
+            if !failures.is_empty() && !keep_going && sent.is_empty() {
+                told.extend(running.iter().copied().filter(|&rank| !is_exiting(self.children[rank].id())));
+                self.pass_on(Signal::TERM.as_raw());
                 (sent, deadline) = (vec![Signal::TERM.as_raw()], Instant::now().checked_add(grace));
             }
             match self.signals.recv_timeout(
@@ -120,7 +125,8 @@ impl Ranks {
         }
         self.have_succeeded = failures.is_empty();
         // A crashed process takes a while to let go of its GPU, so ranks that only lost it can be the first to exit.
-        failures.sort_by_key(|failed| failed.status.signal().is_none());
+        failures.sort_by_key(|failed| (told.contains(&failed.rank), failed.status.signal().is_none()));
+        drop(self);
         failures.iter().skip(1).for_each(|failed| _ = writeln!(std::io::stderr(), "gpulane: {failed} too"));
         failures.first().map_or(Ok(()), |&failed| Err(failed.into()))
     }
@@ -128,7 +134,11 @@ impl Ranks {
     fn pass_on(&self, signal: i32) {
         PASSED_ON.into_iter().filter(|known| known.as_raw() == signal).for_each(|signal| self.signal(signal));
         if signal == Signal::TSTP.as_raw() {
-            let _ = signal_hook::low_level::emulate_default_handler(signal);
+            let _ = emulate_default_handler(signal);
+        } else if [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM].map(Signal::as_raw).contains(&signal)
+        {
+            // A rank that is stopped could not end otherwise.
+            self.signal(Signal::CONT);
         }
     }
 }
