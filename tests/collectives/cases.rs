@@ -259,8 +259,6 @@ impl Case {
             None if self.is_in_place => drop(self.call(team, after(&whole), algorithm).start().wait()?),
             None => drop(self.call(team, (after(&pair.0), after(&pair.1)), algorithm).start().wait()?),
         }
-        // A copy to pageable memory would block in the driver, while the stream may be waiting for this process.
-        stream.synchronize()?;
         stream.memcpy_dtoh(&region.view(), memory)?;
         stream.synchronize()?;
         team.status()

@@ -46,8 +46,10 @@ fn spawn(size: usize, body: fn(&mut Channel)) -> Vec<Peer> {
     (0..size).map(|rank| as_rank(Launch::new(), rank, size, &place()).spawn(body)).collect()
 }
 
+/// Every rank ends by itself, even if one fails: killing a client of MPS can fault the others.
 fn run(size: usize, body: fn(&mut Channel)) {
-    spawn(size, body).into_iter().for_each(Peer::join)
+    let statuses = Vec::from_iter(spawn(size, body).into_iter().map(Peer::wait));
+    assert!(statuses.iter().all(|status| status.success()), "{statuses:?}");
 }
 
 fn team() -> Team {

@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use gpulane::cudarc::driver::LaunchConfig;
+use gpulane::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+use gpulane::cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use gpulane::{DataType, ReduceOp::Sum, Rights};
 use gpulane_testkit::Test;
 
@@ -20,7 +23,38 @@ pub fn tests() -> Vec<Test> {
         a_rank_may_exit_as_soon_as_its_part_is_done,
     );
     let with_queues = |test: Test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "8");
-    bodies.into_iter().flat_map(|(name, body)| everywhere(name, body)).map(with_queues).collect()
+    let tests = bodies.into_iter().flat_map(|(name, body)| everywhere(name, body)).map(with_queues);
+    tests
+        .chain([Test::real_gpu(
+            "one_gpu::programs::a_late_rank_s_kernel_finds_room",
+            a_late_rank_s_kernel_finds_room,
+        )])
+        .collect()
+}
+
+/// It takes a whole multiprocessor, as a matrix product may, while the other ranks wait. That matters under MPS.
+fn a_late_rank_s_kernel_finds_room() {
+    const PTX: &str = ".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry greedy() { ret; }";
+    run(4, |_| {
+        let team = team();
+        let (cuda, stream) = (team.context().cuda().unwrap(), new_stream(&team));
+        let most = cuda.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN).unwrap();
+        let kernel = cuda.load_module(PTX.into()).unwrap().load_function("greedy").unwrap();
+        kernel.set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most).unwrap();
+        let mut numbers = stream.clone_htod(&vec![1u32; 4 << 20]).unwrap();
+        team.barrier().wait().unwrap();
+        if team.rank() == 0 {
+            std::thread::sleep(Duration::from_millis(300));
+            let shape =
+                LaunchConfig { grid_dim: (1, 1, 1), block_dim: (32, 1, 1), shared_mem_bytes: most as u32 };
+            // SAFETY: it has no parameters, and does nothing.
+            unsafe { stream.launch_builder(&kernel).launch(shape) }.unwrap();
+        }
+        team.all_reduce(&mut numbers, Sum).start_on(&stream).unwrap();
+        stream.synchronize().unwrap();
+        team.status().unwrap();
+        assert!(stream.clone_dtoh(&numbers).unwrap() == vec![4; 4 << 20]);
+    })
 }
 
 fn a_trainer_queues_its_steps_on_cudarc_s_slices() {
