@@ -206,7 +206,7 @@ fn the_json_has_its_keys_and_its_figures_agree() {
 
 fn bad_flags_are_named() {
     for (flags, cause) in [
-        ("-t put", "<HOST|--local>"),
+        ("-t put", "<HOST|--local|--team>"),
         ("--local -s 0", "not a size"),
         ("--local -s 9..8", "ends before it starts"),
         ("--local -n 0", "--iterations"),
