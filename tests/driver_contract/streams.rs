@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         a_pageable_source_may_be_reused_at_once,
         freeing_unregistering_and_loading_wait_for_every_stream,
         allocating_waits_for_no_stream,
+        a_waiting_copy_blocks_allocations_and_on_the_legacy_stream_launches,
         streams_tell_their_context_priority_and_capture,
     );
     let queues = Test::any_gpu("streams::waiting_streams_hold_the_hardware_queues", queues_are_held);
@@ -145,6 +146,48 @@ fn allocating_waits_for_no_stream() {
     assert!(!gate.is_open());
     gate.open();
     ok!(cuStreamSynchronize(stream));
+}
+
+fn a_waiting_copy_blocks_allocations_and_on_the_legacy_stream_launches() {
+    enter(0);
+    let (held, free, device, fill) = (stream() as usize, stream(), allocate(MIB), Fill::load());
+    let (page, mut bytes) = (pinned(8), vec![0u8; MIB]);
+    let host = bytes.as_mut_ptr().cast();
+    let launch = || {
+        assert_eq!(fill.launch(free, page, 8, 1), 0);
+        ok!(cuStreamSynchronize(free));
+    };
+    let launch_beside_a_blocked_call = || {
+        std::thread::spawn(|| _ = (enter(0), event()));
+        std::thread::sleep(A_WHILE);
+        launch();
+    };
+    let cases: [(&str, usize, &dyn Fn(), bool); 8] = [
+        ("cuEventCreate", held, &|| _ = event(), true),
+        ("cuStreamCreate", held, &|| _ = stream(), true),
+        ("cuMemAlloc", held, &|| _ = allocate(4), true),
+        ("cuMemHostAlloc", held, &|| _ = pinned(4), true),
+        ("cuMemHostRegister", held, &|| ok!(cuMemHostRegister_v2(host, MIB, 0)), true),
+        ("mapping", held, &|| _ = map(0, &[chunk(0, NO_HANDLE)]), false),
+        ("a launch", held, &launch_beside_a_blocked_call, false),
+        ("a launch beside the legacy stream", 0, &launch, true),
+    ];
+    for (name, held, call, waits) in cases {
+        let (gate, (entered, is_entered)) = (Gate::new(), std::sync::mpsc::channel());
+        gate.hold(held as _);
+        let copier = std::thread::spawn(move || {
+            enter(0);
+            entered.send(()).unwrap();
+            ok!(cuMemcpyDtoHAsync_v2([0u8; 8].as_mut_ptr().cast(), device, 8, held as _));
+        });
+        is_entered.recv().unwrap();
+        std::thread::sleep(4 * A_WHILE);
+        waits.then(|| gate.open_after(2 * A_WHILE));
+        call();
+        assert_eq!(gate.is_open(), waits, "{name}");
+        gate.open();
+        copier.join().unwrap();
+    }
 }
 
 fn streams_tell_their_context_priority_and_capture() {

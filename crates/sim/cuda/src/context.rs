@@ -31,6 +31,8 @@ pub struct Context {
     active: AtomicBool,
     /// Held for writing by a call that has stopped the device.
     stopped: RwLock<()>,
+    /// Held for reading by a copy whose caller waits for it.
+    copying: RwLock<()>,
     sticky_error: AtomicU32,
     legacy: OnceLock<Arc<Stream>>,
     per_thread: Mutex<BTreeMap<Handle, Arc<Stream>>>,
@@ -58,6 +60,7 @@ impl Context {
             queues: Queues::default(),
             active: AtomicBool::new(!is_primary),
             stopped: RwLock::default(),
+            copying: RwLock::default(),
             sticky_error: AtomicU32::default(),
             legacy: OnceLock::new(),
             per_thread: Mutex::default(),
@@ -129,6 +132,16 @@ impl Context {
 
     pub fn wait_while_stopped(&self) {
         drop(self.stopped.read());
+    }
+
+    /// Hold it while a copy's caller waits. On the legacy stream, other threads cannot queue work meanwhile.
+    pub fn block_in_copy(&self, is_legacy: bool) -> impl Sized {
+        (self.copying.read_recursive(), is_legacy.then(|| self.stopped.write()))
+    }
+
+    /// Waits as making an event, a stream or memory does, until no thread is [blocked in a copy](Self::block_in_copy).
+    pub fn wait_for_copies(&self) {
+        drop(self.copying.write());
     }
 }
 

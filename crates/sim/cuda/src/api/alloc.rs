@@ -15,6 +15,7 @@ const PITCH_ALIGNMENT: u64 = 512;
 fn allocate(driver: &Driver, len: u64) -> Result<u64> {
     let context = driver.current()?;
     ensure(len > 0, Error::INVALID_VALUE)?;
+    context.wait_for_copies();
     let block = driver.ledger.allocate(Purpose::Plain, context.gpu, len)?;
     let region = driver.space.add_device(len, block.map()?, Kind::Plain { context, block })?;
     region.scribble_as_new();

@@ -114,6 +114,7 @@ fn copy(
     let mut staging = Vec::new();
     if staged {
         if synchronous {
+            let _blocked = stream.context.block_in_copy(stream.is_legacy());
             stream.synchronize()?;
         }
         staging.resize(bytes as usize, 0u8);
@@ -136,6 +137,7 @@ fn copy(
         Ok(())
     })?;
     if wait {
+        let _blocked = stream.context.block_in_copy(stream.is_legacy());
         done.wait();
         stream.context.check()?;
     }

@@ -114,6 +114,7 @@ api! {
         let (context, timed, interprocess) =
             (driver.current()?, flags & DISABLE_TIMING == 0, flags & INTERPROCESS != 0);
         context.wait_while_stopped();
+        context.wait_for_copies();
         ensure(flags <= ALL_FLAGS && !(timed && interprocess), Error::INVALID_VALUE)?;
         let share = || Shared::new(driver.ledger.allocate(Purpose::Event, context.gpu, PAGE)?);
         let event =
@@ -122,6 +123,7 @@ api! {
     }
 
     fn cuEventDestroy_v2(event: Handle) |driver| {
+        driver.current().iter().for_each(|context| context.wait_for_copies());
         driver.events.remove(event).map(drop)
     }
 

@@ -36,6 +36,7 @@ fn allocate(driver: &Driver, address: Out<u64>, len: u64, flags: u32) -> Result 
     if len == 0 {
         return address.set(0);
     }
+    context.wait_for_copies();
     check_limit(driver, len)?;
     let storage = Mapping::private(len)?;
     let start = storage.address();
@@ -69,6 +70,7 @@ api! {
 
     fn cuMemHostRegister_v2(address: u64, len: u64, flags: u32) |driver| {
         let context = driver.current()?;
+        context.wait_for_copies();
         let end = address.checked_add(len).ok_or(Error::INVALID_VALUE)?;
         ensure(len > 0 && flags < 16 && !driver.space.is_device_address(address), Error::INVALID_VALUE)?;
         let page = address - address % page_size();

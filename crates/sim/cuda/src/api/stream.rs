@@ -15,6 +15,7 @@ use crate::stream::{Capture, NON_BLOCKING, poll_until, readiness};
 fn create(driver: &Driver, out: Out<Handle>, flags: u32, priority: i32) -> Result {
     let context = driver.current()?;
     ensure(flags <= NON_BLOCKING, Error::INVALID_VALUE)?;
+    context.wait_for_copies();
     out.set_with(|| {
         Ok(driver.streams.add(context.new_stream(flags, priority.clamp(PRIORITIES.1, PRIORITIES.0))))
     })
@@ -95,7 +96,7 @@ api! {
     }
 
     fn cuStreamDestroy_v2(stream: Handle) |driver| {
-        driver.streams.remove(stream).map(drop)
+        driver.streams.remove(stream).map(|stream| stream.context.wait_for_copies())
     }
 
     fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: Handle, context: Out<Handle>) |driver| {
