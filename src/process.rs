@@ -41,6 +41,11 @@ pub(crate) fn running() -> RwLockReadGuard<'static, ()> {
     RUNNING.read()
 }
 
+/// Whether [`running`] would block.
+pub(crate) fn is_exiting() -> bool {
+    RUNNING.try_read().is_none()
+}
+
 /// Whether all that gpulane holds belongs to a parent process. If so, none of it may be touched or freed.
 #[inline]
 pub(crate) fn is_fork() -> bool {

@@ -189,6 +189,7 @@ entry_points! {
 
     cuStreamCreateWithPriority(stream: *mut RawStream, flags: c_uint, priority: c_int);
     cuStreamDestroy_v2(stream: RawStream);
+    cuStreamGetFlags(stream: RawStream, flags: *mut c_uint);
     cuStreamIsCapturing(stream: RawStream, status: *mut c_uint);
     cuStreamGetCaptureInfo_v2(
         stream: RawStream, status: *mut c_uint, id: *mut u64, graph: *mut Opaque, nodes: *mut u64, count: *mut u64

@@ -1,6 +1,7 @@
 //! The only caller of the CUDA driver: contexts, events, the copy engine and its kernels.
 
 mod batch;
+mod blocked;
 pub(crate) mod capacity;
 pub(crate) mod collective_abi;
 mod collective_launch;
@@ -24,6 +25,7 @@ pub(crate) mod program;
 mod queue;
 mod rdma;
 pub(crate) mod reclaim;
+mod reserve;
 mod resident;
 mod scheduling;
 pub(crate) mod sharing;

@@ -63,6 +63,11 @@ impl OwnStream {
         let raw = self.1.as_ref().expect("only drop takes it").stream;
         Stream { device: self.0, context: self.0.context, raw }
     }
+
+    pub fn synchronize(&self) -> Result<(), CudaError> {
+        let _current = self.0.enter()?;
+        self.1.iter().try_for_each(|queue| queue.drain(self.0))
+    }
 }
 
 impl Drop for OwnStream {

@@ -7,6 +7,7 @@ use cudarc::driver::CudaEvent;
 use parking_lot::Mutex;
 
 use super::current::Current;
+use super::device::Device;
 use super::driver::{CudaError, RawEvent, has_ended, out};
 use super::event::CachedEvent;
 use super::health::is_sticky;
@@ -15,6 +16,7 @@ use super::stream::Stream;
 use super::{keeping_context, reclaim};
 
 const DISABLE_TIMING: u32 = 2;
+const STOCK: usize = 32;
 
 /// Unused events of each primary context.
 static SPARE_EVENTS: PerDevice<Mutex<Vec<RawEvent>>> = PerDevice::new();
@@ -61,12 +63,35 @@ impl PooledEvent {
             .as_ref()
             .map(|owner| owner.cu_event() as RawEvent)
             .or_else(|| SPARE_EVENTS.of(device).lock().pop());
-        // SAFETY: `out` supplies the place for the result.
-        let create = || out(|event| unsafe { device.driver.cuEventCreate(event, DISABLE_TIMING) });
-        let raw = spare.map_or_else(create, Ok)?;
+        Ok(Self::new(stream, spare.map_or_else(|| create(device), Ok)?, owner))
+    }
+
+    /// The same for one of our own streams, unless that needs a new event and the driver is [blocked](super::blocked).
+    pub fn deferred_unless_blocked(stream: Stream) -> Result<Option<Arc<Self>>, CudaError> {
+        let spare = SPARE_EVENTS.of(stream.device).lock().pop();
+        match spare {
+            Some(raw) => Ok(Some(Self::new(stream, raw, None))),
+            None => {
+                let make = move || Self::stock(stream.device).and_then(|()| Self::deferred(stream));
+                stream.device.unless_blocked(make).transpose()
+            }
+        }
+    }
+
+    fn new(stream: Stream, raw: RawEvent, owner: Option<CudaEvent>) -> Arc<Self> {
         // SAFETY: a spare event is never destroyed, and any other lives as long as `owner`.
         let event = unsafe { CachedEvent::new(raw) };
-        Ok(Arc::new(Self { stream, event, owner, deferred: true.into() }))
+        Arc::new(Self { stream, event, owner, deferred: true.into() })
+    }
+
+    /// Makes events until there are some to spare.
+    pub(super) fn stock(device: &Device) -> Result<(), CudaError> {
+        let _current = device.enter()?;
+        while SPARE_EVENTS.of(device).lock().len() < STOCK {
+            let raw = create(device)?;
+            SPARE_EVENTS.of(device).lock().push(raw);
+        }
+        Ok(())
     }
 
     pub fn is_deferred(&self) -> bool {
@@ -105,6 +130,11 @@ impl PooledEvent {
         // SAFETY: the event is ours, and the stream is alive during this call.
         unsafe { stream.device.driver.cuStreamWaitEvent(stream.raw, self.event.raw(), 0) }
     }
+}
+
+fn create(device: &Device) -> Result<RawEvent, CudaError> {
+    // SAFETY: `out` supplies the place for the result.
+    out(|event| unsafe { device.driver.cuEventCreate(event, DISABLE_TIMING) })
 }
 
 impl Drop for PooledEvent {

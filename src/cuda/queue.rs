@@ -11,10 +11,11 @@ use super::health::Health;
 use super::kernels::{Kernels, LaunchSignal, Piece};
 use super::memory::alloc_pinned;
 use super::per_device::PerDevice;
+use super::reserve;
 use super::resident::Resident;
+use super::stream::NON_BLOCKING;
 use super::via::Via;
 
-const NON_BLOCKING: u32 = 1;
 /// Launches that may be in flight. Each has its own table, the list of pieces in pinned memory that its kernel reads.
 pub(super) const DEPTH: u32 = 8;
 /// Pieces in one launch. This bounds the time that posting a long list takes.
@@ -26,6 +27,9 @@ const _: () = assert!(TABLE_PIECES * size_of::<Piece>() <= TABLE_BYTES);
 const INLINE_UPLOAD_BYTES: u64 = 32 << 10;
 /// The size of the pinned buffer through which [`Queue::relay`] copies.
 const RELAY_BYTES: u64 = 256 << 10;
+/// That buffer, and a word after it.
+pub(super) const RELAY_SIZE: usize = RELAY_BYTES as usize + size_of::<u32>();
+pub(super) const TABLES_SIZE: usize = DEPTH as usize * TABLE_BYTES;
 
 static SPARE_QUEUES: PerDevice<Mutex<Vec<Queue>>> = PerDevice::new();
 static HAS_NEIGHBOUR: AtomicBool = AtomicBool::new(false);
@@ -52,9 +56,20 @@ pub(super) struct Queue {
 impl Queue {
     /// A spare queue of the current `device`, or a new one. [Give it back](Self::give_back) when it is idle.
     pub fn take(device: &Device) -> Result<Self, CudaError> {
-        if let Some(queue) = SPARE_QUEUES.of(device).lock().pop() {
-            return Ok(queue);
+        let spare = SPARE_QUEUES.of(device).lock().pop();
+        reserve::note_taken(device);
+        spare.map_or_else(|| Self::new(device), Ok)
+    }
+
+    /// Makes queues of the current `device` until `count` are spare.
+    pub fn stock(device: &Device, count: usize) -> Result<(), CudaError> {
+        while SPARE_QUEUES.of(device).lock().len() < count {
+            Self::new(device)?.give_back(device);
         }
+        Ok(())
+    }
+
+    fn new(device: &Device) -> Result<Self, CudaError> {
         let driver = device.driver;
         let flag = alloc_pinned(device, size_of::<u32>())?;
         // SAFETY: `out` supplies the places for the results, and the memory that is set was just allocated.
@@ -116,7 +131,7 @@ impl Queue {
     pub fn table(&mut self, device: &Device) -> Result<u64, CudaError> {
         let tables = match self.tables {
             Some(tables) => tables,
-            None => *self.tables.insert(alloc_pinned(device, DEPTH as usize * TABLE_BYTES)?),
+            None => *self.tables.insert(reserve::take_pinned(device, TABLES_SIZE)?),
         };
         Ok(tables + u64::from(self.signal().sequence % DEPTH) * TABLE_BYTES as u64)
     }
@@ -129,7 +144,7 @@ impl Queue {
     pub unsafe fn relay(&mut self, device: &Device, piece: Piece, upload: bool) -> Result<(), CudaError> {
         let buffer = match self.relay {
             Some(buffer) => buffer,
-            None => *self.relay.insert(alloc_pinned(device, RELAY_BYTES as usize + size_of::<u32>())?),
+            None => *self.relay.insert(reserve::take_pinned(device, RELAY_SIZE)?),
         };
         // These launches write a spare word. The queue's flag would report the whole batch as ended too early.
         let signal = LaunchSignal { flag: buffer + RELAY_BYTES, ..self.signal() };

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::device::Device;
 use super::driver::CudaError;
 use super::kernels::{Kernels, LaunchSignal, Piece};
-use super::memory::alloc_pinned;
+use super::reserve;
 use super::via::Via;
 
 /// What its one block copies with a single round of loads. A launch spreads more than that over several blocks.
@@ -17,6 +17,7 @@ const RESIDENT_BYTES: u64 = 16 << 10;
 /// and, for the sake of other threads, when it is this old. A new launch then adds 5 µs to one copy.
 const IDLE_NS: u32 = 200_000;
 const LIFE_NS: u32 = 2_000_000;
+pub(super) const WORDS_SIZE: usize = size_of::<Words>();
 
 /// Each part has its own pair of cache lines.
 #[repr(C)]
@@ -54,7 +55,7 @@ impl Resident {
     }
 
     pub fn new(device: &Device) -> Result<Self, CudaError> {
-        let words = alloc_pinned(device, size_of::<Words>())? as *mut Words;
+        let words = reserve::take_pinned(device, WORDS_SIZE)? as *mut Words;
         // SAFETY: the memory has this size, is never freed, and is valid when zeroed.
         let words = unsafe {
             words.write_bytes(0, 1);

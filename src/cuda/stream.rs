@@ -10,6 +10,8 @@ use super::device::Device;
 use super::driver::{CudaError, RawContext, RawStream, code, out};
 use crate::{Error, Result};
 
+pub(super) const NON_BLOCKING: u32 = 1;
+
 /// The contexts other than primary ones whose streams gpulane has been given.
 static OTHER_CONTEXTS: Mutex<Vec<Weak<CudaContext>>> = Mutex::new(Vec::new());
 
@@ -46,6 +48,14 @@ impl Stream {
     pub fn is_per_thread(self) -> bool {
         const PER_THREAD: RawStream = 2;
         self.raw == PER_THREAD
+    }
+
+    /// Whether it is the legacy default stream, or one that that waits for.
+    pub fn is_blocking(self) -> Result<bool, CudaError> {
+        let _current = self.enter()?;
+        // SAFETY: the stream is alive, and `out` supplies the place for the result.
+        let flags = out(|flags| unsafe { self.device.driver.cuStreamGetFlags(self.raw, flags) })?;
+        Ok(flags & NON_BLOCKING == 0)
     }
 
     /// Its context, unless that is the primary one.

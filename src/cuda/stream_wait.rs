@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 use super::device::Device;
 use super::driver::CudaError;
 use super::memory::alloc_pinned;
-use super::reclaim;
 use super::scheduling::waiting_stream_limit;
 use super::stream::Stream;
 use super::watchdog::WaitingStream;
+use super::{reclaim, reserve};
 use crate::{Error, Result};
 
 /// `CU_STREAM_WAIT_VALUE_GEQ`. It compares cyclically, so a word can be reused by counting up.
@@ -114,7 +114,7 @@ pub(crate) struct GraphWait {
 }
 
 impl GraphWait {
-    pub fn new(device: &Device) -> Result<Self, CudaError> {
+    pub fn new(device: &'static Device) -> Result<Self, CudaError> {
         let wait = Self { write: StreamRelease { word: take_word(device)?, value: 0 } };
         wait.release();
         Ok(wait)
@@ -141,7 +141,8 @@ impl GraphWait {
     }
 }
 
-fn take_word(device: &Device) -> Result<&'static AtomicU32, CudaError> {
+fn take_word(device: &'static Device) -> Result<&'static AtomicU32, CudaError> {
+    reserve::fill(device);
     let mut spare = SPARE_WORDS.lock();
     if let Some(word) = spare.pop() {
         return Ok(word);

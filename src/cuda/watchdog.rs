@@ -57,7 +57,10 @@ impl Watchdog {
     pub fn release_overdue(&mut self) -> Option<Instant> {
         let now = Instant::now();
         for wait in self.waits.extract_if(.., |wait| wait.deadline <= now) {
-            tracing::warn!("a stream waited past its deadline while progress was stuck; releasing it");
+            tracing::warn!(
+                "a stream waited past its deadline while progress was stuck; releasing it. \
+                 A free, a module load or a copy on the default stream may have blocked the driver"
+            );
             (wait.on_expiry)();
             wait.word.store(wait.value, Ordering::Release);
         }

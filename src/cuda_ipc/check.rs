@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::method;
 use crate::Result;
+use crate::cuda::driver::code;
 use crate::cuda::timeline::OwnedStream;
 use crate::cuda::{CudaError, Device, Piece, Via, pool};
 use crate::memory::{Allocation, Span};
@@ -22,10 +23,19 @@ const CELL: usize = size_of::<[u64; 2]>();
 /// Memory of `device`, of the kind that is exported by `method`, that any peer may overwrite in its check.
 pub(crate) fn scratch(device: &'static Device, method: u8) -> Result<Span, CudaError> {
     static SCRATCH: LazyLock<Mutex<HashMap<(usize, u8), Span>>> = LazyLock::new(Mutex::default);
-    let mut all = SCRATCH.lock();
-    if let Some(known) = all.get(&(device.ordinal, method)) {
-        return Ok(known.clone());
-    }
+    static ALLOCATING: Mutex<()> = Mutex::new(());
+    let known = move || SCRATCH.lock().get(&(device.ordinal, method)).cloned().map(Ok);
+    let make = move || {
+        let _one_at_a_time = ALLOCATING.lock();
+        let keep = |span: &Span| drop(SCRATCH.lock().insert((device.ordinal, method), span.clone()));
+        known().unwrap_or_else(|| allocate(device, method).inspect(keep))
+    };
+    let blocked =
+        CudaError::Call { call: "allocating beside a copy of pageable memory", code: code::NOT_READY };
+    known().or_else(|| device.unless_blocked(make)).unwrap_or(Err(blocked))
+}
+
+fn allocate(device: &'static Device, method: u8) -> Result<Span, CudaError> {
     let allocation = match method {
         method::VMM => Allocation::grantable(device, SCRATCH_BYTES)?,
         method::POOL => {
@@ -38,9 +48,7 @@ pub(crate) fn scratch(device: &'static Device, method: u8) -> Result<Span, CudaE
         }
         _ => Allocation::exportable(device, SCRATCH_BYTES)?,
     };
-    let span = Span::within(Arc::new(allocation), 0, SCRATCH_BYTES);
-    all.insert((device.ordinal, method), span.clone());
-    Ok(span)
+    Ok(Span::within(Arc::new(allocation), 0, SCRATCH_BYTES))
 }
 
 /// By our GPU's ordinal, the other GPU, the method, and whether both are of this process: within a process and between

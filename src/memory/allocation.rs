@@ -249,14 +249,15 @@ impl Allocation {
     /// Pins shared host memory on first use, and says whether GPUs can address it.
     ///
     /// A user's buffer stays pageable. cudarc takes a slice for that, and would not wait for its copies.
-    pub fn pin(&self, device: &'static Device) -> bool {
+    pub fn pin(self: &Arc<Self>, device: &'static Device) -> bool {
         if self.pinned.get().is_none() && self.arena.is_none() {
             let mut next_pin = self.next_pin.lock();
             if self.pinned.get().is_none() && next_pin.is_due() {
+                let this = self.clone();
                 // SAFETY: `drop` unpins the range before it unmaps it.
-                match unsafe { memory::pin(device, self.ptr, self.size) } {
-                    Some(pinned) => drop(self.pinned.set(pinned)),
-                    None => next_pin.failed(),
+                let pin = move || this.pinned.set(unsafe { memory::pin(device, this.ptr, this.size) }?).ok();
+                if device.unless_blocked(pin).flatten().is_none() {
+                    next_pin.failed();
                 }
             }
         }

@@ -25,11 +25,18 @@ struct Segment {
     free: Mutex<RangeAllocator<usize>>,
 }
 
+#[derive(Default)]
+struct Pool {
+    segments: Vec<Arc<Segment>>,
+    /// Those that another thread has allocated, perhaps after the one that needed them had given up.
+    new: Arc<Mutex<Vec<Arc<Segment>>>>,
+}
+
 /// One pool for each GPU and one for the host, shared by all workers and freed after the last.
 #[derive(Default)]
 pub(crate) struct Staging {
     /// By CUDA ordinal; `None` is the host.
-    pools: Mutex<HashMap<Option<usize>, Vec<Arc<Segment>>>>,
+    pools: Mutex<HashMap<Option<usize>, Pool>>,
 }
 
 impl Staging {
@@ -65,20 +72,33 @@ impl Staging {
             Some(Slot { span, backing: Backing::Pool(segment.clone(), range) })
         };
         let mut pools = self.pools.lock();
-        let pool = pools.entry(device.map(|device| device.ordinal)).or_default();
-        if let Some(slot) = pool.iter().find_map(carve) {
+        let Pool { segments, new } = pools.entry(device.map(|device| device.ordinal)).or_default();
+        if let Some(slot) = segments.iter().find_map(carve) {
             return Some(slot);
         }
-        let held: usize = pool.iter().map(|segment| segment.allocation.size).sum();
-        if size > segment_size || held + segment_size > budget {
-            return None;
+        let held: usize = segments.iter().map(|segment| segment.allocation.size).sum();
+        let is_blocked = device.is_some_and(Device::is_blocked);
+        if size <= segment_size && held + segment_size <= budget && !is_blocked && new.lock().is_empty() {
+            let new = new.clone();
+            let grow = move || match allocate(device, for_peer_gpu, segment_size) {
+                Ok(allocation) => {
+                    let free = Mutex::new(RangeAllocator::new(0..segment_size));
+                    new.lock().push(Arc::new(Segment {
+                        allocation: Arc::new(allocation),
+                        for_peer_gpu,
+                        free,
+                    }));
+                }
+                Err(error) => tracing::debug!(%error, "the staging pool cannot grow"),
+            };
+            match device {
+                Some(device) => _ = device.unless_blocked(grow),
+                None => grow(),
+            }
         }
-        let allocation = allocate(device, for_peer_gpu, segment_size)
-            .inspect_err(|error| tracing::debug!(%error, "the staging pool cannot grow"))
-            .ok()?;
-        let free = Mutex::new(RangeAllocator::new(0..segment_size));
-        pool.push(Arc::new(Segment { allocation: Arc::new(allocation), for_peer_gpu, free }));
-        pool.last().and_then(carve)
+        let known = segments.len();
+        segments.append(&mut new.lock());
+        segments[known..].iter().find_map(carve)
     }
 
     /// `len` bytes of host memory: from the pool, which GPUs copy quickly, or else from the heap.

@@ -20,11 +20,31 @@ pub fn tests() -> Vec<Test> {
             pieces_of_one_buffer_are_swapped_in_place,
             pinned_raw_and_region_memory_follow_the_stream,
             a_group_notifies_after_its_data_and_never_after_a_failure,
+            what_a_first_group_receives_is_copied_to_the_host_at_once,
         ],
     )
 }
 
 const DELAY: Duration = Duration::from_millis(20);
+
+/// The copy blocks the driver calls with which a first transfer makes its streams and bounce buffers.
+fn what_a_first_group_receives_is_copied_to_the_host_at_once(side: &Side) {
+    let (gpu, (ours, theirs)) = (Kernels::load(&side.context), side.seeds(0));
+    for (len, kind) in [(100, Kind::CUDA), (5 << 20, Kind::CUDA), (300_000, Kind::Slice)] {
+        let (mut out, mut into) = (side.zeros(kind, len), side.zeros(kind, len));
+        side.barrier();
+        gpu.fill(&mut out.on_gpu_mut(), ours, DELAY);
+        let (source, mut sink) = (out.on_gpu(), into.on_gpu_mut());
+        let group = StreamGroup::new(&gpu.stream).send(&side.peer, 1, &source).recv(&side.peer, 1, &mut sink);
+        let committed = group.commit().unwrap();
+        // Between threads, the other side's commit could itself be blocked.
+        side.barrier();
+        let bytes = gpu.stream.clone_dtoh(&sink).unwrap();
+        committed.wait().unwrap();
+        assert_same(&bytes, &kernel_pattern(len, theirs), kind);
+        side.barrier();
+    }
+}
 
 fn pieces_of_one_buffer_are_swapped_in_place(side: &Side) {
     const ROWS: usize = 900;

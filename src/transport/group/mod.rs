@@ -45,6 +45,9 @@ struct Item<'a> {
 /// Put a step's sends and receives in one group. A stream waits for each group in turn, so two peers that each commit
 /// a send and then a receive would wait for each other until the timeout.
 ///
+/// On the default stream, wait for the group before copying to or from pageable memory. While such a copy waits,
+/// the driver blocks every launch, the group's included.
+///
 /// If a transfer fails, the stream goes on, and **later kernels see whatever the receive buffer holds**. So check the
 /// result of [`commit`](Self::commit) before trusting their output.
 ///

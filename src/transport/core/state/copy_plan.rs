@@ -73,11 +73,13 @@ impl CopyPlan {
                 (gpu, if is_pinned && other.is_mapped_on(gpu) { direct } else { Via::Pageable }, !is_pinned)
             }
         };
-        let via = if src.is_async_freeable() || dst.is_async_freeable() {
-            via.without_driver(src.is_host())
-        } else {
-            via
-        };
+        // The driver's long uploads take turns, so ours could wait for one of the program's that is behind a held stream.
+        let via =
+            if src.is_async_freeable() || dst.is_async_freeable() || (is_pageable && device.is_blocked()) {
+                via.without_driver(src.is_host())
+            } else {
+                via
+            };
         let blocks = is_pageable || matches!(via, Via::Relay { .. });
         if src.layout.is_some() || dst.layout.is_some() {
             let pieces = Box::new(pair_up(src.cursor(skip), dst.cursor(at), len));
