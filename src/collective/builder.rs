@@ -7,6 +7,7 @@ use cudarc::driver::CudaStream;
 use super::algorithm::Algorithm;
 use super::buffers::{Buffers, Timing};
 use super::call::Call;
+use super::caller::Follower;
 use super::data_type::DataType;
 use super::operands::{Counts, Operands};
 use super::operation::{InUse, Operation};
@@ -42,7 +43,7 @@ impl<B: Buffers> Collective<'_, B> {
         self
     }
 
-    fn post(&mut self, on: Option<&CudaStream>) -> Result<Arc<Operation>> {
+    fn post(&mut self, on: Option<&CudaStream>) -> Result<(Arc<Operation>, Follower)> {
         process::refuse_fork()?;
         let (team, mut call) = (self.team, self.call);
         // SAFETY: it is borrowed for this call, and a recorded event no longer needs it.
@@ -67,7 +68,7 @@ impl<B: Buffers> Collective<'_, B> {
             Operands::new(call, (team.rank(), team.size()), (input.as_ref(), &output), self.counts.as_ref())?;
         let in_use = InUse::new(&team.engine, sides, stream.is_none())?;
         let operation = in_use.0.clone();
-        team.caller.lock().post(operands, in_use, stream).map(|()| operation)
+        team.caller.lock().post(operands, in_use, stream).map(|follower| (operation, follower))
     }
 
     /// Does it, and gives the buffers back. They may be borrowed. A GPU buffer is used after the work that is queued on it.
@@ -82,7 +83,7 @@ impl<B: Buffers> Collective<'_, B> {
                 });
             }
         }
-        let operation = self.post(None)?;
+        let (operation, _) = self.post(None)?;
         let mut unwinding = Unwinding(Some(operation.clone()));
         let result = Pending::new(Ok(operation), self.buffers).wait();
         unwinding.0 = None;
@@ -90,6 +91,9 @@ impl<B: Buffers> Collective<'_, B> {
     }
 
     /// Starts it after the work on `stream`. Later work there follows it, and the host waits for neither.
+    ///
+    /// The exception is a collective that is [moved by messages](crate::Choice) on the default stream, or on any stream that is not
+    /// non-blocking. The call then returns when it has ended, as a later copy to the host on such a stream could stop it.
     ///
     /// If it fails the stream goes on, and **later kernels see whatever the output holds**. So check [`Team::status`] before
     /// trusting their results.
@@ -101,8 +105,11 @@ impl<B: Buffers> Collective<'_, B> {
     /// on buffers that the graph can keep. A launch must not run beside another of the team's collectives on the GPU. Let its
     /// launches end, and destroy it, before deregistering its regions, or the team fails.
     pub fn start_on(mut self, stream: &CudaStream) -> Result<()> {
-        let operation = self.post(Some(stream))?;
+        let (operation, follower) = self.post(Some(stream))?;
         operation.keep(self.buffers.into_owners());
+        if follower == Follower::Host {
+            return Ok(Pending::new(Ok(operation), ()).wait()?);
+        }
         operation.engine.set_going();
         Ok(())
     }
@@ -111,7 +118,7 @@ impl<B: Buffers> Collective<'_, B> {
 impl<B: Buffers + 'static> Collective<'_, B> {
     /// Starts it as a request, which owns the buffers. A GPU buffer is used after the work that is queued on it.
     pub fn start(mut self) -> Pending<B> {
-        let pending = Pending::new(self.post(None), self.buffers);
+        let pending = Pending::new(self.post(None).map(|(operation, _)| operation), self.buffers);
         if !process::is_fork() {
             self.team.engine.set_going();
         }

@@ -22,6 +22,13 @@ use crate::topology::Protocol;
 use crate::transport::for_teams::deadline_after;
 use crate::{Counters, Error, Result};
 
+/// What waits for a collective that was started on a stream.
+#[derive(PartialEq)]
+pub enum Follower {
+    Stream,
+    Host,
+}
+
 pub struct Caller {
     pub planner: Planner,
     /// The team's GPU, if every rank has one.
@@ -99,7 +106,12 @@ impl Caller {
     }
 
     /// `in_use` stands for the operands' memory.
-    pub fn post(&mut self, operands: Operands, in_use: Arc<InUse>, stream: Option<Stream>) -> Result<()> {
+    pub fn post(
+        &mut self,
+        operands: Operands,
+        in_use: Arc<InUse>,
+        stream: Option<Stream>,
+    ) -> Result<Follower> {
         self.check_place(&operands, stream)?;
         let pattern = self.planner.choose(&operands.call, operands.shape.typical_len())?;
         self.engine.queue().admit()?;
@@ -121,7 +133,7 @@ impl Caller {
             Some(captured) => queue.graphs.add(captured),
             None => queue.launched.extend(end.map(|end| Launched { number, end, in_use })),
         }
-        Ok(())
+        Ok(Follower::Stream)
     }
 
     fn count(&mut self, operands: &Operands, pattern: &Pattern) {
@@ -180,14 +192,20 @@ impl Caller {
         in_use: Arc<InUse>,
         stream: Option<Stream>,
         mut captured: Option<Captured>,
-    ) -> Result<()> {
+    ) -> Result<Follower> {
         let mut after: smallvec::SmallVec<_> = operands.events().cloned().collect();
         let mut work = self.prepare(operands, pattern, &in_use, stream.is_some())?;
         let deadline = deadline_after(self.links.peers.worker.context().config().team_timeout);
+        let mut follower = Follower::Stream;
         match (stream, &mut captured) {
             (Some(stream), Some(captured)) => {
                 captured.wait_for(work.clone(), stream, &self.holds)?;
                 work = Arc::new(work.without_data());
+            }
+            // A copy on the legacy stream that waited behind a hold would block every launch, also those that end the hold.
+            (Some(stream), None) if stream.is_blocking()? => {
+                after.extend(PooledEvent::if_busy(stream)?);
+                follower = Follower::Host;
             }
             (Some(stream), None) => {
                 StreamWait::make_room(stream)?;
@@ -203,10 +221,10 @@ impl Caller {
         let operation = captured.is_none().then(|| in_use.0.clone());
         queue.queued.push_back(Queued {
             run,
-            holds_stream: stream.is_some() && captured.is_none(),
+            holds_stream: stream.is_some() && captured.is_none() && follower == Follower::Stream,
             operation,
         });
         captured.into_iter().for_each(|captured| queue.graphs.add(captured));
-        Ok(())
+        Ok(follower)
     }
 }

@@ -24,7 +24,7 @@ impl Combiner {
         Ok(Self::Gpu(Kernel::combine(device)?, OwnStream::take(device)?))
     }
 
-    /// Combines `len` bytes of elements from each source into `sink`. A GPU only begins to, and gives the end of that.
+    /// Combines `len` bytes of elements from each source into `sink`. A GPU may only begin to, and gives the end of that.
     ///
     /// # Safety
     /// The memory is where the combiner is, and stays valid until then. The sink is a source, or overlaps none.
@@ -58,9 +58,12 @@ impl Combiner {
             ..Zeroable::zeroed()
         };
         job.sources.iter_mut().zip(sources).for_each(|(ptr, source)| *ptr = source.ptr);
-        let end = PooledEvent::deferred(stream.stream())?;
+        let end = PooledEvent::deferred_unless_blocked(stream.stream())?;
         // SAFETY: the stream is ours, and the caller vouches for the memory.
-        unsafe { kernel.launch(stream.stream(), &mut job, len.div_ceil(PIECE)).and_then(|()| end.place()) }?;
-        Ok(Some(end))
+        unsafe {
+            kernel.launch(stream.stream(), &mut job, len.div_ceil(PIECE))?;
+            end.as_ref().map_or_else(|| stream.synchronize(), |end| end.place())?;
+        }
+        Ok(end)
     }
 }

@@ -259,6 +259,10 @@ impl Case {
             None if self.is_in_place => drop(self.call(team, after(&whole), algorithm).start().wait()?),
             None => drop(self.call(team, (after(&pair.0), after(&pair.1)), algorithm).start().wait()?),
         }
+        // Where ranks are threads, a copy that waits behind a collective would block another rank's allocations.
+        if std::thread::current().name() != Some("main") {
+            stream.synchronize()?;
+        }
         stream.memcpy_dtoh(&region.view(), memory)?;
         stream.synchronize()?;
         team.status()

@@ -1,11 +1,12 @@
 //! Collectives as programs use them: with their own buffers, streams, graphs, threads and tasks.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use gpulane::cudarc::driver::LaunchConfig;
 use gpulane::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
 use gpulane::cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-use gpulane::{DataType, ReduceOp::Sum, Rights};
+use gpulane::cudarc::driver::{CudaStream, LaunchConfig};
+use gpulane::{DataType, ReduceOp::Sum, Rights, Team};
 use gpulane_testkit::Test;
 
 use crate::cases::capture;
@@ -24,7 +25,16 @@ pub fn tests() -> Vec<Test> {
     );
     let with_queues = |test: Test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "8");
     let tests = bodies.into_iter().flat_map(|(name, body)| everywhere(name, body)).map(with_queues);
+    let copies = named!("programs":
+        a_result_is_read_at_once_on_the_default_stream,
+        a_result_is_read_at_once_on_another_stream,
+        the_next_batch_is_uploaded_at_once,
+    );
+    let staged =
+        |(name, body)| Test::any_gpu(format!("without_cuda_ipc::{name}"), body).env("GPULANE_LANES", "shm");
     tests
+        .chain(copies.into_iter().flat_map(|(name, body)| everywhere(name, body)))
+        .chain(copies.map(staged))
         .chain([Test::real_gpu(
             "one_gpu::programs::a_late_rank_s_kernel_finds_room",
             a_late_rank_s_kernel_finds_room,
@@ -54,6 +64,44 @@ fn a_late_rank_s_kernel_finds_room() {
         stream.synchronize().unwrap();
         team.status().unwrap();
         assert!(stream.clone_dtoh(&numbers).unwrap() == vec![4; 4 << 20]);
+    })
+}
+
+/// The early ranks are inside a copy of pageable memory before their first transfer needs anything of the driver.
+fn copy_at_once(team: &Team, stream: &Arc<CudaStream>, uploads: bool) {
+    let (batch, mut input) = (vec![7u8; 8 << 20], stream.alloc_zeros::<u8>(8 << 20).unwrap());
+    for (late, count) in [50, 20_000, 3 << 20].into_iter().enumerate() {
+        let mut numbers = stream.clone_htod(&vec![team.rank() as u32 + 1; count]).unwrap();
+        team.barrier().wait().unwrap();
+        std::thread::sleep(Duration::from_millis(if team.rank() == late { 100 } else { 0 }));
+        team.all_reduce(&mut numbers, Sum).start_on(stream).unwrap();
+        if uploads {
+            stream.memcpy_htod(&batch, &mut input).unwrap();
+        }
+        let sums = stream.clone_dtoh(&numbers).unwrap();
+        team.status().unwrap();
+        assert!(sums == vec![6; count]);
+    }
+}
+
+fn a_result_is_read_at_once_on_the_default_stream() {
+    run(3, |_| {
+        let team = team();
+        copy_at_once(&team, &team.context().cuda().unwrap().default_stream(), false)
+    })
+}
+
+fn a_result_is_read_at_once_on_another_stream() {
+    run(3, |_| {
+        let team = team();
+        copy_at_once(&team, &new_stream(&team), false)
+    })
+}
+
+fn the_next_batch_is_uploaded_at_once() {
+    run(3, |_| {
+        let team = team();
+        copy_at_once(&team, &new_stream(&team), true)
     })
 }
 
