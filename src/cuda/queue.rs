@@ -12,7 +12,7 @@ use super::kernels::{Kernels, LaunchSignal, Piece};
 use super::memory::alloc_pinned;
 use super::per_device::PerDevice;
 use super::reserve;
-use super::resident::Resident;
+use super::resident::{Resident, WORDS_SIZE};
 use super::stream::NON_BLOCKING;
 use super::via::Via;
 
@@ -28,8 +28,10 @@ const INLINE_UPLOAD_BYTES: u64 = 32 << 10;
 /// The size of the pinned buffer through which [`Queue::relay`] copies.
 const RELAY_BYTES: u64 = 256 << 10;
 /// That buffer, and a word after it.
-pub(super) const RELAY_SIZE: usize = RELAY_BYTES as usize + size_of::<u32>();
-pub(super) const TABLES_SIZE: usize = DEPTH as usize * TABLE_BYTES;
+const RELAY_SIZE: usize = RELAY_BYTES as usize + size_of::<u32>();
+const TABLES_SIZE: usize = DEPTH as usize * TABLE_BYTES;
+/// Enough for two workers that have yet to copy anything.
+const STOCK: usize = 2;
 
 static SPARE_QUEUES: PerDevice<Mutex<Vec<Queue>>> = PerDevice::new();
 static HAS_NEIGHBOUR: AtomicBool = AtomicBool::new(false);
@@ -61,12 +63,15 @@ impl Queue {
         spare.map_or_else(|| Self::new(device), Ok)
     }
 
-    /// Makes queues of the current `device` until `count` are spare.
-    pub fn stock(device: &Device, count: usize) -> Result<(), CudaError> {
-        while SPARE_QUEUES.of(device).lock().len() < count {
+    /// Makes queues until there are some to spare, and the memory that each pins on first use.
+    pub fn stock(device: &Device) -> Result<(), CudaError> {
+        let _current = device.enter()?;
+        while SPARE_QUEUES.of(device).lock().len() < STOCK {
             Self::new(device)?.give_back(device);
         }
-        Ok(())
+        [WORDS_SIZE, RELAY_SIZE, TABLES_SIZE]
+            .into_iter()
+            .try_for_each(|size| reserve::stock_pinned(device, size, STOCK))
     }
 
     fn new(device: &Device) -> Result<Self, CudaError> {

@@ -10,6 +10,8 @@ use smallvec::SmallVec;
 use super::device::Device;
 use super::driver::CudaError;
 use super::memory::alloc_pinned;
+use super::pooled_event::PooledEvent;
+use super::queue::Queue;
 use super::scheduling::waiting_stream_limit;
 use super::stream::Stream;
 use super::watchdog::WaitingStream;
@@ -142,7 +144,7 @@ impl GraphWait {
 }
 
 fn take_word(device: &'static Device) -> Result<&'static AtomicU32, CudaError> {
-    reserve::fill(device);
+    reserve::fill(device, |device| Queue::stock(device).and(PooledEvent::stock(device)));
     let mut spare = SPARE_WORDS.lock();
     if let Some(word) = spare.pop() {
         return Ok(word);
