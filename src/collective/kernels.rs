@@ -19,7 +19,7 @@ use crate::cuda::{Kernel, PinnedPage, PooledEvent, Stream};
 use crate::memory::Kept;
 use crate::{Error, Plan, Region, RemoteKey, Result, Rights};
 
-/// The most that a workspace's slots take, and the size of each. Smaller ones stay in the second-level cache.
+/// The most that a workspace's slots take, and the size of each. Larger ones need fewer signals, and smaller ones stay in the cache.
 const WORKSPACE: usize = 32 << 20;
 const SLOT_SIZES: [usize; 2] = [2 * PAGE, 64 << 10];
 /// The blocks of a rank that has a GPU to itself. The program's own kernels need multiprocessors too.
@@ -57,7 +57,8 @@ impl Workspace {
             gpus.filter_map(|(multiprocessors, others)| multiprocessors.checked_div(4 * others)).min();
         let longest_unannounced = waiting.map_or(usize::MAX, |blocks| blocks.max(1) * PAGE);
         let degree = ranks.map(|rank| fabric.near[rank].len()).max().unwrap_or(0).max(1);
-        let [least, most] = SLOT_SIZES;
+        // Only ranks that share a GPU have that many blocks, and they share its cache too.
+        let [least, most] = [SLOT_SIZES[0], SLOT_SIZES[1] >> u32::from(blocks > OWN_GPU_BLOCKS)];
         let slot_bytes = (WORKSPACE / (blocks * degree * DEPTH) / least * least).clamp(least, most);
         let size = WORKSPACE_HEAD + blocks * neighbours.len() * DEPTH * slot_bytes;
         let device = context.device()?;

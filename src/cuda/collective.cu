@@ -129,6 +129,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) gpulane_collective(cons
         u32 place = __popc(step.from & ((1u << job.earlier) - 1));
         if (step.src) ends.sources[place] = step.src + begin, ends.is_wide[place] = false;
         ends.sinks[__popc(step.to)] = step.dst + begin;
+        // The program's buffers are used once, and the slots in every other round.
+        ends.streamed_source = step.src ? place : NONE, ends.streamed_sink = __popc(step.to);
         ends.source_count = __popc(step.from) + !!step.src, ends.sink_count = __popc(step.to) + !!step.dst;
         ends.divisor = step.flags & AVERAGES ? job.ranks : 1, ends.has_wide_sinks = step.flags & HAS_WIDE_SINKS;
         ends.is_aligned = ((u64)step.src | (u64)step.dst) % 16 == 0;

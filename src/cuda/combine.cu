@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) gpulane_combine(const C
   if (i == 0) {
     ends.sinks[0] = job.sink + ((u64)begin << job.is_sink_wide);
     ends.source_count = job.source_count, ends.sink_count = 1, ends.divisor = job.divisor;
+    ends.streamed_source = ends.streamed_sink = NONE;
     ends.has_wide_sinks = job.is_sink_wide, ends.is_aligned = job.is_aligned;
   }
   __syncthreads();

@@ -7,7 +7,7 @@
 
 using namespace gpulane::detail;
 
-enum : u32 { THREADS = 256, MAX_SOURCES = 64, MAX_SINKS = 17 };
+enum : u32 { THREADS = 256, MAX_SOURCES = 64, MAX_SINKS = 17, NONE = ~0u };
 enum : u32 { I8 = 1, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64 };
 enum : u32 { SUM = 1, PRODUCT, MIN, MAX, AVERAGE };
 
@@ -22,6 +22,8 @@ struct Ends {
   char *sinks[MAX_SINKS];
   bool is_wide[MAX_SOURCES];
   u32 source_count, sink_count, divisor;
+  // The indices of a source and a sink that are to leave the second-level cache before the rest, or NONE.
+  u32 streamed_source, streamed_sink;
   bool has_wide_sinks, is_aligned;
 };
 
@@ -120,17 +122,21 @@ __device__ __noinline__ void store_some(char *to, uint4 all, int len) {
     if (i < len) to[i] = value.each[i];
 }
 
-// Nothing is read twice, so whole vectors pass the multiprocessor's cache by.
-template <bool IS_WHOLE> __device__ __forceinline__ uint4 load(const char *base, int at, int end) {
+// Nothing is read twice, so whole vectors pass the multiprocessor's cache by, or are the first to leave it.
+template <bool IS_WHOLE> __device__ __forceinline__ uint4 load(const char *base, int at, int end, bool streams = false) {
   uint4 v = {};
   if (!IS_WHOLE) return load_some(base + at, end - at);
-  if (at < end) asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(base + at) : "memory");
+  if (at < end)
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]; @!p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];}"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(base + at), "r"((u32)streams) : "memory");
   return v;
 }
 
-template <bool IS_WHOLE> __device__ __forceinline__ void store(char *base, int at, int end, uint4 v) {
+template <bool IS_WHOLE> __device__ __forceinline__ void store(char *base, int at, int end, uint4 v, bool streams = false) {
   if (!IS_WHOLE) store_some(base + at, v, end - at);
-  else if (at < end) asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(base + at) : "memory");
+  else if (at < end)
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.cs.v4.u32 [%4], {%0, %1, %2, %3}; @!p st.global.v4.u32 [%4], {%0, %1, %2, %3};}"
+                 ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(base + at), "r"((u32)streams) : "memory");
 }
 
 // Does the bytes from `begin` to `end`, as a narrow range counts them. A thread has UNITS vectors of each source in flight.
@@ -149,7 +155,7 @@ template <bool IS_HALF, bool IS_WHOLE> __device__ __forceinline__ void sweep(con
         for (int k = 0; k < VECTORS; k++) v[k] = load<IS_WHOLE>(source, 2 * (at + k / 2 * STRIDE) + k % 2 * 16, 2 * end);
       } else {
 #pragma unroll
-        for (int k = 0; k < UNITS; k++) v[k * WIDTH] = load<IS_WHOLE>(source, at + k * STRIDE, end);
+        for (int k = 0; k < UNITS; k++) v[k * WIDTH] = load<IS_WHOLE>(source, at + k * STRIDE, end, i == ends.streamed_source);
 #pragma unroll
         for (int k = 0; IS_HALF && k < VECTORS; k += 2) {
           uint4 pairs = v[k], &low = v[k], &high = v[k + WIDTH - 1];
@@ -180,7 +186,7 @@ template <bool IS_HALF, bool IS_WHOLE> __device__ __forceinline__ void sweep(con
         for (int k = 0; k < VECTORS; k++) store<IS_WHOLE>(sink, 2 * (at + k / 2 * STRIDE) + k % 2 * 16, 2 * end, sums[k]);
       } else {
 #pragma unroll
-        for (int k = 0; k < UNITS; k++) store<IS_WHOLE>(sink, at + k * STRIDE, end, sums[k * WIDTH]);
+        for (int k = 0; k < UNITS; k++) store<IS_WHOLE>(sink, at + k * STRIDE, end, sums[k * WIDTH], i == ends.streamed_sink);
       }
     }
   }
