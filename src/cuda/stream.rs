@@ -10,6 +10,7 @@ use super::device::Device;
 use super::driver::{CudaError, RawContext, RawStream, code, out};
 use crate::{Error, Result};
 
+/// `CU_STREAM_NON_BLOCKING`.
 pub(super) const NON_BLOCKING: u32 = 1;
 
 /// The contexts other than primary ones whose streams gpulane has been given.

@@ -3,17 +3,14 @@
 use super::device::Device;
 use super::driver::{CudaError, has_ended, out};
 use super::event::CachedEvent;
-use super::stream::Stream;
-
-/// `CU_STREAM_NON_BLOCKING`.
-const INDEPENDENT_OF_LEGACY_STREAM: u32 = 1;
+use super::stream::{NON_BLOCKING, Stream};
 
 /// Work that is queued on it goes on after it is dropped.
 pub(crate) struct OwnedStream(Stream);
 
 impl OwnedStream {
     pub fn new(device: &'static Device) -> Result<Self, CudaError> {
-        let (flags, _current) = (INDEPENDENT_OF_LEGACY_STREAM, device.enter()?);
+        let (flags, _current) = (NON_BLOCKING, device.enter()?);
         // SAFETY: `out` supplies the place for the result.
         let raw = out(|stream| unsafe { device.driver.cuStreamCreateWithPriority(stream, flags, 0) })?;
         Ok(Self(Stream { device, context: device.context, raw }))
