@@ -43,6 +43,12 @@ impl<B: Buffers> Collective<'_, B> {
         self
     }
 
+    /// Whether, on GPU memory of any size, it is one kernel rather than [moved by messages](crate::Choice). Only then does
+    /// [`start_on`](Self::start_on) need no more of the CPU, so it tells whether to prefer that to [`start`](Self::start).
+    pub fn is_kernel(&self) -> bool {
+        !process::is_fork() && self.team.caller.lock().planner.is_kernel(&self.call)
+    }
+
     fn post(&mut self, on: Option<&CudaStream>) -> Result<(Arc<Operation>, Follower)> {
         process::refuse_fork()?;
         let (team, mut call) = (self.team, self.call);

@@ -31,6 +31,18 @@ impl Planner {
 
     /// `len` is that of the call's shape.
     pub fn choose(&mut self, call: &Call, len: usize) -> Result<Arc<Pattern>> {
+        let (best, candidates) = self.best(call, len)?;
+        self.last = Some((*call, len, best.clone(), candidates));
+        Ok(best)
+    }
+
+    /// Whether the call would be one kernel on GPU memory. Its length has no say in that.
+    pub fn is_kernel(&mut self, call: &Call) -> bool {
+        self.has_kernels
+            && self.best(&Call { on_gpu: true, ..*call }, 0).is_ok_and(|(best, _)| best.is_kernel)
+    }
+
+    fn best(&mut self, call: &Call, len: usize) -> Result<(Arc<Pattern>, Candidates)> {
         let fabric = if call.on_gpu { self.gpu.as_ref() } else { Some(&self.host) }.ok_or_else(|| {
             Error::invalid("some rank of the team has no GPU, so its collectives take only host memory")
         })?;
@@ -54,8 +66,7 @@ impl Planner {
                 fabric.describe()
             ))
         })?;
-        self.last = Some((*call, len, best.clone(), candidates.clone()));
-        Ok(best)
+        Ok((best, candidates.clone()))
     }
 
     pub fn forget_choice(&mut self) {

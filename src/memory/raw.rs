@@ -7,7 +7,7 @@ use super::buffer::{Description, RecvBuffer, SendBuffer};
 use super::kind::MemoryKind;
 use super::span::Span;
 use crate::cuda::driver::driver;
-use crate::{Error, Result};
+use crate::{Error, Result, process};
 
 /// Host or GPU memory named by a pointer. Its kind and its GPU are detected.
 ///
@@ -32,6 +32,7 @@ impl RawBuffer {
     /// request until that request hands this buffer back. A request that is dropped, or that fails without handing
     /// it back, may use the memory at any later time: use [`with_owner`](Self::with_owner) to allow for that.
     pub unsafe fn new(ptr: u64, len: usize) -> Result<Self> {
+        process::refuse_fork()?;
         if len > 0 && (ptr == 0 || ptr.checked_add(len as u64).is_none()) {
             return Err(Error::invalid(format!("{len} bytes at {ptr:#x} cannot be memory")));
         }

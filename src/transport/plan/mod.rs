@@ -182,16 +182,28 @@ impl Plan {
 
     /// Waits until [`test`](Self::test) would be true for the work so far. The plan's timeout bounds each start's part in that.
     pub fn wait(&self) -> Result<()> {
-        let (live, since) = (self.live()?, Instant::now());
-        let events = live.owned().uses.events();
-        while !has_ended(live, &events)? {
+        self.ready()?;
+        self.test_for(Duration::MAX).map(drop)
+    }
+
+    /// As [`wait`](Self::wait), but gives `false` after `timeout`, even if it is still being matched. The plan goes on.
+    pub fn test_for(&self, timeout: Duration) -> Result<bool> {
+        process::refuse_fork()?;
+        let (since, mut events) = (Instant::now(), None);
+        loop {
+            if self.live.get().is_some() {
+                let live = self.live()?;
+                if has_ended(live, events.get_or_insert_with(|| live.owned().uses.events()))? {
+                    return Ok(true);
+                }
+            }
             let now = Instant::now();
+            let Some(left) = timeout.checked_sub(now - since) else { return Ok(false) };
             match next_look(now, now - since, self.spin) - now {
                 Duration::ZERO => std::thread::yield_now(),
-                pause => std::thread::sleep(pause),
+                pause => std::thread::sleep(pause.min(left)),
             }
         }
-        Ok(())
     }
 }
 
