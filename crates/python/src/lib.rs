@@ -1,0 +1,45 @@
+//! `gpulane._native`, the native module of the Python package. It uses only the library's public API.
+//!
+//! python/gpulane/_native.pyi has each call's types and meaning.
+
+mod array;
+mod batch;
+mod context;
+mod endpoint;
+mod error;
+mod integers;
+mod messages;
+mod owner;
+mod plan;
+mod region;
+mod request;
+mod stored;
+mod stream;
+mod team;
+mod topology;
+mod waiting;
+mod worker;
+
+#[pyo3::pymodule(name = "_native")]
+mod native {
+    #[pymodule_export]
+    use crate::{
+        array::UnownedMemory,
+        batch::{Batch, BlockTable, Blocks},
+        context::Context,
+        endpoint::Endpoint,
+        messages::Received,
+        owner::prepare_for_exit,
+        plan::{Plan, PlanBuilder},
+        region::Region,
+        request::{Request, next_woken},
+        stored::{Address, Metadata, RemoteKey},
+        team::Team,
+        topology::{Estimate, Gpu, Pair, Path, Topology},
+        worker::{Listener, Worker},
+    };
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals, reason = "it is Python's name")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}
