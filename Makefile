@@ -22,6 +22,7 @@ demo: build
 test:
 	@scripts/install-packages test
 	$(CARGO) test --locked --workspace --no-fail-fast
+	scripts/test-python
 
 check-release:
 	scripts/check-release
