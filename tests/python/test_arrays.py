@@ -65,7 +65,7 @@ def test_the_standard_librarys_buffers_are_arrays(link):
     assert numbers.tobytes() == b"abcd"
 
 
-@pytest.mark.parametrize("wrong", [None, 5, "text", [1, 2], object(), np.zeros(1, "datetime64[s]")], ids=repr)
+@pytest.mark.parametrize("wrong", [None, 5, "text", [1, 2], object(), np.zeros(1, "datetime64[s]")], ids=lambda wrong: type(wrong).__name__)
 def test_what_is_no_array_is_a_wrong_type(link, wrong):
     with pytest.raises(gpulane.WrongTypeError, match="expected an array"):
         link[0].send(1, wrong)

@@ -90,6 +90,8 @@ def test_reductions_of_every_type(rank, device):
             assert torch.equal(at_root, expected if rank == 1 else values(rank, device, dtype))
     dist.all_reduce(mean := values(rank, device), R.AVG)
     dist.all_reduce(scaled := values(rank, device), dist._make_nccl_premul_sum(2.0))
+    ended(dist.all_reduce(sparse := values(rank, device).to_sparse(1), async_op=True))
+    assert torch.equal(sparse.to_dense(), SIZE * mean)
     assert torch.equal(mean, values(1, device)) and torch.equal(scaled, 6 * mean)
 
 
@@ -240,7 +242,7 @@ def test_a_mistake_leaves_the_group_whole(rank, device):
         (lambda: dist.all_gather([own], own), "1 tensors, but the group has 3"),
         (lambda: dist.all_gather_into_tensor(own.clone(), own), "must have"),
         (lambda: dist.all_reduce(own, dist.ReduceOp.BOR), "cannot reduce"),
-        (lambda: dist.all_reduce(own.to_sparse()), "sparse"),
+        (lambda: dist.broadcast(own.to_sparse(), 0), "sparse"),
         (lambda: dist.all_to_all_single(own.clone(), own, [1, 1, 1], [1, 1, 1]), "cannot be split"),
     ]:
         with pytest.raises(RuntimeError, match=reason):
@@ -271,8 +273,8 @@ def test_late_and_dead_ranks_are_errors_and_what_was_sent_arrives(tmp_path):
     with Ranks(2) as ranks:
         ranks.run(_import_this_module)
         ranks.run(_join, tmp_path / "first", "cpu", 2)
-        ranks.run(_fail, "recv", "timed out", on=[0])
-        ranks.run(_fail, "all_reduce", "deadline", on=[0])
+        ranks.run(_fail, "recv", "timeout passed", on=[0])
+        ranks.run(_fail, "all_reduce", "timeout passed", on=[0])
         ranks.run(_leave)
         ranks.run(_join, tmp_path / "second", "cpu")
         ranks.run(_send, on=[1])

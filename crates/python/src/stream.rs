@@ -29,7 +29,7 @@ pub enum Framework {
 #[derive(Clone, Copy)]
 pub struct Stream {
     handle: usize,
-    /// Its GPU, if that need not be the array's.
+    /// Its GPU, if it is PyTorch's current stream. That need not be the array's.
     ordinal: Option<usize>,
     /// Whether the caller named it. Pageable memory follows only such a stream, as copies to it are synchronous.
     is_named: bool,
@@ -84,6 +84,11 @@ pub fn context_of(ordinal: usize) -> Result<&'static Context> {
 }
 
 impl Stream {
+    /// Whether it is PyTorch's current one. Its allocator gives a freed tensor's memory only to later work there.
+    pub fn orders_frees(self) -> bool {
+        self.ordinal.is_some()
+    }
+
     /// cudarc's form of it, if memory of this `kind` follows it. `ordinal` is the memory's GPU, or else the worker's.
     pub fn for_memory(self, kind: MemoryKind, ordinal: Option<usize>) -> Result<Option<Arc<CudaStream>>> {
         (self.is_named || kind != MemoryKind::Host).then(|| self.on(ordinal)).transpose()

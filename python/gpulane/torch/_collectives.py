@@ -18,7 +18,6 @@ Op = Literal["sum", "product", "min", "max", "average"]
 # A `dist.ReduceOp`, whose stub lacks its fields.
 ReduceOp = Any
 _R: Any = dist.ReduceOp
-# By number, as looking up PyTorch's enumeration itself takes a microsecond.
 _OPS: dict[int, Op] = {int(_R.SUM): "sum", int(_R.PRODUCT): "product", int(_R.MIN): "min", int(_R.MAX): "max", int(_R.AVG): "average"}
 _BITWISE = {int(_R.BAND): torch.bitwise_and, int(_R.BOR): torch.bitwise_or, int(_R.BXOR): torch.bitwise_xor}
 _ON_BOOLS: dict[Op, Op] = {"sum": "max", "max": "max", "product": "min", "min": "min"}
@@ -92,10 +91,12 @@ def reduce(team: Team, tensor: Tensor, op: ReduceOp, root: int | None) -> Starte
 
 
 def all_reduce(team: Team, tensor: Tensor, op: ReduceOp) -> Started:
-    # The usual case, with as few calls of PyTorch as can be.
-    if (name := _OPS.get(int(op.op))) and tensor.is_floating_point() and tensor.is_contiguous():
-        return Started((team.all_reduce(tensor, name, stream_ordered=True),))
     return reduce(team, tensor, op, None)
+
+
+def all_reduce_sparse(team: Team, tensor: Tensor, whole: Tensor, op: ReduceOp) -> Started:
+    """`whole` is the tensor's dense form, in which it travels."""
+    return together([all_reduce(team, whole, op), Started([], lambda: tensor.copy_(whole.to_sparse(tensor.sparse_dim())))])
 
 
 def reduce_scatter(team: Team, output: Tensor, source: Tensor, op: ReduceOp) -> Started:

@@ -15,16 +15,18 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from .. import _errors
+from .._native import Request
 from . import _collectives as collectives
 from ._messages import Messages, Receiving
 from ._teams import Teams
-from ._work import Started, Work, as_torch_error
+from ._work import Finished, Started, Work, as_torch_error
 
 # One of PyTorch's classes of options, a bare reduction or root, or None.
 Options = Any
 Tensors = list[Tensor]
 
 _AS_IS = contextlib.nullcontext()
+_SUM = dist.ReduceOp.SUM
 
 
 def _op_of(opts: Options) -> dist.ReduceOp:
@@ -53,26 +55,33 @@ class ProcessGroupGpulane(dist.ProcessGroup):
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._unfinished: weakref.WeakSet[Work] = weakref.WeakSet()
         self._coalesced: list[Work] | None = None
-        self._finished = Work(Started([]), [], None, None)
+        self._finished = Finished()
 
     def _start(self, start: Callable[..., Started], args: tuple[Any, ...], result: Tensors, read: Tensors, opts: Options) -> Work:
         """Calls `start` with the tensors' team and `args`. `result` has the tensors that it writes, and `read` the others."""
         tensors = result + read
-        if (first := tensors[0]).is_sparse:
-            raise dist.DistBackendError("gpulane: sparse tensors are not supported")
+        if (last := tensors[-1]).is_sparse:
+            raise dist.DistBackendError("gpulane: only all_reduce takes sparse tensors")
         try:
-            team = self._teams.on(device := first.get_device())
+            team = self._teams.on(device := last.get_device())
             if getattr(opts, "asyncOp", True):
                 return self._start_async(start, (team, *args), result, tensors, device)
-            with torch.no_grad() if first.requires_grad or tensors[-1].requires_grad else _AS_IS:
+            with torch.no_grad() if last.requires_grad or tensors[0].requires_grad else _AS_IS:
                 requests, finish = start(team, *args)
+        except _errors.Error as error:
+            raise as_torch_error(error) from error
+        self._wait(*requests)
+        if finish is not None:
+            with torch.no_grad():
+                finish()
+        return self._finished
+
+    def _wait(self, *requests: Request[Any]) -> Work:
+        try:
             for request in requests:
                 request.wait()
         except _errors.Error as error:
             raise as_torch_error(error) from error
-        if finish is not None:
-            with torch.no_grad():
-                finish()
         return self._finished
 
     def _start_async(self, start: Callable[..., Started], args: tuple[Any, ...], result: Tensors, tensors: Tensors, device: int) -> Work:
@@ -82,7 +91,8 @@ class ProcessGroupGpulane(dist.ProcessGroup):
                 stream = self._streams[device] = torch.cuda.Stream(device, priority=-1)
             stream.wait_stream(torch.cuda.current_stream(device))
             for tensor in tensors:
-                tensor.record_stream(stream)
+                if not tensor.is_sparse:
+                    tensor.record_stream(stream)
         with torch.no_grad(), _AS_IS if stream is None else torch.cuda.stream(stream):
             started = start(*args)
         return self._track(Work(started, result, stream, None))
@@ -103,8 +113,20 @@ class ProcessGroupGpulane(dist.ProcessGroup):
     # Collectives
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Options = None) -> Work:
+        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1 and opts.reduceOp == _SUM:
+            # Short sums are the calls whose latency counts, so they go straight to the team. One that it refuses has not started.
+            try:
+                request = self._teams.on(tensors[0].get_device()).all_reduce(tensors[0], stream_ordered=True)
+            except _errors.InvalidArgumentError:
+                pass
+            except _errors.Error as error:
+                raise as_torch_error(error) from error
+            else:
+                return self._wait(request)
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        return self._start(collectives.all_reduce, (_only(tensors), _op_of(opts)), tensors, [], opts)
+        if (tensor := _only(tensors)).is_sparse:
+            return self._start(collectives.all_reduce_sparse, (tensor, whole := tensor.to_dense(), _op_of(opts)), tensors, [whole], opts)
+        return self._start(collectives.all_reduce, (tensor, _op_of(opts)), tensors, [], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
         return self._start_each(collectives.all_reduce, [(tensor, _op_of(opts)) for tensor in tensors], tensors, [], opts)
@@ -246,7 +268,8 @@ class ProcessGroupGpulane(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        """None while PyTorch sets the group up, or it would attach its flight recorder, which needs a backend object."""
+        return [torch.device("cpu"), torch.device("cuda")] if self in dist.distributed_c10d._world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> types.SimpleNamespace:
         """PyTorch keeps no backend object for a group that is written in Python, but asks one what it supports."""

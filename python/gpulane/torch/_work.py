@@ -69,7 +69,7 @@ class Work(dist.Work):
                 request.wait(timeout.total_seconds() or self._timeout)
             except _errors.Error as error:
                 if not request.test():
-                    raise dist.DistBackendError("gpulane: timed out while waiting for another rank") from error
+                    raise as_torch_error(error) from error
         self._finish()
         if self._error is not None:
             raise as_torch_error(self._error)
@@ -110,10 +110,21 @@ class Work(dist.Work):
         self.wait()
 
 
+class Finished(Work):
+    """That of every call that is not asynchronous."""
+
+    def __init__(self) -> None:
+        super().__init__(Started([]), [], None, None)
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        return True
+
+
 def as_torch_error(error: Exception) -> Exception:
     """Programs catch what PyTorch's own backends raise, which is a RuntimeError."""
     if not isinstance(error, _errors.Error):
         return error
-    theirs = dist.DistBackendError(f"gpulane: {error}")
+    reason = "the timeout passed while waiting for another rank" if isinstance(error, _errors.TimeoutError) else error
+    theirs = dist.DistBackendError(f"gpulane: {reason}")
     theirs.__cause__ = error
     return theirs

@@ -93,7 +93,7 @@ pub struct Array {
     pub is_writable: bool,
     pub place: Place,
     pub stream: Option<Stream>,
-    owner: Arc<Owner>,
+    owner: Option<Arc<Owner>>,
 }
 
 impl Array {
@@ -117,7 +117,7 @@ impl Array {
         }
         let ((start, extent, layout), item_size) = (items.bytes()?, items.item_size);
         let stream = framework.stream(object.py(), stream).map_err(|error| error.blame(EXPECTED, object))?;
-        let owner = Arc::new(Owner::new(owner));
+        let owner = Some(Arc::new(Owner::new(owner)));
         Ok((
             Self { start, extent, layout, item_size, data_type, is_writable, place, stream, owner },
             framework,
@@ -129,9 +129,15 @@ impl Array {
         self.layout.as_ref().map_or(Ok(()), |_| Err(strided()))
     }
 
+    /// For a kernel that is queued on its stream during this call. Holding a tensor until that has run would keep its memory
+    /// from the work that the program queues meanwhile. The caller keeps what this gives until the launch.
+    pub fn lend_to_a_kernel(&mut self) -> impl Sized + use<> {
+        self.owner.take_if(|_| self.stream.is_some_and(Stream::orders_frees))
+    }
+
     /// All the bytes from its first to its last, gaps included.
     pub fn whole(&self) -> Result<RawBuffer> {
-        // SAFETY: the owner keeps the memory. As with any array library, the program orders its own uses of it.
+        // SAFETY: the owner keeps the memory, or else the order of its stream does. As with any array library, the program orders its own uses of it.
         let raw = unsafe { RawBuffer::with_owner(self.start, self.extent, self.owner.clone()) }?;
         if self.extent == 0 || raw.kind() != MemoryKind::Host {
             return Ok(raw);

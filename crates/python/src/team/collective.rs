@@ -145,14 +145,17 @@ impl Kind {
                 (Call { team: &team, kind: self, data_type, algorithm }, ordinal_of(team.context()));
             let stream = array.stream.filter(|_| stream_ordered && array.place == Place::Cuda);
             let stream = stream.map(|stream| stream.on(gpu)).transpose()?;
+            let is_captured = stream.as_deref().is_some_and(is_capturing);
             // A stream that waited for messages could be blocked by the framework's next free or first launch of a kernel.
-            let on = stream.filter(|stream| call.with(()).is_kernel() || is_capturing(stream));
+            let on = stream.filter(|_| is_captured || call.with(()).is_kernel());
             let is_queued = on.is_some();
+            let _until_launched = (is_queued && !is_captured)
+                .then(|| (array.lend_to_a_kernel(), out.as_mut().map(Array::lend_to_a_kernel)));
             let buffer =
-                |side: &mut Array| if is_queued { Ok(side.select(side.whole()?)) } else { side.operand(gpu) };
-            match &mut out {
-                Some(out) => call.start((buffer(&mut array)?, buffer(out)?), on),
-                None => call.start(buffer(&mut array)?, on),
+                |side: &Array| if is_queued { Ok(side.select(side.whole()?)) } else { side.operand(gpu) };
+            match &out {
+                Some(out) => call.start((buffer(&array)?, buffer(out)?), on),
+                None => call.start(buffer(&array)?, on),
             }
         })
     }
