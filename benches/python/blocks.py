@@ -2,8 +2,9 @@
 
 Usage: blocks.py [SIDE...]     of gpulane, gpulane.nixl, nixl and mooncake; by default all
 
-Every call has new random indices. Their drawing is not timed, but everything from those arrays to the transfer's end is. Each
-case is checked afterwards. A peer gets the cheapest form of its own call: NIXL prepared lists, and Mooncake lists of addresses.
+The first case moves the same 8 bytes each time, by each side's cheapest call: for NIXL, a transfer that is posted again. In the others
+every call has new random indices, into NIXL's prepared lists or Mooncake's addresses. Their drawing is not timed, but everything from
+those arrays to the transfer's end is. Each case is checked afterwards.
 """
 
 import importlib
@@ -21,8 +22,8 @@ import torch
 from numpy.typing import NDArray
 
 LAYERS, BLOCKS, BLOCK_BYTES = 32, 8192, 4096
-# The blocks of a transfer, and the bytes of each.
-CASES = [(1, 8), (4096, BLOCK_BYTES), (100_000, BLOCK_BYTES)]
+# The blocks of a transfer, and the bytes of each. No count stands for the fixed 8 bytes of the first block.
+CASES = [(None, 8), (1, 8), (4096, BLOCK_BYTES), (100_000, BLOCK_BYTES)]
 SECONDS_FOR_A_CASE = 0.5
 
 Indices = NDArray[np.int32]
@@ -33,14 +34,17 @@ Transfer = Callable[[bool, Indices, Indices], None]
 class Gpulane:
     def __init__(self, name: str, layers: list[torch.Tensor]) -> None:
         self.gpulane = gpulane = importlib.import_module("gpulane")
-        self.worker = gpulane.Context(0).worker()
+        self.worker, self.word = gpulane.Context(0).worker(), layers[0][0, :1]
         self.regions = {str(nth): self.worker.register(layer) for nth, layer in enumerate(layers)}
         self.offer = gpulane.Metadata.of(self.worker, self.regions)
 
-    def connect(self, offer: Any) -> Callable[[int], Transfer]:  # noqa: ANN401
+    def connect(self, offer: Any) -> Callable[[int, bool], Transfer]:  # noqa: ANN401
         gpulane, peer = self.gpulane, self.worker.connect(offer.address)
 
-        def prepare(size: int) -> Transfer:
+        def prepare(size: int, is_fixed: bool) -> Transfer:
+            if is_fixed:
+                word, key = self.word, offer.keys["0"]
+                return lambda reads, *_: (peer.get if reads else peer.put)(word, key).wait()
             blocks = gpulane.Blocks(BLOCKS, size, stride=BLOCK_BYTES)
             local, remote = (gpulane.BlockTable.flat(side.values(), blocks) for side in (self.regions, offer.keys))
             return lambda reads, ours, theirs: (peer.get_batch if reads else peer.put_batch)(
@@ -56,10 +60,19 @@ class Nixl:
         self.agent.register_memory(layers)
         self.offer = self.agent.get_agent_metadata(), [layer.data_ptr() for layer in layers]
 
-    def connect(self, offer: Any) -> Callable[[int], Transfer]:  # noqa: ANN401
+    def connect(self, offer: Any) -> Callable[[int, bool], Transfer]:  # noqa: ANN401
         agent, name = self.agent, self.agent.add_remote_agent(offer[0])
 
-        def prepare(size: int) -> Transfer:
+        def finish(handle: object) -> None:
+            state = agent.transfer(handle)
+            while state == "PROC":
+                state = agent.check_xfer_state(handle)
+
+        def prepare(size: int, is_fixed: bool) -> Transfer:
+            if is_fixed:
+                words = [agent.get_xfer_descs([(bases[0], size, 0)], "VRAM") for bases in (self.offer[1], offer[1])]
+                handles = [agent.initialize_xfer(operation, *words, name) for operation in ("WRITE", "READ")]
+                return lambda reads, *_: finish(handles[reads])
             local, remote = (
                 agent.prep_xfer_dlist(owner, np.array([(base, size, 0, BLOCK_BYTES, BLOCKS) for base in bases], np.uint64), "VRAM")
                 for owner, bases in (("", self.offer[1]), (name, offer[1]))
@@ -67,9 +80,7 @@ class Nixl:
 
             def transfer(reads: bool, ours: Indices, theirs: Indices) -> None:
                 handle = agent.make_prepped_xfer("READ" if reads else "WRITE", local, ours, remote, theirs)
-                state = agent.transfer(handle)
-                while state == "PROC":
-                    state = agent.check_xfer_state(handle)
+                finish(handle)
                 agent.release_xfer_handle(handle)
 
             return transfer
@@ -86,10 +97,14 @@ class Mooncake:
             sys.exit("Mooncake did not register the layers")
         self.offer = f"127.0.0.1:{self.engine.get_rpc_port()}", [layer.data_ptr() for layer in layers]
 
-    def connect(self, offer: Any) -> Callable[[int], Transfer]:  # noqa: ANN401
+    def connect(self, offer: Any) -> Callable[[int, bool], Transfer]:  # noqa: ANN401
         near, far = (np.add.outer(bases, np.arange(BLOCKS) * BLOCK_BYTES).ravel() for bases in (self.offer[1], offer[1]))
 
-        def prepare(size: int) -> Transfer:
+        def prepare(size: int, is_fixed: bool) -> Transfer:
+            if is_fixed:
+                calls, words = (self.engine.transfer_sync_write, self.engine.transfer_sync_read), (self.offer[1][0], offer[1][0])
+                return lambda reads, *_: calls[reads](offer[0], *words, size)
+
             def transfer(reads: bool, ours: Indices, theirs: Indices) -> None:
                 call = self.engine.batch_transfer_sync_read if reads else self.engine.batch_transfer_sync_write
                 if call(offer[0], near[ours].tolist(), far[theirs].tolist(), [size] * len(ours)):
@@ -128,14 +143,16 @@ def serve(name: str, pipe: Connection, measures: bool) -> None:
 
     prepare, rng = side.connect(pipe.recv()), np.random.default_rng()
 
-    def draw(count: int) -> list[Indices]:
+    def draw(count: int | None) -> list[Indices]:
+        if count is None:
+            return [np.zeros(1, np.int32)] * 2
         return [rng.choice(LAYERS * BLOCKS, count, replace=False).astype(np.int32) for _ in range(2)]
 
     for count, size in CASES:
-        transfer = prepare(size)
+        transfer = prepare(size, count is None)
         for reads in (True, False):
             times: list[float] = []
-            while len(times) < 5 or (sum(times[2:]) < SECONDS_FOR_A_CASE and len(times) < 20 + 1_000_000 // max(count, 1000)):
+            while len(times) < 5 or (sum(times[2:]) < SECONDS_FOR_A_CASE and len(times) < 20 + 1_000_000 // max(count or 0, 1000)):
                 ours, theirs = draw(count)
                 start = time.perf_counter()
                 transfer(reads, ours, theirs)
@@ -145,7 +162,10 @@ def serve(name: str, pipe: Connection, measures: bool) -> None:
             near, far = both_first_words()
             if not (near[ours] == -1 - theirs if reads else far[theirs] == 1 + ours).all():
                 sys.exit("the blocks did not arrive")
-            print(f"{name} {'READ' if reads else 'WRITE'} {count} x {size} B: {statistics.median(times[2:]) * 1e6:.1f} us", flush=True)
+            print(
+                f"{name} {'READ' if reads else 'WRITE'} {count or 'fixed'} x {size} B: {statistics.median(times[2:]) * 1e6:.1f} us",
+                flush=True,
+            )
     pipe.send(False)
 
 

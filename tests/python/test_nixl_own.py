@@ -42,6 +42,11 @@ def test_the_launcher_serves_children_too_and_says_so_once():
     assert "cannot run 'no-such-program'" in missing.stderr
 
 
+def test_a_program_that_checks_nixls_version_sees_ours():
+    check = "from importlib.metadata import *; print(version(packages_distributions()['nixl'][0]))"
+    assert serve("--", sys.executable, "-c", check).stdout == "1.5.2+gpulane\n"
+
+
 def test_it_never_takes_nixls_place_unasked():
     source = """
         import importlib.util, sys, gpulane.nixl

@@ -1,8 +1,10 @@
 """The `torch.distributed` backend. Each test's body runs on three ranks, with CPU tensors and with all ranks on one GPU."""
 
 import copy
+import ctypes.util
 import functools
 import os
+import subprocess
 import time
 from datetime import timedelta
 
@@ -17,6 +19,7 @@ import gpulane.torch  # noqa: E402, F401
 
 SIZE = 3
 BODIES = {}
+CLONE_NEWNET = 0x40000000
 
 
 def _join(me, store, device, seconds=60):
@@ -169,6 +172,26 @@ def test_collectives_follow_and_precede_the_current_stream(rank, device):
             assert bool((tensor == SIZE * round).all())
 
 
+def _replay(me):
+    total, step = torch.zeros(1024, device="cuda"), torch.ones(1024, device="cuda")
+    dist.all_reduce(total)
+    total += step
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(total)
+        total += step
+    for _ in range(3):
+        graph.replay()
+    dist.barrier()
+    return total.unique().tolist()
+
+
+def test_a_cuda_graph_replays_a_collective(job):
+    if job[1] == "cpu":
+        pytest.skip("graphs are for GPUs")
+    assert job[0].run(_replay) == [[40.0]] * SIZE
+
+
 @on_every_rank
 def test_subgroups_and_coalescing(rank, device):
     ends = dist.new_group([0, 2])
@@ -247,6 +270,30 @@ def test_a_mistake_leaves_the_group_whole(rank, device):
     ]:
         with pytest.raises(RuntimeError, match=reason):
             call()
+
+
+def _join_from_a_network_of_its_own(me, store):
+    assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
+    if me.rank == 0:
+        subprocess.run(["ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", str(me.recv())], check=True)
+    else:
+        me.send(os.getpid())
+    me.swap(None)
+    for command in (f"address add 10.9.0.{me.rank + 1}/24 dev wire", "link set wire up", "link set lo up"):
+        subprocess.run(["ip", *command.split()], check=True)
+    me.swap(None)
+    _join(me, store, "cpu")
+    dist.all_reduce(total := torch.full((100_000,), me.rank + 1))
+    lane = dist.group.WORLD._teams.host.peer(1 - me.rank).path.lane
+    dist.barrier()
+    return total.unique().tolist(), lane
+
+
+def test_ranks_on_two_hosts_need_no_key(tmp_path):
+    if subprocess.run("unshare --net ip link", shell=True, capture_output=True).returncode or not ctypes.util.find_library("ucp"):
+        pytest.skip("it needs UCX, and the right to make network namespaces")
+    with Ranks(2, UCX_NET_DEVICES="wire") as ranks:
+        assert ranks.run(_join_from_a_network_of_its_own, tmp_path / "store") == [([3], "ucx")] * 2
 
 
 def _fail(_, call, reason):

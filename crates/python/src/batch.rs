@@ -84,8 +84,8 @@ impl BlockTable {
         let regions =
             all.iter().map(|region| Ok(region.cast::<Region>().map_err(|_| wrong(region))?.clone().unbind()));
         let regions: Vec<Py<Region>> = regions.collect::<Result<_>>()?;
-        let is_writable = regions.iter().all(|region| region.get().origin.is_writable);
-        let origin = Origin { is_writable, ..regions[0].get().origin.clone() };
+        let is_writable = regions.iter().all(|region| region.get().origin.lock().is_writable);
+        let origin = Origin { is_writable, ..regions[0].get().origin.lock().clone() };
         let table = shape.table(regions.iter().map(|region| region.get().whole.clone()).collect())?;
         Ok(Self(End::Local { table, origin, _regions: regions }))
     }

@@ -7,7 +7,7 @@ use gpulane::DataType;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyTuple};
 
-use crate::array::{Place, describe};
+use crate::array::{Place, buffer, describe};
 use crate::error::{Raised, Result, invalid, wrong_type};
 
 /// A tag, an offset or the like. Anything else is one of our exceptions.
@@ -47,7 +47,8 @@ where
         };
         return with(&object.try_iter()?.map(convert).collect::<Result<Vec<T>>>()?);
     }
-    let array = describe(object)?;
+    // NumPy's are the usual ones, and asking for the other protocols first takes longer than reading a few.
+    let array = buffer::describe(object).ok().flatten().map_or_else(|| describe(object), Ok)?;
     let ((start, len, layout), size) = (array.items.bytes()?, array.items.item_size);
     if len == 0 {
         return with(&[]);

@@ -5,11 +5,11 @@
 mod array;
 mod batch;
 mod context;
+mod deferred;
 mod endpoint;
 mod error;
 mod integers;
 mod messages;
-mod owner;
 mod plan;
 mod region;
 mod request;
@@ -27,9 +27,9 @@ mod native {
         array::UnownedMemory,
         batch::{Batch, BlockTable, Blocks},
         context::Context,
+        deferred::prepare_for_exit,
         endpoint::Endpoint,
         messages::Received,
-        owner::prepare_for_exit,
         plan::{Plan, PlanBuilder},
         region::Region,
         request::{Request, next_woken},
@@ -38,6 +38,12 @@ mod native {
         topology::{Estimate, Gpu, Pair, Path, Topology},
         worker::{Listener, Worker},
     };
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::deferred::log_warnings();
+        Ok(())
+    }
 
     #[pymodule_export]
     #[allow(non_upper_case_globals, reason = "it is Python's name")]

@@ -28,7 +28,8 @@ pub struct Region {
     /// Locked only with the GIL, so a fork finds it free.
     region: Native<Mutex<Option<gpulane::Region<Buffer>>>>,
     pub whole: Native<RegionSlice>,
-    pub origin: Origin,
+    /// Locked as `region` is.
+    pub origin: Mutex<Origin>,
 }
 
 impl Region {
@@ -52,7 +53,11 @@ impl Region {
             ordinal: whole.1,
             is_writable: array.is_writable,
         };
-        Ok(Self { whole: region.as_slice().into(), region: Mutex::new(Some(region)).into(), origin })
+        Ok(Self {
+            whole: region.as_slice().into(),
+            region: Mutex::new(Some(region)).into(),
+            origin: origin.into(),
+        })
     }
 
     pub fn with<T>(&self, call: impl FnOnce(&gpulane::Region<Buffer>) -> T) -> Result<T> {
@@ -74,11 +79,13 @@ impl Region {
 
     #[getter]
     fn cuda_ordinal(&self) -> Option<usize> {
-        self.origin.ordinal
+        self.origin.lock().ordinal
     }
 
     fn deregister(&self, py: Python<'_>) -> Request {
         let region = self.region.lock().take();
+        // It may refer to the array.
+        let _framework = std::mem::replace(&mut self.origin.lock().framework, Framework::None.into());
         detached(py, || region.map_or_else(Request::ended, |region| Request::new(region.deregister())))
     }
 }

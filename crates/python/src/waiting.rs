@@ -9,16 +9,16 @@ use gpulane::Error;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+use crate::deferred;
 use crate::error::{Result, invalid};
-use crate::owner;
 
 /// The longest wait between two looks for a signal. Each begins with the library's 2 ms of polling.
 pub const SLICE: Duration = Duration::from_millis(100);
 
 thread_local!(static IS_DETACHED: Cell<bool> = const { Cell::new(false) });
 
-/// Whether this thread is within [`detached`], which ends by freeing what transfers have let go of.
-pub fn will_release() -> bool {
+/// Whether this thread is within [`detached`], which ends by running the deferred tasks.
+pub fn will_run_deferred() -> bool {
     IS_DETACHED.get()
 }
 
@@ -27,7 +27,7 @@ pub fn detached<T: Send>(py: Python<'_>, call: impl FnOnce() -> T + Send) -> T {
     IS_DETACHED.set(true);
     let result = py.detach(call);
     IS_DETACHED.set(false);
-    owner::release(py);
+    deferred::run(py);
     result
 }
 

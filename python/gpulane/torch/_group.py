@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ Options = Any
 Tensors = list[Tensor]
 
 _AS_IS = contextlib.nullcontext()
-_SUM = dist.ReduceOp.SUM
+_SUM: Any = dist.ReduceOp.SUM
 
 
 def _op_of(opts: Options) -> dist.ReduceOp:
@@ -238,8 +239,10 @@ class ProcessGroupGpulane(dist.ProcessGroup):
     # The group itself
 
     def shutdown(self) -> None:
-        with contextlib.suppress(_errors.Error, RuntimeError):
+        try:
             self._drain()
+        except (_errors.Error, RuntimeError) as error:
+            logging.getLogger("gpulane").error("gpulane: a collective of this group has failed, and its results are invalid: %s", error)
         self._teams.close()
 
     def abort(self) -> None:

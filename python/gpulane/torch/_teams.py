@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
 import secrets
-import socket
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +17,12 @@ from .._native import Context, Team
 SHORTEST, LONGEST = 1e-3, 365 * 86400.0
 
 
+def _place() -> bytes:
+    """Ranks that differ in this need a key to reach each other."""
+    host = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return repr((host, os.readlink("/proc/self/ns/net"), os.geteuid())).encode()
+
+
 class Teams:
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
@@ -25,8 +31,7 @@ class Teams:
         self._rounds, self._lock = itertools.count(), threading.Lock()
         self.timeout = min(max(timeout.total_seconds(), SHORTEST), LONGEST)
         self._settings: dict[str, object] = {"team_timeout": self.timeout}
-        hosts = self._all_gather(Path("/proc/sys/kernel/random/boot_id").read_bytes() + socket.gethostname().encode())
-        if len(set(hosts)) > 1:
+        if len(set(self._all_gather(_place()))) > 1:
             # Whoever can read the store can already take part in the job.
             keys = self._all_gather(b"" if Context().has_key else secrets.token_bytes(32))
             if any(keys):

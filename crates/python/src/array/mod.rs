@@ -1,6 +1,6 @@
 //! Other libraries' arrays as the library's buffers.
 
-mod buffer;
+pub mod buffer;
 mod dlpack;
 pub mod interface;
 mod strides;
@@ -13,8 +13,8 @@ use pyo3::prelude::*;
 use rustix::mm::{MsyncFlags, msync};
 pub use strides::Strided;
 
+use crate::deferred::Owner;
 use crate::error::{Result, invalid, wrong_type};
-use crate::owner::Owner;
 use crate::stream::{Framework, Stream, context_of};
 
 const EXPECTED: &str = "an array (DLPack, __cuda_array_interface__ or the buffer protocol)";

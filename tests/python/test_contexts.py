@@ -1,6 +1,9 @@
-"""Contexts, the topology map and estimates."""
+"""Contexts, the topology map, estimates, and the package as a whole."""
 
+import logging
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -37,6 +40,23 @@ def test_wrong_settings_and_files_name_the_cause(gpu, tmp_path):
         with pytest.raises(gpulane.InvalidArgumentError, match=reason):
             make()
     assert gpulane.Context(key=b"k" * 16, connect_timeout=0.5, lanes=["shm"], socket_dir=tmp_path).has_key
+
+
+def test_the_librarys_warnings_reach_pythons_logging(tmp_path, monkeypatch, caplog):
+    (key := tmp_path / "key").write_text("k" * 32)
+    key.chmod(0o644)
+    monkeypatch.setenv("GPULANE_KEY_FILE", str(key))
+    gpulane.Context()
+    assert ("gpulane", logging.WARNING, f"gpulane: every user can read the key in {key}") in caplog.record_tuples
+
+
+def test_the_stubs_match_the_module(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "allowed").write_text("gpulane._native.__all__")
+    ran = subprocess.run(
+        [sys.executable, "-m", "mypy.stubtest", "--allowlist=allowed", "gpulane._native"], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert ran.returncode == 0, ran.stdout
 
 
 def test_it_needs_no_driver_and_imports_no_framework(simulated):
