@@ -45,7 +45,16 @@ RANK_AS_GPU = (
 )
 
 # Why these cannot pass, by a pattern of their names.
-KNOWN = {"monitored_barrier": "PyTorch allows monitored_barrier only on Gloo"}
+KNOWN = {
+    "monitored_barrier": "PyTorch allows monitored_barrier only on Gloo",
+    "subgroups_by_enumeration$": "it takes a rank's GPU for its rank, and all ranks have GPU 0",
+}
+
+
+def device_count(real=torch.cuda.device_count):
+    """The suite is told of a GPU for each rank, and the rest of PyTorch of the real ones."""
+    is_suite = sys._getframe(1).f_globals["__name__"].startswith(("suite_", "torch.testing"))
+    return HAS_GPU * (RANKS if is_suite else real())
 
 
 def load_suite(chosen_for, backend):
@@ -130,9 +139,11 @@ def main():
     parser.add_argument("pattern", nargs="?", default="")
     args = parser.parse_args()
 
-    torch.cuda.device_count, torch.cuda.is_available = (lambda: RANKS * HAS_GPU), lambda: HAS_GPU
+    torch.cuda.device_count, torch.cuda.is_available = device_count, lambda: HAS_GPU
     dist.is_mpi_available = lambda: True
     suites = [load_suite(name, args.backend) for name in ("gloo", "mpi", "nccl")[: 2 + HAS_GPU]]
+    # Under any other name, the tests of subgroups skip themselves with fewer than eight ranks.
+    os.environ["BACKEND"] = "mpi"
     for feature in suites[0].DistTestCases.backend_feature.values():
         feature.add(args.backend)
     names = [name for name in dir(suites[0].DistributedTest._DistTestBase) if name.startswith("test_") and re.search(args.pattern, name)]

@@ -206,6 +206,16 @@ def test_subgroups_and_coalescing(rank, device):
 
 
 @on_every_rank
+def test_either_end_of_a_message_may_leave_at_once(rank, device):
+    for _ in range(20):
+        group, tensor = dist.new_group(), torch.full((2,), rank, device=device)
+        if rank < 2:
+            (dist.send if rank == 1 else dist.recv)(tensor, 1 - rank, group)
+            assert tensor.tolist() == [1, 1]
+        dist.destroy_process_group(group)
+
+
+@on_every_rank
 def test_dtensors(rank, device):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 

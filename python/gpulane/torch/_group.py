@@ -68,7 +68,7 @@ class ProcessGroupGpulane(dist.ProcessGroup):
             if getattr(opts, "asyncOp", True):
                 return self._start_async(start, (team, *args), result, tensors, device)
             with torch.no_grad() if last.requires_grad or tensors[0].requires_grad else _AS_IS:
-                requests, finish = start(team, *args)
+                requests, finish, _ = start(team, *args)
         except _errors.Error as error:
             raise as_torch_error(error) from error
         self._wait(*requests)
@@ -234,7 +234,7 @@ class ProcessGroupGpulane(dist.ProcessGroup):
         works, self._coalesced = self._coalesced or [], None
         requests = [request for work in works for request in work._requests]
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        return Work(Started(requests, lambda: [work.wait() for work in works]), [], stream, self._teams.timeout)
+        return Work(Started([], lambda: [work.wait() for work in works], requests), [], stream, self._teams.timeout)
 
     # The group itself
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from .._errors import PeerError
-from .._native import Endpoint, Received, Request, Team, Worker
+from .._native import Endpoint, Received, Team, Worker
 from ._collectives import dense, into, sink
 from ._work import Started, Work
 
@@ -31,12 +29,13 @@ class Messages:
 
     def send(self, tensor: Tensor, rank: int, tag: int) -> Started:
         peer = self._team.peer(rank)
-        requests: list[Request[Any]] = [peer.send(self._team.rank << TAG_BITS | tag & TAG_MASK, dense(tensor))]
-        if rank not in self._sent_to:
-            # This rank may leave once the send has ended, and by then the other must know of the connection.
-            self._sent_to.add(rank)
-            requests.append(peer.flush())
-        return Started(requests)
+        sent = peer.send(self._team.rank << TAG_BITS | tag & TAG_MASK, dense(tensor))
+        if rank in self._sent_to:
+            return Started([sent])
+        self._sent_to.add(rank)
+        # This rank may leave once the send has ended, and by then the other must know of the connection. The flush fails if
+        # the other takes the message and leaves first.
+        return Started([sent], unchecked=[peer.flush()])
 
     def recv(self, tensor: Tensor, rank: int | None, tag: int) -> Started:
         tag, used = (rank or 0) << TAG_BITS | tag & TAG_MASK, sink(tensor)

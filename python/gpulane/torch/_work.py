@@ -21,6 +21,8 @@ class Started(NamedTuple):
     requests: Sequence[Request[Any]]
     # Moves the result from temporary tensors to the caller's, once the requests have ended.
     finish: Callable[[], object] | None = None
+    # These must end too, but may fail.
+    unchecked: Sequence[Request[Any]] = ()
 
 
 class Work(dist.Work):
@@ -30,7 +32,7 @@ class Work(dist.Work):
         """`stream` is the one that the requests are ordered on, if they have GPU tensors."""
         super().__init__()
         self._started: Started | None = started
-        self._requests, self._result, self._stream, self._timeout = started.requests, result, stream, timeout
+        self._requests, self._result, self._stream, self._timeout = [*started.requests, *started.unchecked], result, stream, timeout
         self._lock = threading.RLock()
         self._event: torch.cuda.Event | None = None
         self._error: Exception | None = None
