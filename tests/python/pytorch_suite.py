@@ -40,14 +40,14 @@ import gpulane.torch  # noqa: E402, F401
 RANKS, SECONDS = 4, 60
 SUITE = "torch.testing._internal.distributed.distributed_test"
 HAS_GPU = "GPULANE_SIMULATED" not in os.environ and torch.cuda.is_available()
-RANK_AS_GPU = (
-    r"(\.cuda\(|\.to\(|set_device\(|device=|device_ids=\[|torch\.device\(|Stream\(|ToyModel\(|MyModel\(|TestModel\()(self\.)?rank\b"
-)
+RANK_AS_GPU = r"(gpus = \[|device(?:_id)? ?= ?|device_ids=\[|(?:\.cuda|\.to|set_device|torch\.device|Stream|MyModel)\()(self\.)?rank\b"
 
 # Why these cannot pass, by a pattern of their names.
 KNOWN = {
     "monitored_barrier": "PyTorch allows monitored_barrier only on Gloo",
-    "subgroups_by_enumeration$": "it takes a rank's GPU for its rank, and all ranks have GPU 0",
+    "by_enumeration$|ddp_device$|logging_data_gpu|parity_allreduce_process_group": "it takes a rank's GPU for its rank",
+    "average_parameters|nccl_high_priority": "it opens a group of NCCL's own",
+    "ddp_profiling": "it looks for Gloo's or NCCL's events in the profiler",
 }
 
 

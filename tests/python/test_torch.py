@@ -7,6 +7,7 @@ import os
 import subprocess
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +20,7 @@ import gpulane.torch  # noqa: E402, F401
 
 SIZE = 3
 BODIES = {}
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
 
 
 def _join(me, store, device, seconds=60):
@@ -257,6 +258,37 @@ def test_ddp_and_fsdp2_train_as_one_process_does(rank, device):
 
 
 @on_every_rank
+def test_callbacks_may_start_collectives_and_all_ranks_keep_one_order(rank, device):
+    def again(done):
+        time.sleep(0.01 * rank)
+        return dist.all_reduce(done.value()[0] + 1, async_op=True).get_future().wait()[0]
+
+    time.sleep(0.05 * rank)
+    futures = [dist.all_reduce(torch.full((4,), step, device=device), async_op=True).get_future().then(again) for step in range(8)]
+    assert [future.wait().tolist() for future in futures] == [[SIZE * (SIZE * step + 1)] * 4 for step in range(8)]
+
+
+@on_every_rank
+def test_ddp_joins_ranks_with_fewer_inputs(rank, device):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False).to(device))
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rank):
+            model.zero_grad()
+            model(torch.ones(2, device=device)).backward()
+            assert model.module.weight.grad.tolist() == [[1, 1]]
+
+
+@on_every_rank
+def test_ddp_runs_under_the_compiler(rank, device):
+    model = torch.nn.Linear(2, 1, bias=False).to(device)
+    compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model, static_graph=True), backend="aot_eager")
+    for _ in range(3):
+        model.zero_grad()
+        compiled(torch.full((2,), 3.0 * rank, device=device)).backward()
+    torch.testing.assert_close(model.weight.grad.cpu(), torch.full((1, 2), 3.0))
+
+
+@on_every_rank
 def test_a_pipeline_gives_the_gradients_of_one_process(rank, device):
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
@@ -283,7 +315,9 @@ def test_a_mistake_leaves_the_group_whole(rank, device):
 
 
 def _join_from_a_network_of_its_own(me, store):
-    assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
+    assert ctypes.CDLL(None).unshare(CLONE_NEWNET | CLONE_NEWNS) == 0
+    # UCX finds its devices there.
+    subprocess.run("mount --make-rprivate / && mount -t sysfs sysfs /sys", shell=True, check=True)
     if me.rank == 0:
         subprocess.run(["ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", str(me.recv())], check=True)
     else:
@@ -291,7 +325,8 @@ def _join_from_a_network_of_its_own(me, store):
     me.swap(None)
     for command in (f"address add 10.9.0.{me.rank + 1}/24 dev wire", "link set wire up", "link set lo up"):
         subprocess.run(["ip", *command.split()], check=True)
-    me.swap(None)
+    while Path("/sys/class/net/wire/operstate").read_text() != "up\n":
+        time.sleep(0.01)
     _join(me, store, "cpu")
     dist.all_reduce(total := torch.full((100_000,), me.rank + 1))
     lane = dist.group.WORLD._teams.host.peer(1 - me.rank).path.lane
@@ -300,7 +335,7 @@ def _join_from_a_network_of_its_own(me, store):
 
 
 def test_ranks_on_two_hosts_need_no_key(tmp_path):
-    if subprocess.run("unshare --net ip link", shell=True, capture_output=True).returncode or not ctypes.util.find_library("ucp"):
+    if subprocess.run("unshare --net --mount ip link", shell=True, capture_output=True).returncode or not ctypes.util.find_library("ucp"):
         pytest.skip("it needs UCX, and the right to make network namespaces")
     with Ranks(2, UCX_NET_DEVICES="wire") as ranks:
         assert ranks.run(_join_from_a_network_of_its_own, tmp_path / "store") == [([3], "ucx")] * 2

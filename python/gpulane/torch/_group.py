@@ -13,11 +13,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import Store, _create_work_from_future  # type: ignore[attr-defined]
 
 from .. import _errors
 from .._native import Request
 from . import _collectives as collectives
+from ._callers import is_for_join, untraced
+from ._futures import Deliveries
 from ._messages import Messages, Receiving
 from ._teams import Teams
 from ._work import Finished, Started, Work, as_torch_error
@@ -41,6 +43,7 @@ def _only(tensors: Sequence[Any]) -> Any:  # noqa: ANN401
     return tensors[0]
 
 
+@untraced
 class ProcessGroupGpulane(dist.ProcessGroup):
     """What `init_process_group("gpulane")` and `new_group` give."""
 
@@ -55,11 +58,13 @@ class ProcessGroupGpulane(dist.ProcessGroup):
         # For each GPU, where asynchronous collectives run beside the caller's kernels.
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._unfinished: weakref.WeakSet[Work] = weakref.WeakSet()
+        self._deliveries = Deliveries()
         self._coalesced: list[Work] | None = None
         self._finished = Finished()
 
     def _start(self, start: Callable[..., Started], args: tuple[Any, ...], result: Tensors, read: Tensors, opts: Options) -> Work:
         """Calls `start` with the tensors' team and `args`. `result` has the tensors that it writes, and `read` the others."""
+        self._deliveries.let_run()
         tensors = result + read
         if (last := tensors[-1]).is_sparse:
             raise dist.DistBackendError("gpulane: only all_reduce takes sparse tensors")
@@ -99,6 +104,7 @@ class ProcessGroupGpulane(dist.ProcessGroup):
         return self._track(Work(started, result, stream, None))
 
     def _track(self, work: Work) -> Work:
+        work.deliveries = self._deliveries
         self._unfinished.add(work)
         if self._coalesced is not None:
             self._coalesced.append(work)
@@ -113,9 +119,11 @@ class ProcessGroupGpulane(dist.ProcessGroup):
 
     # Collectives
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Options = None) -> Work:
+    def allreduce(self, tensors: Tensors | Tensor, opts: Options = None) -> dist.Work:
         if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1 and opts.reduceOp == _SUM:
             # Short sums are the calls whose latency counts, so they go straight to the team. One that it refuses has not started.
+            if self._deliveries.pending:
+                self._deliveries.let_run()
             try:
                 request = self._teams.on(tensors[0].get_device()).all_reduce(tensors[0], stream_ordered=True)
             except _errors.InvalidArgumentError:
@@ -127,7 +135,8 @@ class ProcessGroupGpulane(dist.ProcessGroup):
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if (tensor := _only(tensors)).is_sparse:
             return self._start(collectives.all_reduce_sparse, (tensor, whole := tensor.to_dense(), _op_of(opts)), tensors, [whole], opts)
-        return self._start(collectives.all_reduce, (tensor, _op_of(opts)), tensors, [], opts)
+        work = self._start(collectives.all_reduce, (tensor, _op_of(opts)), tensors, [], opts)
+        return _create_work_from_future(work.get_future()) if is_for_join() else work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
         return self._start_each(collectives.all_reduce, [(tensor, _op_of(opts)) for tensor in tensors], tensors, [], opts)
@@ -196,6 +205,7 @@ class ProcessGroupGpulane(dist.ProcessGroup):
             raise as_torch_error(error) from error
 
     def _drain(self) -> None:
+        self._deliveries.let_run()
         for work in list(self._unfinished):
             work.wait()
         self._unfinished.clear()

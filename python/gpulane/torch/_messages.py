@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._errors import PeerError
 from .._native import Endpoint, Received, Team, Worker
+from ._callers import untraced
 from ._collectives import dense, into, sink
 from ._work import Started, Work
 
@@ -14,6 +15,7 @@ TAG_BITS = 32
 TAG_MASK = (1 << TAG_BITS) - 1
 
 
+@untraced
 class Receiving(Work):
     def _source_rank(self) -> int:
         received: Received = self._requests[0].wait(self._timeout)

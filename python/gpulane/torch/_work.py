@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -13,6 +14,8 @@ import torch.distributed as dist
 
 from .. import _errors
 from .._native import Request
+from ._callers import untraced
+from ._futures import THREAD, Deliveries, delivery
 
 
 class Started(NamedTuple):
@@ -25,8 +28,12 @@ class Started(NamedTuple):
     unchecked: Sequence[Request[Any]] = ()
 
 
+@untraced
 class Work(dist.Work):
     """`wait` makes the caller's current stream follow the work. It blocks the host only while the CPU has a part in that."""
+
+    # Those of its group, if it is a collective.
+    deliveries: Deliveries | None = None
 
     def __init__(self, started: Started, result: list[torch.Tensor], stream: torch.cuda.Stream | None, timeout: float | None) -> None:
         """`stream` is the one that the requests are ordered on, if they have GPU tensors."""
@@ -86,7 +93,11 @@ class Work(dist.Work):
             # PyTorch's own code does not see an exception that Python has set on a future, but it does see a callback's.
             ended: torch.futures.Future[None] = torch.futures.Future(devices=list({t.device for t in self._result if t.is_cuda}))
             future = self._future = ended.then(lambda _: self._outcome())
-        self._when_ended(lambda: ended.set_result(None))
+        if (THREAD.is_in_callback and self.deliveries is not None) or all(request.test() for request in self._requests):
+            ended.set_result(None)
+        else:
+            # With no Python caller it is DDP's own, which starts nothing from its callbacks and should not be held up.
+            self._when_ended(delivery(lambda: ended.set_result(None), self.deliveries if sys._getframe().f_back else None))
         return future
 
     def _outcome(self) -> list[torch.Tensor]:
@@ -112,6 +123,7 @@ class Work(dist.Work):
         self.wait()
 
 
+@untraced
 class Finished(Work):
     """That of every call that is not asynchronous."""
 
