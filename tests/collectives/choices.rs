@@ -22,7 +22,9 @@ pub fn tests() -> Vec<Test> {
 fn sum(team: &Team, bytes: usize) -> Choice {
     let (stream, mut numbers) = (new_stream(team), team.context().alloc::<u64>(bytes / 8).unwrap());
     stream.memcpy_htod(&vec![1 << team.rank(); bytes / 8], &mut numbers).unwrap();
-    let numbers = team.all_reduce(numbers, ReduceOp::Sum).wait().unwrap();
+    let collective = team.all_reduce(numbers, ReduceOp::Sum);
+    let (is_kernel, numbers) = (collective.is_kernel(), collective.wait().unwrap());
+    assert_eq!(is_kernel, team.last_choice().unwrap().is_kernel);
     assert!(stream.clone_dtoh(&numbers).unwrap() == vec![(1 << team.size()) - 1; bytes / 8]);
     team.last_choice().inspect(|choice| eprintln!("{bytes} bytes: {choice}")).unwrap()
 }

@@ -184,7 +184,7 @@ fn matching_can_be_tried_again(side: &Side) {
     if side.first {
         let alone = || plan(peer).send(peer, 1, ()).recv(peer, 1, ());
         assert_error!(alone().timeout(SHORT / 10).build().unwrap().start().unwrap_err(), Error::Timeout);
-        drop(alone().build().unwrap());
+        assert!(!alone().build().unwrap().test_for(SHORT / 10).unwrap());
         std::thread::sleep(SHORT / 2);
     }
     side.barrier();

@@ -211,6 +211,8 @@ fn a_child_harms_nothing() {
         assert_error!(worker.address(), Err(Error::Forked));
         assert_error!(context.alloc::<u8>(1), Err(Error::Forked));
         assert_error!(Context::host(), Err(Error::Forked));
+        // SAFETY: it names no bytes.
+        assert_error!(unsafe { gpulane::RawBuffer::new(0, 0) }, Err(Error::Forked));
     });
     let mut status = -1;
     // SAFETY: it is our child.
