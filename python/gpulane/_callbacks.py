@@ -18,14 +18,25 @@ T = TypeVar("T")
 # By the id of the request: what to call each time that it may have ended.
 _watchers: dict[int, list[Callable[[], None]]] = {}
 _lock = threading.RLock()
-# Held while callbacks run, and for good once the interpreter exits: it must not stop the thread within another library.
+# Held while callbacks run.
 _running = threading.Lock()
 
 
 @functools.cache
-def _start_thread() -> None:
+def _start_once() -> None:
     threading.Thread(target=_serve, name="gpulane-callbacks", daemon=True).start()
-    atexit.register(_running.acquire, timeout=1)
+
+
+def start_thread() -> None:
+    with _lock:
+        _start_once()
+
+
+@atexit.register
+def _let_callbacks_end() -> None:
+    """The interpreter must not stop the thread within another library."""
+    if _running.acquire(timeout=1):
+        _running.release()
 
 
 def _serve() -> None:
@@ -46,7 +57,7 @@ def _tell_watchers(token: int) -> None:
 
 def _watch(request: Request[Any], watcher: Callable[[], None]) -> None:
     with _lock:
-        _start_thread()
+        _start_once()
         _watchers.setdefault(id(request), []).append(watcher)
 
 

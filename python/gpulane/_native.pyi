@@ -180,7 +180,7 @@ class Request(Generic[_T_co]):
     def wait(self, timeout: float | None = None) -> _T_co:
         """Gives the result, or raises the failure. After TimeoutError or KeyboardInterrupt it goes on, and can be waited for again."""
     def cancel(self) -> None:
-        """Makes it end soon, with CancelledError unless it is too late. Wait for that before reusing the array. A collective goes on."""
+        """Makes it end soon, with CancelledError unless it is too late. A send or a put may still take effect. A collective goes on."""
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Calls it now if the request has ended, and otherwise later on a thread that all callbacks share. It should not block."""
     def __await__(self) -> Generator[Any, None, _T_co]: ...

@@ -10,6 +10,14 @@ import pytest  # noqa: E402
 
 import gpulane  # noqa: E402
 
+from ranks import exit_before_nixl_can_crash  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main():
+    exit_before_nixl_can_crash(status := (yield))
+    return status
+
 
 @pytest.fixture
 def link():

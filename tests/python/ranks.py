@@ -21,6 +21,13 @@ class Rank:
         return self.recv()
 
 
+def exit_before_nixl_can_crash(status):
+    """Where the system has a libnl, the one in NIXL's own wheel faults as it is unloaded."""
+    if "nixl_cu13" in sys.modules:
+        sys.stdout.flush()
+        os._exit(status)
+
+
 def _serve(orders, variables, *identity):
     os.environ.update(variables)
     me = Rank(*identity)
@@ -29,6 +36,7 @@ def _serve(orders, variables, *identity):
             orders.send((order[0](me, *order[1]), None))
         except BaseException:
             orders.send((None, traceback.format_exc()))
+    exit_before_nixl_can_crash(0)
 
 
 class Ranks:

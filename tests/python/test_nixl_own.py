@@ -136,25 +136,35 @@ def test_an_agent_that_is_deleted_takes_its_memory_back(sides):
     assert kept and (near.data[0, :64] != far.data[0, :64]).any()
 
 
-def test_once_a_transfer_is_released_a_stopped_peer_changes_nothing():
+def test_a_release_succeeds_only_once_the_transfer_has_ended():
     near = Side(NIXL)
     with Ranks(1) as ranks:
-        metadata, base, _ = ranks.run(_own, NIXL.package)[0]
-        name, before = near.agent.add_remote_agent(metadata), near.data.copy()
-        handle = near.agent.initialize_xfer("READ", near.descs((0, 4096)), near.agent.get_xfer_descs([(base, 4096, 0)], "DRAM"), name)
+        metadata, base, data = ranks.run(_own, NIXL.package)[0]
+        theirs = near.agent.get_xfer_descs([(base, 4096, 0)], "DRAM")
+        handle = near.agent.initialize_xfer("READ", near.descs((0, 4096)), theirs, near.agent.add_remote_agent(metadata))
         os.kill(ranks.processes[0].pid, signal.SIGSTOP)
         try:
             time.sleep(0.1)
             assert near.agent.transfer(handle) == "PROC"
-            with pytest.raises(ours.nixlRepostActiveError):
-                near.agent.transfer(handle)
-            near.agent.release_xfer_handle(handle)
+            for call in (near.agent.transfer, near.agent.release_xfer_handle, near.agent.release_xfer_handle):
+                with pytest.raises(ours.nixlRepostActiveError):
+                    call(handle)
         finally:
             os.kill(ranks.processes[0].pid, signal.SIGCONT)
-        finish(
-            near.agent, near.agent.initialize_xfer("READ", near.descs((4096, 8)), near.agent.get_xfer_descs([(base, 8, 0)], "DRAM"), name)
-        )
-    assert (near.data[0] == before[0]).all()
+        while near.agent.check_xfer_state(handle) == "PROC":
+            pass
+        near.agent.release_xfer_handle(handle)
+    assert (near.data[0] == data[0]).all()
+
+
+def test_a_released_write_no_longer_reads_its_source():
+    near, far = (Side(NIXL, 1, 32 << 20) for _ in range(2))
+    near.agent.add_remote_agent(far.agent.get_agent_metadata())
+    sent, handle = near.data.copy(), near.agent.initialize_xfer("WRITE", near.registered.trim(), far.registered.trim(), far.name, b"x")
+    near.agent.transfer(handle)
+    near.agent.release_xfer_handle(handle)
+    near.data[:] = 0
+    assert far.notifs(1) and (far.data == sent).all()
 
 
 def _notify_and_leave(me, metadata):

@@ -141,7 +141,9 @@ def test_a_callback_runs_even_after_a_wait_has_timed_out(link):
     ],
 )
 def test_ctrl_c_ends_a_wait(wait):
-    with program(f"{LINK}print(flush=True)\n{wait}") as process:
+    # A shell's background job inherits the signal as ignored.
+    handle = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with program(f"{LINK}{handle}\nprint(flush=True)\n{wait}") as process:
         process.stdout.readline()
         time.sleep(0.3)
         process.send_signal(signal.SIGINT)
@@ -167,6 +169,18 @@ time.sleep(0.1)
 """
     for _ in range(5):
         assert output_of(LINK + busy) == ""
+
+
+def test_an_exit_handler_can_await():
+    late = """
+import atexit
+async def receive(tag):
+    asyncio.get_running_loop().call_later(0.05, peer.send, tag, b"late")
+    print((await far.recv_bytes(tag))[0])
+atexit.register(lambda: asyncio.run(receive(2)))
+asyncio.run(receive(1))
+"""
+    assert output_of(LINK + late) == "b'late'\n" * 2
 
 
 def test_a_forked_child_gets_errors_and_leaves_the_parent_whole():

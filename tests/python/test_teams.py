@@ -1,6 +1,9 @@
 """Teams and their collectives."""
 
 import asyncio
+import contextlib
+import itertools
+import mmap
 import subprocess
 import sys
 
@@ -87,6 +90,20 @@ def test_a_stream_and_a_graph_order_a_collective(request, tmp_path, device):
     with Ranks(2) as ranks:
         ranks.run(_form, tmp_path, device)
         assert ranks.run(_in_stream_order) == [[6], [6]]
+
+
+def _broadcast_read_only_pages(me):
+    for size, algorithm in itertools.product((4096, 4 << 20), (None, "one-shot", "two-shot", "ring", "tree")):
+        pages = mmap.mmap(-1, size, prot=mmap.PROT_READ) if me.rank == 1 else bytearray(b"x" * size)
+        with contextlib.suppress(gpulane.InvalidArgumentError) if algorithm else contextlib.nullcontext():
+            me.kept["team"].broadcast(pages, 1, algorithm=algorithm).wait()
+            assert pages[:] == bytes(size)
+
+
+def test_the_root_of_a_broadcast_is_only_read(tmp_path):
+    with Ranks(3) as ranks:
+        ranks.run(_form, tmp_path, "host")
+        ranks.run(_broadcast_read_only_pages)
 
 
 def _survive(me):

@@ -6,12 +6,13 @@ import functools
 import os
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
-from ranks import Ranks
+from ranks import Ranks, output_of
 
 torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
@@ -225,6 +226,37 @@ def test_dtensors(rank, device):
     assert torch.equal(product.redistribute(mesh, [Shard(0)]).redistribute(mesh, [Replicate()]).to_local(), whole.T @ whole)
 
 
+@on_every_rank
+def test_a_functional_collectives_result_is_a_tensor_like_any_other(rank, device):
+    from torch.distributed._functional_collectives import all_reduce
+
+    def pending():
+        return all_reduce(values(rank, device), "sum", dist.group.WORLD)
+
+    dist.all_reduce(twice := pending())
+    ended(dist.all_gather_into_tensor(gathered := torch.zeros(18, 4, device=device), pending(), async_op=True))
+    sent = dist.isend(pending(), (rank + 1) % SIZE)
+    dist.recv(received := torch.zeros(6, 4, device=device), (rank - 1) % SIZE)
+    sent.wait()
+    assert torch.equal(received, SIZE * values(1, device)) and torch.equal(twice, SIZE * received) and torch.equal(gathered[:6], received)
+
+
+@on_every_rank
+def test_asynchronous_calls_return_before_the_others_come_also_in_inference_mode(rank, device):
+    dist.all_reduce(torch.zeros(1, device=device))
+    with torch.inference_mode():
+        token, own, gathered = torch.zeros(1), values(rank, device), [torch.zeros(6, 4, device=device) for _ in range(SIZE)]
+        if rank > 0:
+            dist.recv(token, 0)
+        works = [dist.all_gather(gathered, own, async_op=True) for _ in range(2)]
+        futures, barrier = [work.get_future() for work in works], dist.barrier(async_op=True)
+        for other in range(1, SIZE * (rank == 0)):
+            dist.send(token, other)
+        torch.futures.wait_all(futures)
+        barrier.wait()
+        assert torch.equal(gathered[2], values(2, device))
+
+
 def _model_and_data(device):
     torch.manual_seed(0)
     layers = [torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh()) for _ in range(SIZE)]
@@ -346,6 +378,18 @@ def _fail(_, call, reason):
     calls = {"recv": lambda: dist.recv(tensor, 1), "future": lambda: dist.all_reduce(tensor, async_op=True).get_future().wait()}
     with pytest.raises(RuntimeError, match=reason):
         calls.get(call, lambda: dist.all_reduce(tensor))()
+
+
+def test_a_rank_that_exits_first_finishes_its_collectives(tmp_path):
+    source = f"""
+        import time, torch, torch.distributed as dist, gpulane.torch
+        dist.init_process_group("gpulane", "file://{tmp_path}/store", world_size=2, rank=RANK)
+        time.sleep(RANK)
+        future = dist.all_reduce(torch.ones(2), async_op=True).get_future().then(lambda done: done.value()[0].tolist())
+        print(RANK and future.wait())
+    """
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(output_of, [source.replace("RANK", rank) for rank in "01"])) == ["0\n", "[2.0, 2.0]\n"]
 
 
 def _import_this_module(_):

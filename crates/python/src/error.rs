@@ -49,7 +49,13 @@ impl Raised {
 
 impl From<Error> for Raised {
     fn from(error: Error) -> Self {
-        let message = error.to_string();
+        Self::with_suffix(error, "")
+    }
+}
+
+impl Raised {
+    pub fn with_suffix(error: Error, suffix: &str) -> Self {
+        let message = format!("{error}{suffix}");
         Self(match error {
             Error::Refused(_)
             | Error::Batch { fault: BatchFault::Refused(_) | BatchFault::Deregistered, .. } => {

@@ -14,7 +14,7 @@ use pyo3::types::{PyBytes, PyGenericAlias, PyType};
 
 use crate::context::refuse_fork;
 use crate::endpoint::Endpoint;
-use crate::error::Result;
+use crate::error::{Raised, Result};
 use crate::messages::Received;
 use crate::waiting::{SLICE, detached, wait_until};
 
@@ -27,17 +27,36 @@ pub enum Output {
     Word(u64),
 }
 
+struct Failed {
+    error: Error,
+    /// Whether a peer or a GPU may still touch the array.
+    is_in_use: bool,
+}
+
+impl Failed {
+    fn raise(&self) -> Raised {
+        let warning =
+            if self.is_in_use { "; a peer may still write the array, so do not use it again" } else { "" };
+        Raised::with_suffix(self.error.clone(), warning)
+    }
+}
+
+type Outcome = std::result::Result<Output, Failed>;
+
 trait Running: Send {
     fn test_for(&mut self, timeout: Duration) -> bool;
-    fn poll(&mut self, waker: &Waker) -> Poll<gpulane::Result<Output>>;
+    fn poll(&mut self, waker: &Waker) -> Poll<Outcome>;
     fn cancel(&mut self);
 }
 
 fn poll<T, B>(
     future: &mut (impl Future<Output = std::result::Result<T, Failure<B>>> + Unpin),
     waker: &Waker,
-) -> Poll<gpulane::Result<T>> {
-    Pin::new(future).poll(&mut Context::from_waker(waker)).map_err(Error::from)
+) -> Poll<std::result::Result<T, Failed>> {
+    Pin::new(future).poll(&mut Context::from_waker(waker)).map_err(|failure| Failed {
+        error: failure.error().clone(),
+        is_in_use: failure.into_buffer().is_none(),
+    })
 }
 
 impl<B: Send, T: Send> Running for (gpulane::Request<B, T>, fn(T) -> Output) {
@@ -45,7 +64,7 @@ impl<B: Send, T: Send> Running for (gpulane::Request<B, T>, fn(T) -> Output) {
         if timeout.is_zero() { self.0.test() } else { self.0.test_for(timeout) }
     }
 
-    fn poll(&mut self, waker: &Waker) -> Poll<gpulane::Result<Output>> {
+    fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {
         poll(&mut self.0, waker).map_ok(self.1)
     }
 
@@ -59,7 +78,7 @@ impl<B: Buffers + Send> Running for Pending<B> {
         if timeout.is_zero() { self.test() } else { Pending::test_for(self, timeout) }
     }
 
-    fn poll(&mut self, waker: &Waker) -> Poll<gpulane::Result<Output>> {
+    fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {
         poll(self, waker).map_ok(|_| Output::Nothing)
     }
 
@@ -98,7 +117,7 @@ pub fn next_woken(py: Python<'_>) -> usize {
 #[pyclass(frozen, module = "gpulane")]
 pub struct Request {
     running: Mutex<Option<Box<dyn Running>>>,
-    result: OnceLock<gpulane::Result<Output>>,
+    result: OnceLock<Outcome>,
     /// Set once it has a callback or is awaited.
     waker: OnceLock<Waker>,
     polling: Mutex<()>,
@@ -107,7 +126,7 @@ pub struct Request {
 }
 
 impl Request {
-    fn with(running: Option<Box<dyn Running>>, result: OnceLock<gpulane::Result<Output>>) -> Self {
+    fn with(running: Option<Box<dyn Running>>, result: OnceLock<Outcome>) -> Self {
         Self {
             running: running.into(),
             result,
@@ -145,7 +164,7 @@ impl Request {
     fn give_up(&self, running: Option<Box<dyn Running>>) {
         if let Some(mut running) = running.filter(|_| self.is_receive) {
             running.cancel();
-            self.result.get_or_init(|| Err(Error::Cancelled));
+            self.result.get_or_init(|| Err(Failed { error: Error::Cancelled, is_in_use: false }));
         }
     }
 
@@ -191,7 +210,7 @@ impl Request {
         if self.result.get().is_none() {
             wait_until(py, timeout, |slice| self.test_for(slice))?;
         }
-        Ok(match self.result.get().expect("it has ended").as_ref().map_err(Error::clone)? {
+        Ok(match self.result.get().expect("it has ended").as_ref().map_err(Failed::raise)? {
             Output::Nothing => Ok(py.None()),
             Output::Received(received) => Received(*received).into_py_any(py),
             Output::Bytes(bytes, received) => (PyBytes::new(py, bytes), Received(*received)).into_py_any(py),
@@ -247,7 +266,7 @@ impl Request {
         match self.result.get() {
             None => "<gpulane.Request running>".into(),
             Some(Ok(_)) => "<gpulane.Request done>".into(),
-            Some(Err(error)) => format!("<gpulane.Request failed: {error}>"),
+            Some(Err(Failed { error, .. })) => format!("<gpulane.Request failed: {error}>"),
         }
     }
 }

@@ -5,3 +5,4 @@ Importing it leaves `import nixl` alone. `python -m gpulane.nixl -- CMD` serves 
 
 from ._api import *  # noqa: F403
 from ._bindings import *  # noqa: F403
+from .logging import get_logger as get_logger

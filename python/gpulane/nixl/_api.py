@@ -113,7 +113,8 @@ class nixl_agent:
         self.notifs: dict[str, list[bytes]] = {}
         self._header, self._lock = header_of(_as_name(agent_name)), threading.RLock()
         self._peers: dict[str, Peer] = {}
-        self._has_telemetry = config.capture_telemetry or os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower() in ("y", "yes", "1", "on")
+        asked = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
+        self._has_telemetry = asked in ("y", "yes", "1", "on", "true") if asked else config.capture_telemetry
         if config.enable_listen_thread:
             _log.warning("agent %r listens on no port: gpulane.nixl takes metadata only through add_remote_agent", agent_name)
         for backend in dict.fromkeys(config.backends):

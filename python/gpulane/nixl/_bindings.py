@@ -15,6 +15,7 @@ from .._errors import Error
 
 DEFAULT_COMM_PORT = 8888
 NIXL_INIT_AGENT = ""
+HAVE_UCX_GPU_DEVICE_API = False
 
 
 class nixl_mem_t(enum.IntEnum):
@@ -41,7 +42,7 @@ class nixlBackendError(Error):
 
 
 class nixlCancelledError(Error):
-    """The transfer was cancelled."""
+    """For programs that catch it. gpulane.nixl never raises it."""
 
 
 class nixlInvalidParamError(Error):
@@ -181,6 +182,12 @@ class nixlRegDList(_DList):
         return nixlXferDList(self._type, [desc[:3] for desc in self._tuples()])
 
 
+class nixlRemoteDList(_DList):
+    """Each descriptor also names an agent. Only memory views take one, and gpulane.nixl has none."""
+
+    _FIELDS = 4
+
+
 def _copy_of_rows(rows: NDArray[Any], columns: int) -> NDArray[np.uint64]:
     if rows.ndim != 2 or rows.shape[1] != columns or rows.dtype not in (np.uint64, np.int64):
         raise ValueError(f"descriptors must be an N x {columns} array of uint64 or int64, not {rows.shape} of {rows.dtype}")
@@ -188,6 +195,6 @@ def _copy_of_rows(rows: NDArray[Any], columns: int) -> NDArray[np.uint64]:
 
 
 def __getattr__(name: str) -> object:
-    if name in ("nixlAgent", "nixlAgentConfig", "nixlRemoteDList"):
-        raise AttributeError(f"gpulane.nixl has no {name}: it offers only the agent of nixl._api, and no memory views")
+    if name in ("nixlAgent", "nixlAgentConfig"):
+        raise AttributeError(f"gpulane.nixl has no {name}: it offers only the agent of nixl._api")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

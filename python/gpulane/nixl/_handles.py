@@ -13,8 +13,8 @@ from ._peer import TAG, Peer, as_bytes
 
 # The longest notification that travels with its batch, from docs/rma.md.
 MAX_NOTIFICATION = 4096
-# How long a release lets a transfer end by itself, and then how long it waits for the cancellation.
-PATIENCE = (0.05, 0.5)
+# How long, in seconds, a transfer's first release waits for it to end.
+PATIENCE = 2
 
 
 class nixl_prepped_dlist_handle:
@@ -56,19 +56,16 @@ class _Several:
         assert self._outcome is not None
         self._outcome.wait()
 
-    def cancel(self) -> None:
-        for request in filter(None, [*self._requests, self._outcome]):
-            request.cancel()
-
 
 class nixl_xfer_handle:
-    __slots__ = ("_batches", "_count", "_ended", "_header", "_is_read", "_notif", "_peer", "_posted", "_request", "_started")
+    __slots__ = ("_batches", "_count", "_ended", "_header", "_is_read", "_notif", "_patience", "_peer", "_posted", "_request", "_started")
 
     def __init__(self, peer: Peer, is_read: bool, batches: list[Batch], count: int, header: bytes, notif: bytes | str) -> None:
         self._peer, self._is_read, self._batches, self._count, self._header = peer, is_read, batches, count, header
         self._notif = as_bytes(notif) if notif else b""
         self._request: Request[None] | _Several | None = None
         self._started = self._posted = self._ended = 0
+        self._patience = PATIENCE
 
     def _post(self, notif: bytes | str) -> str:
         if not self._batches:
@@ -106,16 +103,11 @@ class nixl_xfer_handle:
         return nixlXferTelemetry(self._started // 1000, post, whole, sum(batch.nbytes for batch in self._batches), self._count)
 
     def release(self) -> None:
-        """Once it has returned, the transfer touches no memory."""
-        if (request := self._request) is not None and not request.test() and not _ends_within(request, PATIENCE[0]):
-            request.cancel()
-            if not _ends_within(request, PATIENCE[1]):
-                raise nixlRepostActiveError("the transfer could not be stopped yet; keep its memory, and release it again later")
+        """Once it has returned, the transfer touches no memory. Cancelling would not ensure that, as the peer may be copying."""
+        if (request := self._request) is not None and not request.test():
+            deadline, self._patience = time.monotonic() + self._patience, 0
+            while not request.test():
+                if time.monotonic() >= deadline:
+                    raise nixlRepostActiveError("the transfer is still in flight; keep its memory, and release it again later")
+                time.sleep(1e-4)
         self._request, self._batches = None, []
-
-
-def _ends_within(request: Request[None] | _Several, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not request.test() and time.monotonic() < deadline:
-        time.sleep(1e-4)
-    return request.test()

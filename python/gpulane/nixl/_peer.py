@@ -6,7 +6,7 @@ import threading
 
 from .. import _errors
 from .._native import Endpoint, Worker
-from ._bindings import nixlBackendError, nixlCancelledError, nixlNotFoundError, nixlRemoteDisconnectError
+from ._bindings import nixlBackendError, nixlNotFoundError, nixlRemoteDisconnectError
 from ._directory import Memory
 from ._metadata import AgentMetadata
 
@@ -23,6 +23,10 @@ def header_of(name: str) -> bytes:
     return len(encoded).to_bytes(4, "little") + encoded
 
 
+class _Lost(nixlRemoteDisconnectError, nixlNotFoundError):
+    """For a list or a transfer whose agent was forgotten after a disconnect. NIXL raises either."""
+
+
 class Peer:
     def __init__(self, name: str, endpoint: Endpoint, worker_id: str) -> None:
         self.name, self.worker_id = name, worker_id
@@ -30,6 +34,7 @@ class Peer:
         self._endpoint: Endpoint | None = endpoint
         # That of the newest whole metadata.
         self._edition = -1
+        self._stale = nixlNotFoundError
 
     @property
     def is_known(self) -> bool:
@@ -38,7 +43,7 @@ class Peer:
     @property
     def endpoint(self) -> Endpoint:
         if (endpoint := self._endpoint) is None:
-            raise nixlNotFoundError(f"agent {self.name!r} was removed or lost; add it again, and make its lists and transfers anew")
+            raise self._stale(f"agent {self.name!r} was removed or lost; add it again, and make its lists and transfers anew")
         return endpoint
 
     def forget(self) -> None:
@@ -58,10 +63,10 @@ class Peer:
     def failure(self, error: _errors.Error) -> _errors.Error:
         """NIXL's exception for one of gpulane's."""
         if isinstance(error, _errors.PeerError):
+            self._stale = _Lost
             self.forget()
             return nixlRemoteDisconnectError(f"agent {self.name!r}: {error}")
-        kind = nixlCancelledError if isinstance(error, _errors.CancelledError) else nixlBackendError
-        return kind(f"a transfer with agent {self.name!r} has failed: {error}")
+        return nixlBackendError(f"a transfer with agent {self.name!r} has failed: {error}")
 
 
 class Inbox:

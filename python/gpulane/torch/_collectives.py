@@ -23,18 +23,23 @@ _BITWISE = {int(_R.BAND): torch.bitwise_and, int(_R.BOR): torch.bitwise_or, int(
 _ON_BOOLS: dict[Op, Op] = {"sum": "max", "max": "max", "product": "min", "min": "min"}
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """A functional collective, as in tensor parallelism, gives a wrapper with no memory, which stands for a result that is to come."""
+    return tensor if type(tensor) is Tensor or not hasattr(tensor, "trigger_wait") else tensor.trigger_wait()
+
+
 def dense(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    return plain(tensor).resolve_conj().resolve_neg().contiguous()
 
 
 def sink(tensor: Tensor) -> Tensor:
     """Memory for a result that is to end up in `tensor`."""
-    is_plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    return tensor if is_plain else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    is_direct = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return plain(tensor) if is_direct else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def into(tensor: Tensor, used: Tensor, request: Request[Any]) -> Started:
-    return Started([request], None if used is tensor else lambda: tensor.copy_(used))
+    return Started([request], None if used is plain(tensor) else lambda: tensor.copy_(used))
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -6,10 +6,14 @@ come before any that the program starts later. Ours may complete later, and ever
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import torch
+
+Future: TypeAlias = torch.futures.Future[list[torch.Tensor]]
 
 # Its threads start as they are needed. A callback that blocks must not hold up other futures.
 _POOL = ThreadPoolExecutor(1024, "gpulane-futures")
@@ -34,22 +38,52 @@ class Deliveries:
                 delivered.wait()
 
 
-def delivery(complete: Callable[[], None], among: Deliveries | None) -> Callable[[], None]:
-    """Gives a function that has another thread call `complete`."""
-    delivered, pending = threading.Event(), set() if among is None else among.pending
-    pending.add(delivered)
+class WatchedFuture(torch.futures.Future[list[torch.Tensor]]):
+    """Once it has a callback, the group's next collective waits for that to have run."""
 
-    def deliver() -> None:
-        THREAD.is_in_callback = True
+    def __init__(self, devices: list[Any], among: Deliveries | None) -> None:
+        super().__init__(devices=devices)
+        self._delivered, self._pending = threading.Event(), set() if among is None else among.pending
+
+    def _watch(self) -> None:
+        self._pending.add(self._delivered)
+        if self._delivered.is_set():
+            self._pending.discard(self._delivered)
+
+    def then(self, callback: Callable[[Future], Any]) -> torch.futures.Future[Any]:
+        self._watch()
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Callable[[Future], None]) -> None:
+        self._watch()
+        super().add_done_callback(callback)
+
+    def complete(self, outcome: Callable[[], list[torch.Tensor]]) -> None:
         try:
-            complete()
+            result = outcome()
+        except Exception as error:
+            self.set_exception(error)  # type: ignore[arg-type]
+        else:
+            self.set_result(result)
         finally:
-            delivered.set()
-            pending.discard(delivered)
+            self._delivered.set()
+            self._pending.discard(self._delivered)
 
-    def submit() -> None:
-        # The interpreter may be exiting.
-        with contextlib.suppress(RuntimeError):
-            _POOL.submit(deliver)
 
-    return submit
+def deliver(complete: Callable[[], None]) -> None:
+    """Has another thread call it, or this one if the interpreter is exiting and starts no more."""
+    once = threading.Lock()
+
+    def run() -> None:
+        # A pool that could not start a thread has still queued the call.
+        if once.acquire(blocking=False):
+            THREAD.is_in_callback = True
+            try:
+                complete()
+            finally:
+                THREAD.is_in_callback = False
+
+    try:
+        _POOL.submit(run)
+    except RuntimeError:
+        run()

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,19 +13,16 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store, _create_work_from_future  # type: ignore[attr-defined]
 
 from .. import _errors
-from .._native import Request
 from . import _collectives as collectives
 from ._callers import is_for_join, untraced
-from ._futures import Deliveries
 from ._messages import Messages, Receiving
+from ._runner import Runner, Tensors
 from ._teams import Teams
-from ._work import Finished, Started, Work, as_torch_error
+from ._work import Started, Work, as_torch_error
 
 # One of PyTorch's classes of options, a bare reduction or root, or None.
 Options = Any
-Tensors = list[Tensor]
 
-_AS_IS = contextlib.nullcontext()
 _SUM: Any = dist.ReduceOp.SUM
 
 
@@ -55,66 +49,16 @@ class ProcessGroupGpulane(dist.ProcessGroup):
             raise as_torch_error(error) from error
         self._messages = Messages(self._teams.host)
         self._store, self._name, self._description = store, "", ""
-        # For each GPU, where asynchronous collectives run beside the caller's kernels.
-        self._streams: dict[int, torch.cuda.Stream] = {}
-        self._unfinished: weakref.WeakSet[Work] = weakref.WeakSet()
-        self._deliveries = Deliveries()
-        self._coalesced: list[Work] | None = None
-        self._finished = Finished()
+        self._runner = Runner(self._teams)
 
     def _start(self, start: Callable[..., Started], args: tuple[Any, ...], result: Tensors, read: Tensors, opts: Options) -> Work:
-        """Calls `start` with the tensors' team and `args`. `result` has the tensors that it writes, and `read` the others."""
-        self._deliveries.let_run()
-        tensors = result + read
-        if (last := tensors[-1]).is_sparse:
-            raise dist.DistBackendError("gpulane: only all_reduce takes sparse tensors")
-        try:
-            team = self._teams.on(device := last.get_device())
-            if getattr(opts, "asyncOp", True):
-                return self._start_async(start, (team, *args), result, tensors, device)
-            with torch.no_grad() if last.requires_grad or tensors[0].requires_grad else _AS_IS:
-                requests, finish, _ = start(team, *args)
-        except _errors.Error as error:
-            raise as_torch_error(error) from error
-        self._wait(*requests)
-        if finish is not None:
-            with torch.no_grad():
-                finish()
-        return self._finished
-
-    def _wait(self, *requests: Request[Any]) -> Work:
-        try:
-            for request in requests:
-                request.wait()
-        except _errors.Error as error:
-            raise as_torch_error(error) from error
-        return self._finished
-
-    def _start_async(self, start: Callable[..., Started], args: tuple[Any, ...], result: Tensors, tensors: Tensors, device: int) -> Work:
-        stream = None
-        if device >= 0:
-            if (stream := self._streams.get(device)) is None:
-                stream = self._streams[device] = torch.cuda.Stream(device, priority=-1)
-            stream.wait_stream(torch.cuda.current_stream(device))
-            for tensor in tensors:
-                if not tensor.is_sparse:
-                    tensor.record_stream(stream)
-        with torch.no_grad(), _AS_IS if stream is None else torch.cuda.stream(stream):
-            started = start(*args)
-        return self._track(Work(started, result, stream, None))
-
-    def _track(self, work: Work) -> Work:
-        work.deliveries = self._deliveries
-        self._unfinished.add(work)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
+        return self._runner.collective(start, args, result, read, getattr(opts, "asyncOp", True))
 
     def _start_each(
         self, start: Callable[..., Started], each: Sequence[tuple[Any, ...]], result: Tensors, read: Tensors, opts: Options
     ) -> Work:
         if not result:
-            return self._finished
+            return self._runner.finished
         return self._start(lambda team: collectives.together([start(team, *args) for args in each]), (), result, read, opts)
 
     # Collectives
@@ -122,8 +66,8 @@ class ProcessGroupGpulane(dist.ProcessGroup):
     def allreduce(self, tensors: Tensors | Tensor, opts: Options = None) -> dist.Work:
         if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1 and opts.reduceOp == _SUM:
             # Short sums are the calls whose latency counts, so they go straight to the team. One that it refuses has not started.
-            if self._deliveries.pending:
-                self._deliveries.let_run()
+            if self._runner.deliveries.pending:
+                self._runner.deliveries.let_run()
             try:
                 request = self._teams.on(tensors[0].get_device()).all_reduce(tensors[0], stream_ordered=True)
             except _errors.InvalidArgumentError:
@@ -131,12 +75,12 @@ class ProcessGroupGpulane(dist.ProcessGroup):
             except _errors.Error as error:
                 raise as_torch_error(error) from error
             else:
-                return self._wait(request)
+                return self._runner.wait(request)
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if (tensor := _only(tensors)).is_sparse:
             return self._start(collectives.all_reduce_sparse, (tensor, whole := tensor.to_dense(), _op_of(opts)), tensors, [whole], opts)
         work = self._start(collectives.all_reduce, (tensor, _op_of(opts)), tensors, [], opts)
-        return _create_work_from_future(work.get_future()) if is_for_join() else work
+        return _create_work_from_future(work.plain_future()) if is_for_join() else work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
         return self._start_each(collectives.all_reduce, [(tensor, _op_of(opts)) for tensor in tensors], tensors, [], opts)
@@ -197,51 +141,24 @@ class ProcessGroupGpulane(dist.ProcessGroup):
     all_to_all_single = alltoall_base
 
     def barrier(self, opts: Options = None) -> Work:
-        """It comes after this rank's earlier collectives, and reports the failure of any that ran on a GPU."""
-        try:
-            self._drain()
-            return Work(Started([self._teams.host.barrier()]), [], None, None)
-        except _errors.Error as error:
-            raise as_torch_error(error) from error
-
-    def _drain(self) -> None:
-        self._deliveries.let_run()
-        for work in list(self._unfinished):
-            work.wait()
-        self._unfinished.clear()
-        for device, team in list(self._teams.gpus.items()):
-            for stream in filter(None, (self._streams.get(device), torch.cuda.current_stream(device))):
-                stream.synchronize()
-            team.check()
+        return self._runner.barrier(getattr(opts, "asyncOp", True))
 
     # Sends and receives
 
-    def _message(self, kind: type[Work], start: Callable[..., Started], tensors: Tensors, rank: int | None, tag: int) -> Work:
-        try:
-            with torch.no_grad():
-                started = start(tensor := _only(tensors), rank, tag)
-        except _errors.Error as error:
-            raise as_torch_error(error) from error
-        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda and started.finish else None
-        work = kind(started, tensors, stream, self._teams.timeout)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
-
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
-        return self._message(Work, self._messages.send, tensors, dstRank, tag)
+        return self._runner.message(Work, self._messages.send, _only(tensors), dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
-        return self._message(Receiving, self._messages.recv, tensors, srcRank, tag)
+        return self._runner.message(Receiving, self._messages.recv, _only(tensors), srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self._message(Receiving, self._messages.recv, tensors, None, tag)
+        return self._runner.message(Receiving, self._messages.recv, _only(tensors), None, tag)
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self._coalesced = []
+        self._runner.coalesced = []
 
     def _end_coalescing(self, device: torch.device) -> Work:
-        works, self._coalesced = self._coalesced or [], None
+        works, self._runner.coalesced = self._runner.coalesced or [], None
         requests = [request for work in works for request in work._requests]
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         return Work(Started([], lambda: [work.wait() for work in works], requests), [], stream, self._teams.timeout)
@@ -249,11 +166,7 @@ class ProcessGroupGpulane(dist.ProcessGroup):
     # The group itself
 
     def shutdown(self) -> None:
-        try:
-            self._drain()
-        except (_errors.Error, RuntimeError) as error:
-            logging.getLogger("gpulane").error("gpulane: a collective of this group has failed, and its results are invalid: %s", error)
-        self._teams.close()
+        self._runner.shut_down()
 
     def abort(self) -> None:
         self._teams.close()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from .. import _errors
 from .._native import Request
 from ._callers import untraced
-from ._futures import THREAD, Deliveries, delivery
+from ._futures import THREAD, Deliveries, Future, WatchedFuture, deliver
 
 
 class Started(NamedTuple):
@@ -43,11 +43,11 @@ class Work(dist.Work):
         self._lock = threading.RLock()
         self._event: torch.cuda.Event | None = None
         self._error: Exception | None = None
-        self._future: torch.futures.Future[list[torch.Tensor]] | None = None
-        if started.finish is not None or stream is not None:
+        self._is_inference = torch.is_inference_mode_enabled()
+        if started.finish is not None:
             self._when_ended(self._finish)
 
-    def _when_ended(self, call: Callable[[], None]) -> None:
+    def _when_ended(self, call: Callable[[], object]) -> None:
         for request in self._requests:
             if not request.test():
                 return request.add_done_callback(lambda _: self._when_ended(call))
@@ -61,7 +61,7 @@ class Work(dist.Work):
                 for request in started.requests:
                     request.wait()
                 if started.finish is not None:
-                    with torch.no_grad(), self._on_stream():
+                    with torch.inference_mode(self._is_inference), torch.no_grad(), self._on_stream():
                         started.finish()
                 if self._stream is not None:
                     self._event = self._stream.record_event()
@@ -86,19 +86,37 @@ class Work(dist.Work):
             torch.cuda.current_stream(self._stream.device).wait_event(self._event)
         return True
 
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        with self._lock:
-            if self._future is not None:
-                return self._future
-            # PyTorch's own code does not see an exception that Python has set on a future, but it does see a callback's.
-            ended: torch.futures.Future[None] = torch.futures.Future(devices=list({t.device for t in self._result if t.is_cuda}))
-            future = self._future = ended.then(lambda _: self._outcome())
-        if (THREAD.is_in_callback and self.deliveries is not None) or all(request.test() for request in self._requests):
-            ended.set_result(None)
-        else:
-            # With no Python caller it is DDP's own, which starts nothing from its callbacks and should not be held up.
-            self._when_ended(delivery(lambda: ended.set_result(None), self.deliveries if sys._getframe().f_back else None))
+    def when_finished(self, call: Callable[[], object]) -> None:
+        def finish_and_call() -> None:
+            self._finish()
+            call()
+
+        self._when_ended(finish_and_call)
+
+    def get_future(self) -> Future:
+        # DDP's own hook calls from C++, where an error must be PyTorch's own kind. It starts no collectives from its callbacks.
+        caller = sys._getframe().f_back
+        if caller is None or caller.f_code.co_name == "_engine_run_backward":
+            return self.plain_future()
+        future = WatchedFuture(self._devices(), self.deliveries)
+        self._complete(lambda: future.complete(self._outcome))
         return future
+
+    def plain_future(self) -> Future:
+        """C++ does not see an exception that Python has set on a future, but it does see a callback's."""
+        ended: torch.futures.Future[None] = torch.futures.Future(devices=self._devices())
+        future = ended.then(lambda _: self._outcome())
+        self._complete(lambda: ended.set_result(None))
+        return future
+
+    def _devices(self) -> list[Any]:
+        return list({tensor.device for tensor in self._result if tensor.is_cuda})
+
+    def _complete(self, complete: Callable[[], None]) -> None:
+        if (THREAD.is_in_callback and self.deliveries is not None) or all(request.test() for request in self._requests):
+            complete()
+        else:
+            self._when_ended(lambda: deliver(complete))
 
     def _outcome(self) -> list[torch.Tensor]:
         self.wait()

@@ -106,6 +106,7 @@ impl Kind {
     fn writes(&self, rank: usize) -> bool {
         match *self {
             Self::Reduce(_, root) | Self::Gather(root) => rank == root,
+            Self::Broadcast(root) => rank != root,
             _ => true,
         }
     }
