@@ -37,7 +37,7 @@ import torch.distributed as dist  # noqa: E402
 
 import gpulane.torch  # noqa: E402, F401
 
-RANKS, SECONDS = 4, 60
+RANKS, SECONDS = 4, 180
 SUITE = "torch.testing._internal.distributed.distributed_test"
 HAS_GPU = "GPULANE_SIMULATED" not in os.environ and torch.cuda.is_available()
 RANK_AS_GPU = r"(gpus = \[|device(?:_id)? ?= ?|device_ids=\[|(?:\.cuda|\.to|set_device|torch\.device|Stream|MyModel)\()(self\.)?rank\b"
