@@ -9,7 +9,7 @@ EXAMPLE := $(BUILT)/examples/client_server_multi_dev
 .PHONY: build demo test check-release install linker
 
 build: linker
-	$(CARGO) build --locked --profile $(PROFILE) --workspace --bins --lib --examples
+	$(CARGO) build --locked --profile $(PROFILE) --workspace --exclude gpulane-python --bins --lib --examples
 
 demo: build
 	@if nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then \
