@@ -13,7 +13,7 @@ from ._directory import Directory, Rows
 # The limits of a table and of a batch, from docs/reliability.md. Longer transfers become several batches.
 MAX_REGIONS = 2048
 MAX_BLOCKS = 1 << 20
-# Up to so many descriptors are found sooner without NumPy.
+# Up to so many descriptors are found without NumPy, whose calls have a fixed cost.
 FEW = 24
 
 

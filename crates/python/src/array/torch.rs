@@ -1,4 +1,4 @@
-//! PyTorch's tensors, read directly. Their DLPack takes several microseconds, and refuses one that requires a gradient.
+//! PyTorch's tensors, read directly. Their DLPack runs Python code for each call, and refuses one that requires a gradient.
 
 use gpulane::DataType;
 use pyo3::intern;
@@ -13,7 +13,7 @@ use crate::stream::Framework;
 struct Torch {
     tensor: Py<PyAny>,
     cuda: Py<PyAny>,
-    /// What Triton calls too. The public call makes an object, which takes over ten times as long. A build for CPUs has none.
+    /// What Triton calls too. The public call makes a Python object each time. A build for CPUs has none.
     raw_stream: Option<Py<PyAny>>,
     data_types: Vec<(Py<PyAny>, DataType)>,
 }
