@@ -14,10 +14,10 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use mpi::datatype::PartitionMut;
-use mpi::traits::{Communicator, CommunicatorCollectives, Root};
+use mpi::traits::{Communicator, CommunicatorCollectives};
 
 use crate::collective::{Roster, Wishes};
-use crate::{Address, Context, ContextBuilder, Endpoint, Error, Key, Result, Team, Worker};
+use crate::{Address, Context, ContextBuilder, Endpoint, Error, Result, Team, Worker};
 
 /// One rank's view of a job. MPI is used only to make it, so it may be used from any thread, and after MPI has ended.
 pub struct Job {
@@ -29,7 +29,7 @@ impl Job {
     /// Every rank of `communicator` must call this. If it fails on one, it fails on all.
     ///
     /// Ranks of one host spread over the GPUs that they see; with none, a rank gets a host-only context. If there are
-    /// several hosts and some rank has no [`Key`], rank 0 makes one and MPI carries it to the others.
+    /// several hosts and some rank has no [`Key`](crate::Key), rank 0 makes one and MPI carries it to the others.
     pub fn new(communicator: &impl Communicator) -> Result<Self> {
         Self::with_settings(communicator, Context::builder())
     }
@@ -37,15 +37,10 @@ impl Job {
     /// The same, with other settings than the defaults.
     pub fn with_settings(communicator: &impl Communicator, settings: ContextBuilder) -> Result<Self> {
         let (wishes, place) = (
-            Wishes { settings, ..Wishes::default() },
+            Wishes { settings, shares_key: true, ..Wishes::default() },
             (communicator.rank() as usize, communicator.size() as usize),
         );
-        let roster = Roster::form(
-            wishes,
-            place,
-            &mut |own| all_gather(communicator, own),
-            Some(&|| share_key(communicator)),
-        )?;
+        let roster = Roster::form(wishes, place, &mut |own| all_gather(communicator, own))?;
         Ok(Self { team: OnceLock::new(), roster })
     }
 
@@ -106,12 +101,4 @@ fn all_gather(communicator: &impl Communicator, part: &[u8]) -> Result<Vec<Vec<u
         .zip(&lengths)
         .map(|(&start, &len)| all[start as usize..][..len as usize].to_vec())
         .collect())
-}
-
-fn share_key(communicator: &impl Communicator) -> Result<Key> {
-    let (own, mut bytes) = (Key::generate(), zeroize::Zeroizing::new([0u8; 64]));
-    own.iter().for_each(|key| bytes.copy_from_slice(key.as_bytes()));
-    communicator.process_at_rank(0).broadcast_into(&mut bytes[..]);
-    // If rank 0 has failed, the next gathering says so.
-    own.and_then(|_| Key::from_bytes(&bytes[..]))
 }

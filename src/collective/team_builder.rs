@@ -32,6 +32,12 @@ impl TeamBuilder {
         Self(Wishes { context: Some(context.clone()), ..self.0 })
     }
 
+    /// Lets rank 0 make a [`Key`](crate::Key) and send it to the others through [your all-gather](Self::from_all_gather), if they are
+    /// on several hosts and some rank has none. All ranks must choose alike. Whoever can overhear the all-gather learns the key.
+    pub fn share_key(self, share: bool) -> Self {
+        Self(Wishes { shares_key: share, ..self.0 })
+    }
+
     /// The ranks that `gpulane launch`, torchrun, Open MPI's `mpirun` or Slurm's `srun` has started. In a process that none of
     /// them has, it is a team of one. docs/collectives.md lists the variables.
     pub fn from_env(self) -> Result<Team> {
@@ -50,11 +56,12 @@ impl TeamBuilder {
         Team::check_size(rank, size)?;
         let context = self.0.context.clone().map_or_else(|| self.0.settings.host(), Ok)?;
         let meeting = Meeting::open(&context, at, (job, rank, size))?;
-        Team::open(Roster::form(self.0, (rank, size), &mut |own| meeting.all_gather(own), None)?)
+        let wishes = Wishes { shares_key: false, ..self.0 };
+        Team::open(Roster::form(wishes, (rank, size), &mut |own| meeting.all_gather(own))?)
     }
 
     /// Meets through an all-gather of your own, which it calls a few times. That takes this rank's bytes, and gives those of all
-    /// ranks in their order. Their lengths differ. No key passes through it.
+    /// ranks in their order. Their lengths differ. No key passes through it, unless you [allow that](Self::share_key).
     pub fn from_all_gather<E: Display>(
         self,
         rank: usize,
@@ -66,6 +73,6 @@ impl TeamBuilder {
             peer: "the other ranks".into(),
             reason: format!("the all-gather failed: {cause}"),
         };
-        Team::open(Roster::form(self.0, (rank, size), &mut |own| all_gather(own).map_err(failed), None)?)
+        Team::open(Roster::form(self.0, (rank, size), &mut |own| all_gather(own).map_err(failed))?)
     }
 }

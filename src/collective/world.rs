@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use zeroize::Zeroizing;
+
 use super::exchange::{AllGather, gather};
 use super::facts::Facts;
 use super::links::Peers;
@@ -24,6 +26,8 @@ pub struct Wishes {
     pub context: Option<Context>,
     /// Its number on its host, if a launcher has ordered the GPUs to suit.
     pub local_rank: Option<usize>,
+    /// Whether rank 0 may send the others a new key, if there are several hosts and some rank has none.
+    pub shares_key: bool,
 }
 
 /// The ranks of a team that has yet to start.
@@ -44,15 +48,14 @@ pub fn open_worker(context: &Context) -> Result<(Worker, Vec<u8>)> {
     worker.address().map(|address| (worker, address.to_bytes()))
 }
 
+fn share_key(all_gather: AllGather, rank: usize) -> Result<Key> {
+    let own = if rank == 0 { Key::generate().map(|key| key.as_bytes().to_vec()) } else { Ok(Vec::new()) };
+    Key::from_bytes(&Zeroizing::new(gather(all_gather, own)?)[0])
+}
+
 impl Roster {
-    /// If it fails on one rank, it fails on all. `share_key` gives all ranks one key, if there are several hosts and some rank
-    /// has none.
-    pub fn form(
-        wishes: Wishes,
-        (rank, size): (usize, usize),
-        all_gather: AllGather,
-        share_key: Option<&dyn Fn() -> Result<Key>>,
-    ) -> Result<Self> {
+    /// If it fails on one rank, it fails on all.
+    pub fn form(wishes: Wishes, (rank, size): (usize, usize), all_gather: AllGather) -> Result<Self> {
         process::refuse_fork()?;
         let all_gather = &mut |own: &[u8]| {
             let all = all_gather(own)?;
@@ -65,24 +68,25 @@ impl Roster {
                 .then_some(all)
                 .ok_or_else(wrong)
         };
-        let Wishes { mut settings, context, local_rank } = wishes;
+        let Wishes { mut settings, mut context, local_rank, shares_key } = wishes;
         let host = context.clone().map_or_else(|| settings.host(), Ok);
         let seats = gather(all_gather, host.as_ref().map(Seat::of).map_err(Error::clone))?;
-        let mut key = Ok(None);
+        let mut key = None;
         if let Some(keyless) = seats
             .iter()
             .position(|seat| !seat.has_key)
             .filter(|_| seats.iter().any(|seat| seat.host != seats[0].host))
         {
-            let refusal = || {
-                Error::invalid(format!(
+            if !shares_key {
+                return Err(Error::invalid(format!(
                     "the ranks are on several hosts, and rank {keyless} has no key: set GPULANE_KEY or GPULANE_KEY_FILE"
-                ))
-            };
-            key = share_key.ok_or_else(refusal)?().map(Some);
+                )));
+            }
+            key = Some(share_key(all_gather, rank)?);
         }
         let open = || {
-            if let Some(key) = key? {
+            if let Some(key) = key {
+                context = context.map(|context| context.with_key(key.clone()));
                 settings = settings.key(key);
             }
             let ordinal = local_rank.and_then(|local_rank| local_rank.checked_rem(seats[rank].gpu_count()));

@@ -116,6 +116,14 @@ impl PooledEvent {
         Ok(!self.is_deferred() && self.event.has_passed(|| self.stream.enter())?)
     }
 
+    /// Polls until it has passed.
+    pub fn wait(&self) -> Result<(), CudaError> {
+        while !self.has_passed()? {
+            std::thread::sleep(std::time::Duration::from_micros(20));
+        }
+        Ok(())
+    }
+
     /// Whether the marked work no longer runs: it has ended, was never marked, or its GPU has faulted.
     pub fn is_over(&self) -> bool {
         self.is_deferred() || self.has_passed().unwrap_or_else(|error| is_sticky(&error))

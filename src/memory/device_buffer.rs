@@ -166,6 +166,14 @@ impl<T> DeviceBuffer<T> {
         self.touch_mut().try_slice_mut(range)
     }
 
+    /// Its address, for code that does not use cudarc. It first waits for the work that is queued on the buffer, such as its
+    /// zeroing. gpulane knows nothing of what that code then queues: see [`After`](crate::After).
+    pub fn ready_ptr(&mut self) -> Result<u64> {
+        process::refuse_fork()?;
+        self.mark()?.map_or(Ok(()), |event| event.wait())?;
+        Ok(self.span().ptr)
+    }
+
     fn touch_mut(&mut self) -> &mut CudaSlice<T> {
         *self.touched.get_mut() = true;
         &mut self.slice

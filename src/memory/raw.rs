@@ -3,10 +3,11 @@
 use std::any::Any;
 use std::fmt;
 
-use super::buffer::{Description, RecvBuffer, SendBuffer};
+use super::buffer::{Description, Plain, RecvBuffer, SendBuffer};
 use super::kind::MemoryKind;
 use super::span::Span;
 use crate::cuda::driver::driver;
+use crate::cuda::pointer::Class;
 use crate::{Error, Result, process};
 
 /// Host or GPU memory named by a pointer. Its kind and its GPU are detected.
@@ -24,6 +25,14 @@ pub struct RawBuffer {
     owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
+#[inline]
+fn check_range(ptr: u64, len: usize) -> Result<()> {
+    if len > 0 && (ptr == 0 || len > isize::MAX as usize || ptr.checked_add(len as u64).is_none()) {
+        return Err(Error::invalid(format!("{len} bytes at {ptr:#x} cannot be memory")));
+    }
+    Ok(())
+}
+
 impl RawBuffer {
     /// `len` bytes at `ptr`. No peer is allowed to write them directly, since nothing could keep them for it.
     ///
@@ -33,9 +42,7 @@ impl RawBuffer {
     /// it back, may use the memory at any later time: use [`with_owner`](Self::with_owner) to allow for that.
     pub unsafe fn new(ptr: u64, len: usize) -> Result<Self> {
         process::refuse_fork()?;
-        if len > 0 && (ptr == 0 || ptr.checked_add(len as u64).is_none()) {
-            return Err(Error::invalid(format!("{len} bytes at {ptr:#x} cannot be memory")));
-        }
+        check_range(ptr, len)?;
         let span = if driver().is_ok() { Span::detect(ptr, len)? } else { Span::host(ptr, len) };
         Ok(Self { span, owner: None })
     }
@@ -48,6 +55,23 @@ impl RawBuffer {
     pub unsafe fn with_owner(ptr: u64, len: usize, owner: impl Any + Send + Sync) -> Result<Self> {
         // SAFETY: a request keeps `owner` for as long as it uses the memory.
         Ok(Self { owner: Some(Box::new(owner)), ..unsafe { Self::new(ptr, len) }? })
+    }
+
+    /// As [`with_owner`](Self::with_owner), for memory that is taken to be pageable without asking the driver. That question
+    /// is a good part of a small message's latency.
+    ///
+    /// # Safety
+    /// As for `with_owner`, and the CPU can address the bytes.
+    #[inline]
+    pub unsafe fn on_host(ptr: u64, len: usize, owner: impl Any + Send + Sync) -> Result<Self> {
+        check_range(ptr, len)?;
+        Ok(Self { span: Span::host(ptr, len), owner: Some(Box::new(owner)) })
+    }
+
+    /// Whether it can take the short paths of a `Vec`.
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
+        self.owner.is_some() && self.span.class == Class::Pageable && self.span.allocation.is_none()
     }
 
     /// The kind that was detected.
@@ -70,11 +94,23 @@ impl SendBuffer for RawBuffer {
     fn source(&self) -> Result<Description> {
         Ok(Description { owned: self.owner.is_some(), ..Description::owned(self.span.clone()) })
     }
+
+    #[inline(always)]
+    fn plain_source(&self) -> Option<&[u8]> {
+        // SAFETY: the owner keeps the bytes, and nothing writes them while a request holds this.
+        self.is_plain().then(|| unsafe { self.span.bytes() }).flatten()
+    }
 }
 
 impl RecvBuffer for RawBuffer {
     fn sink(&mut self) -> Result<Description> {
         self.source()
+    }
+
+    #[inline(always)]
+    fn plain_sink(&mut self) -> Option<Plain<'_>> {
+        let Span { ptr: at, len, .. } = self.span;
+        (self.is_plain() && len > 0).then_some(Plain { allocation: None, at, len })
     }
 }
 

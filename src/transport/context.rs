@@ -7,10 +7,11 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::address::Address;
-use super::config::ContextBuilder;
+use super::config::{Config, ContextBuilder};
 use super::context_info::{ContextInfo, Machine};
 use super::lanes::ucx::UcxInfo;
 use super::path::{Carrier, Path};
+use super::secret::Key;
 use super::worker::Worker;
 use crate::cuda::driver::{code, driver};
 use crate::cuda::{Device, keeping_context, pool};
@@ -142,6 +143,13 @@ impl Context {
     pub fn ucx_info(&self) -> Result<UcxInfo> {
         process::refuse_fork()?;
         UcxInfo::find(&self.info, || self.gpu().map(|_| self.alloc_kind(MemoryKind::Cuda, 4096)).transpose())
+    }
+
+    /// A context like this one, but for its key.
+    pub(crate) fn with_key(&self, key: Key) -> Self {
+        let ContextInfo { config, machine, gpu } = &*self.info;
+        let info = ContextInfo { config: Config { key: Some(key), ..config.clone() }, machine, gpu: *gpu };
+        Self { info: Arc::new(info), ..self.clone() }
     }
 
     pub(crate) fn host_id(&self) -> &str {

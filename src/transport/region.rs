@@ -105,10 +105,7 @@ impl Worker {
                     "a region must be contiguous, and cannot be a loan or a slice of another",
                 ));
             }
-            while !sink.span.event.as_ref().map_or(Ok(true), |event| event.has_passed())? {
-                std::thread::sleep(Duration::from_micros(20));
-            }
-            sink.span.event = None;
+            sink.span.event.take().map_or(Ok(()), |event| event.wait())?;
             if let Some(device) = sink.span.device.filter(|_| rights == Rights::READ_WRITE) {
                 // A peer's first atomic would otherwise load the kernels with the worker locked.
                 device.warm_up();

@@ -59,6 +59,17 @@ fn succeeds(worker: &Shared, op: OpId, outcome: &mut Outcome) -> bool {
         ) == Some(true)
 }
 
+/// Makes one round of progress, unless `collect` has a result without.
+#[inline]
+fn test_once(worker: &Shared, collect: impl Fn(&mut State) -> Option<Collected>) -> Option<Collected> {
+    worker.help_siblings();
+    let mut state = worker.lock_to_poll();
+    collect(&mut state).or_else(|| {
+        state.round(State::test_round);
+        collect(&mut state)
+    })
+}
+
 #[inline]
 fn waking(op: OpId) -> impl Fn(&mut State, &Waker, bool) {
     move |state, waker, on| state.set_waker(op, on.then_some(waker))
@@ -159,14 +170,7 @@ impl<B: Send + 'static, T> Request<B, T> {
     /// Makes some progress, and says whether the request has ended. If so, [`wait`](Self::wait) returns at once.
     #[inline]
     pub fn test(&mut self) -> bool {
-        self.advance(|worker, op| {
-            worker.shared().help_siblings();
-            let mut state = worker.shared().lock_to_poll();
-            state.collect(op).or_else(|| {
-                state.round(State::test_round);
-                state.collect(op)
-            })
-        })
+        self.advance(|worker, op| test_once(worker.shared(), |state| state.collect(op)))
     }
 
     /// Its result, if it is known to have ended. It makes no progress, and leaves a busy worker alone.
@@ -206,6 +210,26 @@ impl<B: Send + 'static, T> Request<B, T> {
     /// As [`test`](Self::test), but waits up to `timeout`. The request goes on if it has not ended by then.
     pub fn test_for(&mut self, timeout: Duration) -> bool {
         self.block(Some(deadline_after(timeout)))
+    }
+
+    /// As [`test_for`](Self::test_for), but a request that has failed goes on until no peer and no GPU can touch its buffer, so that
+    /// [`wait`](Self::wait) then gives that back. It is for memory that gpulane cannot keep. A stopped peer delays it for as long
+    /// as it is stopped.
+    #[inline]
+    pub fn test_released(&mut self, timeout: Duration) -> bool {
+        let deadline = (timeout != Duration::MAX).then(|| deadline_after(timeout));
+        self.advance(|worker, op| {
+            if timeout.is_zero() {
+                return test_once(worker.shared(), |state| state.collect_released(op));
+            }
+            worker.shared().wait(deadline, |state| state.collect_released(op), waking(op))
+        })
+    }
+
+    /// Whether it is known to have ended, as one is that could not be posted. Unlike [`test`](Self::test), it makes no progress.
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        !matches!(self.0, Stage::Running { .. })
     }
 
     /// Waits for the result. It polls for a while, then sleeps.
@@ -287,7 +311,7 @@ impl<B: Send + 'static, T> Future for Request<B, T> {
 impl<B: Send + 'static, T> Drop for Request<B, T> {
     #[inline]
     fn drop(&mut self) {
-        if matches!(self.0, Stage::Running { .. }) {
+        if !self.has_ended() {
             self.abandon();
         }
     }
@@ -303,7 +327,7 @@ impl<B: Send + 'static, T> Request<B, T> {
         }
         let mut state = worker.shared().lock();
         match state.collect_unless_taken(op) {
-            None | Some(Collected::Held(_)) => state.detach(op, Box::new(buffer)),
+            None => state.detach(op, Box::new(buffer)),
             Some(_) => drop(state),
         }
     }
@@ -311,9 +335,7 @@ impl<B: Send + 'static, T> Request<B, T> {
 
 impl<B: Send + 'static, T> fmt::Debug for Request<B, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request")
-            .field("ended", &!matches!(self.0, Stage::Running { .. }))
-            .finish_non_exhaustive()
+        f.debug_struct("Request").field("ended", &self.has_ended()).finish_non_exhaustive()
     }
 }
 

@@ -27,6 +27,13 @@ pub(crate) type Violation = &'static str;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WorkerId(pub(crate) u64);
 
+impl From<WorkerId> for u64 {
+    #[inline]
+    fn from(id: WorkerId) -> Self {
+        id.0
+    }
+}
+
 impl std::fmt::Display for WorkerId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:016x}", self.0)

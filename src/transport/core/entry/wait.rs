@@ -125,7 +125,13 @@ impl State {
     /// As [`collect`](Self::collect), for a result that may go unseen. An op that has taken something stays, so that
     /// [`detach`](Self::detach) can give that back.
     pub fn collect_unless_taken(&mut self, id: OpId) -> Option<Collected> {
-        if self.requests[id].has_taken() { None } else { self.collect(id) }
+        if self.requests[id].has_taken() { None } else { self.collect_released(id) }
+    }
+
+    /// As [`collect`](Self::collect), but an op that has failed has no result while something can touch its buffer.
+    #[inline]
+    pub fn collect_released(&mut self, id: OpId) -> Option<Collected> {
+        if self.requests[id].phase() == Phase::Done { self.collect(id) } else { None }
     }
 
     /// Whether no op of a scope or stream group that was recalled can touch its buffer any more. If so, it is forgotten.

@@ -77,7 +77,7 @@ impl World {
         self.note_given_up(index);
         let Request { node, op, lease, .. } = self.requests.swap_remove(index);
         self.nodes[node].call(|state| {
-            if matches!(state.collect_unless_taken(op), None | Some(Collected::Held(_))) {
+            if state.collect_unless_taken(op).is_none() {
                 state.detach(op, Box::new(lease));
             }
         });
