@@ -60,7 +60,11 @@ impl<B: Buffers> Collective<'_, B> {
             Some(stream) => Timing::Stream(Borrows::new(stream)),
             None => Timing::Request,
         };
-        let (input, output) = self.buffers.sides(&mut timing)?;
+        let (mut input, mut output) = self.buffers.sides(&mut timing)?;
+        // As after a launch, the owner of raw memory may free it on the stream at once.
+        for side in input.iter_mut().chain([&mut output]).filter(|_| matches!(timing, Timing::Stream(_))) {
+            side.memory.span = side.memory.span.clone().async_freeable();
+        }
         let sides = [input.as_ref(), Some(&output)];
         for memory in sides.iter().flatten().map(|side| &side.memory).filter(|_| call.is_captured) {
             if memory.span.event.is_some() || memory.lender.as_ref().is_some_and(|lender| !lender.is_shared())

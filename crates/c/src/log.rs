@@ -3,6 +3,7 @@
 use std::sync::Once;
 
 use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::fmt::format::Writer;
 
 use crate::status::{Result, invalid};
 
@@ -15,7 +16,9 @@ pub(crate) fn start() -> Result {
     let level = level
         .map_err(|_| invalid(format!("GPULANE_LOG_LEVEL is {text:?}, but must be off, warn or debug")))?;
     STARTED.call_once(|| {
-        let log = tracing_subscriber::fmt().without_time().log_internal_errors(false);
+        // In place of the time. Ranks often share one terminal.
+        let label: fn(&mut Writer) -> std::fmt::Result = |line| write!(line, "gpulane[{}]", std::process::id());
+        let log = tracing_subscriber::fmt().with_timer(label).with_target(false).log_internal_errors(false);
         _ = log.with_max_level(level).with_writer(std::io::stderr).try_init();
     });
     Ok(())

@@ -26,24 +26,24 @@ pub(crate) fn gpu_of(context: &Context) -> Option<usize> {
     context.gpu().and_then(Gpu::cuda_ordinal)
 }
 
-static PRIMARY: RwLock<BTreeMap<usize, &'static Arc<CudaContext>>> = RwLock::new(BTreeMap::new());
+/// By CUDA ordinal. They are held until the process ends, as the library holds them.
+static PRIMARY: RwLock<BTreeMap<usize, Arc<CudaContext>>> = RwLock::new(BTreeMap::new());
 
-/// It is held until the process ends, as the library holds it.
-pub(crate) fn primary_context(gpu: usize) -> Result<&'static Arc<CudaContext>> {
+pub(crate) fn primary_context(gpu: usize) -> Result<Arc<CudaContext>> {
     if let Some(known) = PRIMARY.read().get(&gpu) {
-        return Ok(known);
+        return Ok(known.clone());
     }
-    let context = Context::builder().open(gpu)?;
-    context.cuda()?;
-    let cuda = Box::leak(Box::new(context)).cuda()?;
-    Ok(PRIMARY.write().entry(gpu).or_insert(cuda))
+    // If another thread is quicker, ours goes with this, which keeps the thread's current context.
+    let context = Context::open(gpu)?;
+    let cuda = context.cuda()?.clone();
+    Ok(PRIMARY.write().entry(gpu).or_insert(cuda).clone())
 }
 
 /// # Safety
 /// `context` is alive.
-unsafe fn as_primary(context: sys::CUcontext) -> Result<&'static Arc<CudaContext>> {
+unsafe fn as_primary(context: sys::CUcontext) -> Result<Arc<CudaContext>> {
     if let Some(known) = PRIMARY.read().values().find(|known| known.cu_ctx() == context) {
-        return Ok(known);
+        return Ok(known.clone());
     }
     let mut gpu = 0;
     // SAFETY: the caller vouches for the context, and each result has a place.

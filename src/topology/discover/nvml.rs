@@ -62,6 +62,10 @@ pub(super) fn boards(known: impl Fn(&Board) -> bool) -> Result<Vec<Board>, Strin
         NvmlError::LibloadingError(_) => "libnvidia-ml.so.1 cannot be loaded".into(),
         other => other.to_string(),
     };
+    // It stays loaded. Otherwise what its globals point to would be leaks, in the eyes of a program's sanitizer.
+    static LIBRARY: std::sync::OnceLock<Option<libloading::Library>> = std::sync::OnceLock::new();
+    // SAFETY: loading NVML runs only its initialisers.
+    LIBRARY.get_or_init(|| unsafe { libloading::Library::new("libnvidia-ml.so.1") }.ok());
     let nvml = Nvml::init().map_err(explain)?;
     // A cgroup may forbid some of the devices, and one may have fallen off the bus.
     let devices =

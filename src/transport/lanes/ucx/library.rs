@@ -43,8 +43,8 @@ fn load() -> Result<Ucx, String> {
         Some(path) => open(find_in(path.into()).into()),
         None => open(NAME.into()).or_else(|error| bundled().ok_or(error).and_then(open)),
     })?;
-    let library = Box::leak(Box::new(library));
-    // SAFETY: it is leaked, and was asked for as libucp.
+    let library = &*std::mem::ManuallyDrop::new(library);
+    // SAFETY: it is never closed, and was asked for as libucp.
     let api = unsafe { Api::find(library) }.map_err(|name| format!("the library has no {name}"))?;
     let (major, minor, release) = api.version();
     tracing::debug!("loaded UCX {major}.{minor}.{release}");

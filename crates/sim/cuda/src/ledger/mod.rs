@@ -70,7 +70,7 @@ impl Ledger {
         let exports_path = std::path::absolute(directory.join("exports"))?;
         let file = open(&directory.join("ledger"))?;
         file.set_len(size_of::<Table>() as u64)?;
-        let mapping = Box::leak(Box::new(Mapping::shared(&file, 0, size_of::<Table>() as u64)?));
+        let mapping = std::mem::ManuallyDrop::new(Mapping::shared(&file, 0, size_of::<Table>() as u64)?);
         let mut ledger = Self {
             // SAFETY: the mapping is page-aligned, large enough and never unmapped; a table is only atomics.
             table: unsafe { &*(mapping.address() as *const Table) },
