@@ -63,8 +63,8 @@ pub use cuda::CudaError;
 pub use cudarc;
 pub use error::{BatchEnd, BatchFault, Error, Refusal, Result};
 pub use memory::{
-    After, DeviceBuffer, GpuBuffer, Layout, Loan, LoanMut, MemoryKind, PinnedBuffer, RawBuffer, RecvBuffer,
-    Scattered, Scope, SendBuffer, SharedBuffer, scope,
+    After, DeviceBuffer, GpuBuffer, Layout, Loan, LoanMut, MemoryKind, PinnedBuffer, RawBuffer,
+    RawHostBuffer, RecvBuffer, Scattered, Scope, SendBuffer, SharedBuffer, scope,
 };
 pub use transport::*;
 

@@ -38,7 +38,7 @@ pub(crate) use layout::{LONGEST_ENCODING, MAX_PARTS, PART, pair_up};
 pub(crate) use lender::{Borrower, Lender, RegionHold};
 pub use loan::{Loan, LoanMut, Scope, scope};
 pub use pinned::PinnedBuffer;
-pub use raw::RawBuffer;
+pub use raw::{RawBuffer, RawHostBuffer};
 pub(crate) use retired::{retired_since, retirements};
 pub(crate) use scratch::Scratch;
 pub(crate) use shared::SharedMemory;

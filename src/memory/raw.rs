@@ -7,7 +7,6 @@ use super::buffer::{Description, Plain, RecvBuffer, SendBuffer};
 use super::kind::MemoryKind;
 use super::span::Span;
 use crate::cuda::driver::driver;
-use crate::cuda::pointer::Class;
 use crate::{Error, Result, process};
 
 /// Host or GPU memory named by a pointer. Its kind and its GPU are detected.
@@ -57,23 +56,6 @@ impl RawBuffer {
         Ok(Self { owner: Some(Box::new(owner)), ..unsafe { Self::new(ptr, len) }? })
     }
 
-    /// As [`with_owner`](Self::with_owner), for memory that is taken to be pageable without asking the driver. That question
-    /// is a good part of a small message's latency.
-    ///
-    /// # Safety
-    /// As for `with_owner`, and the CPU can address the bytes.
-    #[inline]
-    pub unsafe fn on_host(ptr: u64, len: usize, owner: impl Any + Send + Sync) -> Result<Self> {
-        check_range(ptr, len)?;
-        Ok(Self { span: Span::host(ptr, len), owner: Some(Box::new(owner)) })
-    }
-
-    /// Whether it can take the short paths of a `Vec`.
-    #[inline(always)]
-    fn is_plain(&self) -> bool {
-        self.owner.is_some() && self.span.class == Class::Pageable && self.span.allocation.is_none()
-    }
-
     /// The kind that was detected.
     pub fn kind(&self) -> MemoryKind {
         MemoryKind::of(self.span.class)
@@ -94,28 +76,61 @@ impl SendBuffer for RawBuffer {
     fn source(&self) -> Result<Description> {
         Ok(Description { owned: self.owner.is_some(), ..Description::owned(self.span.clone()) })
     }
-
-    #[inline(always)]
-    fn plain_source(&self) -> Option<&[u8]> {
-        // SAFETY: the owner keeps the bytes, and nothing writes them while a request holds this.
-        self.is_plain().then(|| unsafe { self.span.bytes() }).flatten()
-    }
 }
 
 impl RecvBuffer for RawBuffer {
     fn sink(&mut self) -> Result<Description> {
         self.source()
     }
-
-    #[inline(always)]
-    fn plain_sink(&mut self) -> Option<Plain<'_>> {
-        let Span { ptr: at, len, .. } = self.span;
-        (self.is_plain() && len > 0).then_some(Plain { allocation: None, at, len })
-    }
 }
 
 impl fmt::Debug for RawBuffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "RawBuffer({} bytes of {} at {:#x})", self.span.len, self.kind(), self.span.ptr)
+    }
+}
+
+/// Host memory named by a pointer. Unlike a [`RawBuffer`] it asks the driver nothing, so a small message is as quick as a `Vec`'s.
+#[derive(Debug)]
+pub struct RawHostBuffer {
+    ptr: u64,
+    len: usize,
+}
+
+impl RawHostBuffer {
+    /// `len` bytes at `ptr`, which are taken to be pageable. A peer may write them directly.
+    ///
+    /// # Safety
+    /// The CPU can address the bytes. They are valid, and nothing else writes them (or reads them, during a receive), until a
+    /// request hands this buffer back, as one does after [`test_released`](crate::Request::test_released).
+    #[inline]
+    pub unsafe fn new(ptr: u64, len: usize) -> Result<Self> {
+        check_range(ptr, len)?;
+        Ok(Self { ptr: if len == 0 { 1 } else { ptr }, len })
+    }
+}
+
+impl SendBuffer for RawHostBuffer {
+    #[inline]
+    fn source(&self) -> Result<Description> {
+        Ok(Description::owned(Span::host(self.ptr, self.len)))
+    }
+
+    #[inline(always)]
+    fn plain_source(&self) -> Option<&[u8]> {
+        // SAFETY: its maker vouches for the bytes, and the pointer is not null.
+        Some(unsafe { std::slice::from_raw_parts(self.ptr as *const u8, self.len) })
+    }
+}
+
+impl RecvBuffer for RawHostBuffer {
+    #[inline]
+    fn sink(&mut self) -> Result<Description> {
+        self.source()
+    }
+
+    #[inline(always)]
+    fn plain_sink(&mut self) -> Option<Plain<'_>> {
+        Some(Plain { allocation: None, at: self.ptr, len: self.len })
     }
 }

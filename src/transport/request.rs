@@ -215,14 +215,16 @@ impl<B: Send + 'static, T> Request<B, T> {
     /// As [`test_for`](Self::test_for), but a request that has failed goes on until no peer and no GPU can touch its buffer, so that
     /// [`wait`](Self::wait) then gives that back. It is for memory that gpulane cannot keep. A stopped peer delays it for as long
     /// as it is stopped.
-    #[inline]
     pub fn test_released(&mut self, timeout: Duration) -> bool {
-        let deadline = (timeout != Duration::MAX).then(|| deadline_after(timeout));
         self.advance(|worker, op| {
             if timeout.is_zero() {
                 return test_once(worker.shared(), |state| state.collect_released(op));
             }
-            worker.shared().wait(deadline, |state| state.collect_released(op), waking(op))
+            worker.shared().wait(
+                Some(deadline_after(timeout)),
+                |state| state.collect_released(op),
+                waking(op),
+            )
         })
     }
 
@@ -235,6 +237,21 @@ impl<B: Send + 'static, T> Request<B, T> {
     /// Waits for the result. It polls for a while, then sleeps.
     #[inline(always)]
     pub fn wait(self) -> Result<T, Failure<B>> {
+        self.wait_or(Self::wait_in_place)
+    }
+
+    /// As [`wait`](Self::wait), but a failure always has its buffer. See [`test_released`](Self::test_released).
+    #[inline(always)]
+    pub fn wait_released(self) -> Result<T, Failure<B>> {
+        self.wait_or(|this| {
+            this.test_released(Duration::MAX);
+            this.take()
+        })
+    }
+
+    /// `has_failed` collects an op that has not succeeded.
+    #[inline(always)]
+    fn wait_or(self, has_failed: fn(&mut Self) -> Result<T, Failure<B>>) -> Result<T, Failure<B>> {
         // No call sees the request's address, so its fields can stay in registers, and `finish` can be inlined. If a waker
         // panics, the buffer is leaked.
         let (this, mut outcome) = (ManuallyDrop::new(self), Outcome::default());
@@ -245,7 +262,7 @@ impl<B: Send + 'static, T> Request<B, T> {
                 Ok(finish(buffer, &outcome, Cow::Owned(worker)))
             }
             Stage::Running { worker, op, buffer, finish } => {
-                Self(Stage::Running { worker, op, buffer, finish }).wait_in_place()
+                has_failed(&mut Self(Stage::Running { worker, op, buffer, finish }))
             }
             Stage::Ended(result) => result,
             Stage::Taken => Self(Stage::Taken).take(),

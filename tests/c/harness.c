@@ -190,6 +190,7 @@ int main(int argc, char **argv) {
     fprintf(stderr, "test %s ... ", tests[nth].name);
     pid_t test = fork_child();
     if (test == 0) {
+      if (strstr(tests[nth].name, "kills") && getenv("CUDA_MPS_PIPE_DIRECTORY")) skip("a kill can fault MPS's other clients");
       tests[nth].body();
       for (int rank = 1; own_rank == 0 && rank < rank_count; rank++)
         ASSERT(!processes[rank] || status_of(processes[rank]) == 0);

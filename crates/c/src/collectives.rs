@@ -138,7 +138,7 @@ impl<'a> Call<'a> {
                 return Ok(Box::new(team.context().alloc_kind::<u8>(MemoryKind::Cuda, 0)?));
             }
             // SAFETY: the stream is alive during this call.
-            Ok(unsafe { after(raw, stream) }?.boxed())
+            unsafe { after(raw, stream) }
         };
         let collective = collective(team, (side(input)?, side(output)?)).data_type(data_type);
         if request.is_given() {

@@ -17,7 +17,8 @@ pub(crate) fn start() -> Result {
         .map_err(|_| invalid(format!("GPULANE_LOG_LEVEL is {text:?}, but must be off, warn or debug")))?;
     STARTED.call_once(|| {
         // In place of the time. Ranks often share one terminal.
-        let label: fn(&mut Writer) -> std::fmt::Result = |line| write!(line, "gpulane[{}]", std::process::id());
+        let label: fn(&mut Writer) -> std::fmt::Result =
+            |line| write!(line, "gpulane[{}]", std::process::id());
         let log = tracing_subscriber::fmt().with_timer(label).with_target(false).log_internal_errors(false);
         _ = log.with_max_level(level).with_writer(std::io::stderr).try_init();
     });

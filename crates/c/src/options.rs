@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use gpulane::{ActiveMessage, After, At, MemoryKind, RawBuffer, RecvBuffer, TagFilter};
+use gpulane::{ActiveMessage, After, At, MemoryKind, RawBuffer, RawHostBuffer, RecvBuffer, TagFilter};
 
 use crate::arguments::{Extensible, array, check_flags, read};
 use crate::layout::gpulane_layout_t;
@@ -44,16 +44,16 @@ pub(crate) enum For {
 
 /// A pointer as a buffer. The first kind needs no allocation, and has the library's short paths.
 pub(crate) enum Buffer {
-    Raw(RawBuffer),
-    Wrapped(Box<dyn RecvBuffer>),
+    Host(RawHostBuffer),
+    Any(Box<dyn RecvBuffer>),
 }
 
 /// Evaluates an expression for either kind of [`Buffer`].
 macro_rules! with_buffer {
     ($buffer:expr, |$name:ident| $body:expr) => {
         match $buffer {
-            $crate::options::Buffer::Raw($name) => $body,
-            $crate::options::Buffer::Wrapped($name) => $body,
+            $crate::options::Buffer::Host($name) => $body,
+            $crate::options::Buffer::Any($name) => $body,
         }
     };
 }
@@ -89,25 +89,13 @@ pub(crate) fn follows(kind: MemoryKind, stream: gpulane_stream_t) -> bool {
 ///
 /// # Safety
 /// The stream is alive while the result is posted.
-#[inline(always)]
-pub(crate) unsafe fn after(raw: RawBuffer, stream: gpulane_stream_t) -> Result<Buffer> {
-    if !follows(raw.kind(), stream) {
-        return Ok(Buffer::Raw(raw));
-    }
+pub(crate) unsafe fn after(raw: RawBuffer, stream: gpulane_stream_t) -> Result<Box<dyn RecvBuffer>> {
     // SAFETY: the caller vouches for the stream.
-    Ok(match unsafe { stream.borrow(raw.ordinal()) }? {
-        Some(stream) => Buffer::Wrapped(Box::new(After::new(&stream, raw))),
-        None => Buffer::Raw(raw),
+    let stream = follows(raw.kind(), stream).then(|| unsafe { stream.borrow(raw.ordinal()) });
+    Ok(match stream.transpose()?.flatten() {
+        Some(stream) => Box::new(After::new(&stream, raw)),
+        None => Box::new(raw),
     })
-}
-
-impl Buffer {
-    pub(crate) fn boxed(self) -> Box<dyn RecvBuffer> {
-        match self {
-            Self::Raw(raw) => Box::new(raw),
-            Self::Wrapped(wrapped) => wrapped,
-        }
-    }
 }
 
 /// Where a put or get goes in its region.
@@ -163,19 +151,49 @@ impl gpulane_options_t {
         size: usize,
         stream: gpulane_stream_t,
     ) -> Result<Buffer> {
+        let is_on_host = self.flags & GPULANE_OPTION_HOST_MEMORY != 0;
         // SAFETY: the caller vouches for the memory and the stream, and the flag for the memory's kind.
-        let whole = unsafe {
-            if self.flags & GPULANE_OPTION_HOST_MEMORY == 0 {
-                after(detect(buffer, size)?, stream)?
-            } else {
-                check_pointer(buffer, size, "buffer")?;
-                after(RawBuffer::on_host(buffer as u64, size, ())?, stream)?
+        unsafe {
+            if is_on_host && self.layout.is_none() && !follows(MemoryKind::Host, stream) {
+                return on_host(buffer, size);
             }
-        };
-        Ok(match self.layout {
-            Some(layout) => Buffer::Wrapped(Box::new(layout.0.over(whole.boxed()))),
+            any_buffer(buffer, size, stream, self.layout)
+        }
+    }
+}
+
+/// # Safety
+/// As for [`detect`], and it is host memory.
+#[inline(always)]
+unsafe fn on_host(buffer: *const c_void, size: usize) -> Result<Buffer> {
+    check_pointer(buffer, size, "buffer")?;
+    // SAFETY: the caller vouches for it.
+    Ok(Buffer::Host(unsafe { RawHostBuffer::new(buffer as u64, size) }?))
+}
+
+/// # Safety
+/// As for [`detect`] and [`after`].
+#[inline(never)]
+unsafe fn any_buffer(
+    buffer: *const c_void,
+    size: usize,
+    stream: gpulane_stream_t,
+    layout: Option<&gpulane_layout_t>,
+) -> Result<Buffer> {
+    /// Larger buffers may be of an arena, which only a `RawBuffer` lets a peer map.
+    const SMALL: usize = 4 << 10;
+    // SAFETY: the caller vouches for the memory and the stream.
+    unsafe {
+        let raw = detect(buffer, size)?;
+        if size <= SMALL && raw.kind() == MemoryKind::Host && layout.is_none() && !follows(raw.kind(), stream)
+        {
+            return on_host(buffer, size);
+        }
+        let whole = after(raw, stream)?;
+        Ok(Buffer::Any(match layout {
+            Some(layout) => Box::new(layout.0.over(whole)),
             None => whole,
-        })
+        }))
     }
 }
 

@@ -1,12 +1,10 @@
 //! Requests. gpulane cannot keep C's memory alive, so one ends only when nothing can touch its buffer.
 
 use std::ffi::c_void;
-use std::pin::Pin;
 use std::ptr::null_mut;
-use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use gpulane::{Buffers, Pending, RawBuffer, Received, RecvBuffer, Request};
+use gpulane::{Buffers, Pending, RawBuffer, RawHostBuffer, Received, RecvBuffer, Request};
 
 use crate::arguments::{Extensible, Output, array, required, seconds};
 use crate::status::gpulane_status_t::GPULANE_ERROR_CANCELLED;
@@ -17,7 +15,7 @@ use crate::status::{Result, call, gpulane_status_t, invalid, not_ready};
 pub const GPULANE_FOREVER: f64 = -1.0;
 
 /// An operation in flight.
-pub struct gpulane_request_t(Stage);
+pub struct gpulane_request_t(Box<dyn Running>);
 
 /// What a receive or an atomic has found. Fields that do not apply are zero.
 #[repr(C)]
@@ -45,100 +43,95 @@ impl From<&Received> for gpulane_result_t {
 }
 
 /// What one of the library's requests gives.
-pub(crate) trait Outcome: Send + 'static {
+pub(crate) trait Outcome: Send + Sized + 'static {
+    /// `None` if all its fields would be zero.
     #[inline(always)]
-    fn result(self) -> gpulane_result_t
-    where
-        Self: Sized,
-    {
-        Extensible::zeros()
+    fn result(self) -> Option<gpulane_result_t> {
+        None
     }
 }
 
 impl Outcome for () {}
 impl Outcome for RawBuffer {}
+impl Outcome for RawHostBuffer {}
 impl Outcome for Box<dyn RecvBuffer> {}
 
 impl<B: RecvBuffer> Outcome for (B, Received) {
     #[inline(always)]
-    fn result(self) -> gpulane_result_t {
-        (&self.1).into()
+    fn result(self) -> Option<gpulane_result_t> {
+        Some((&self.1).into())
     }
 }
 
 impl Outcome for u64 {
-    fn result(self) -> gpulane_result_t {
-        gpulane_result_t { value: self, ..Extensible::zeros() }
+    fn result(self) -> Option<gpulane_result_t> {
+        Some(gpulane_result_t { value: self, ..Extensible::zeros() })
     }
 }
 
 impl Outcome for u32 {
-    fn result(self) -> gpulane_result_t {
+    fn result(self) -> Option<gpulane_result_t> {
         u64::from(self).result()
     }
 }
 
-pub(crate) trait Running {
-    /// Its result, if it ends within `timeout`. Nothing is called after that.
-    fn settle(&mut self, timeout: Duration) -> Option<Result<gpulane_result_t>>;
+/// A request of any type. Its box is freed before a wait, and not between a message and its reply.
+trait Running {
+    /// Says whether it has ended within `timeout`.
+    fn settle(&mut self, timeout: Duration) -> bool;
     fn cancel(&mut self);
+    /// Waits until it has ended.
+    fn finish(self: Box<Self>, output: Option<Output<gpulane_result_t>>) -> Result;
 }
 
-/// The result of a future that has ended.
 #[inline(always)]
-fn take<F: Future + Unpin>(future: &mut F) -> Option<F::Output> {
-    match Pin::new(future).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(result) => Some(result),
-        Poll::Pending => None,
+fn deliver(found: Option<gpulane_result_t>, output: Option<Output<gpulane_result_t>>) -> Result {
+    if let Some(output) = output {
+        output.fill(found.unwrap_or_else(Extensible::zeros));
     }
+    Ok(())
 }
 
 impl<B: Send, T: Outcome> Running for Request<B, T> {
-    #[inline(always)]
-    fn settle(&mut self, timeout: Duration) -> Option<Result<gpulane_result_t>> {
-        self.test_released(timeout).then(|| take(self))?.map(|result| Ok(result?.result()))
+    fn settle(&mut self, timeout: Duration) -> bool {
+        self.test_released(timeout)
     }
 
     fn cancel(&mut self) {
         Request::cancel(self);
     }
+
+    fn finish(self: Box<Self>, output: Option<Output<gpulane_result_t>>) -> Result {
+        let request = *{ self };
+        deliver(request.wait_released()?.result(), output)
+    }
 }
 
 /// Its buffers have no owner, so it ends only once they are released.
 impl<B: Buffers> Running for Pending<B> {
-    fn settle(&mut self, timeout: Duration) -> Option<Result<gpulane_result_t>> {
-        let has_ended = if timeout.is_zero() { self.test() } else { self.test_for(timeout) };
-        has_ended.then(|| take(self))?.map(|result| Ok(result.map(drop)?.result()))
+    fn settle(&mut self, timeout: Duration) -> bool {
+        if timeout.is_zero() { self.test() } else { self.test_for(timeout) }
     }
 
     /// The other ranks need it to go on.
     fn cancel(&mut self) {}
+
+    fn finish(self: Box<Self>, output: Option<Output<gpulane_result_t>>) -> Result {
+        self.wait()?;
+        deliver(None, output)
+    }
 }
 
-pub(crate) enum Stage {
-    Running(Box<dyn Running>),
-    Ended(Result<gpulane_result_t>),
-}
-
-impl Stage {
-    /// Says whether it has ended.
-    #[inline(always)]
-    fn settle(&mut self, timeout: Duration) -> bool {
-        if let Self::Running(running) = self {
-            let Some(result) = running.settle(timeout) else { return false };
-            *self = Self::Ended(result);
-        }
+/// One that has ended.
+impl Running for Result<Option<gpulane_result_t>> {
+    fn settle(&mut self, _: Duration) -> bool {
         true
     }
 
-    fn cancel(&mut self) {
-        if let Self::Running(running) = self {
-            running.cancel();
-        }
-    }
+    fn cancel(&mut self) {}
 
-    fn has_failed(&self) -> bool {
-        matches!(self, Self::Ended(Err(_)))
+    fn finish(self: Box<Self>, output: Option<Output<gpulane_result_t>>) -> Result {
+        deliver((*self)?, output)
     }
 }
 
@@ -151,32 +144,27 @@ impl Place<'_> {
     }
 
     #[inline(always)]
-    fn put(self, stage: Stage) -> Result {
+    fn put(self, running: impl Running + 'static) -> Result {
         if let Some(place) = self.0 {
-            *place = Box::into_raw(Box::new(gpulane_request_t(stage)));
+            *place = Box::into_raw(Box::new(gpulane_request_t(Box::new(running))));
         }
         Ok(())
     }
 
-    /// One that could not be posted fails the call.
+    /// One that could not be posted fails the call. One that has ended, and has no result, stays null.
     #[inline(always)]
-    fn settle_or_put(self, mut running: impl Running + 'static, may_have_ended: bool) -> Result {
-        let patience =
-            if self.is_given() { may_have_ended.then_some(Duration::ZERO) } else { Some(Duration::MAX) };
-        match patience.and_then(|patience| running.settle(patience)) {
-            Some(result) => self.put(Stage::Ended(Ok(result?))),
-            None => self.put(Stage::Running(Box::new(running))),
+    pub(crate) fn give<B: Send, T: Outcome>(self, request: Request<B, T>) -> Result {
+        if self.is_given() && !request.has_ended() {
+            return self.put(request);
+        }
+        match request.wait_released()?.result() {
+            None => Ok(()),
+            found => self.put(Ok(found)),
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn give<B: Send, T: Outcome>(self, request: Request<B, T>) -> Result {
-        let has_ended = request.has_ended();
-        self.settle_or_put(request, has_ended)
-    }
-
-    pub(crate) fn give_pending(self, pending: Pending<impl Buffers + 'static>) -> Result {
-        self.settle_or_put(pending, true)
+    pub(crate) fn give_pending(self, mut pending: Pending<impl Buffers + 'static>) -> Result {
+        if self.is_given() && !pending.test() { self.put(pending) } else { Ok(pending.wait().map(drop)?) }
     }
 }
 
@@ -204,18 +192,30 @@ pub(crate) fn within<T>(timeout: f64, mut request: Request<(), T>) -> Result<T> 
     if request.test_released(seconds(timeout)?) { Ok(request.wait()?) } else { Err(not_ready()) }
 }
 
-/// Frees a request that has ended, and gives its result.
+/// Waits for a request, and frees it.
 ///
 /// # Safety
 /// `*request` is null or a handle.
 #[inline(always)]
-unsafe fn finish(request: &mut *mut gpulane_request_t) -> Result<gpulane_result_t> {
+unsafe fn finish(request: &mut *mut gpulane_request_t, output: Option<Output<gpulane_result_t>>) -> Result {
     let request = std::mem::replace(request, null_mut());
-    // SAFETY: the caller vouches for it.
-    match (!request.is_null()).then(|| unsafe { Box::from_raw(request) }.0) {
-        Some(Stage::Ended(result)) => result,
-        _ => Ok(Extensible::zeros()),
+    if request.is_null() {
+        return deliver(None, output);
     }
+    // SAFETY: the caller vouches for it.
+    let running = unsafe { Box::from_raw(request) }.0;
+    running.finish(output)
+}
+
+/// Puts its result in the place of a request that has ended, and says whether that is a failure.
+fn conclude(request: &mut Box<dyn Running>) -> bool {
+    let mut found = gpulane_result_t { struct_size: size_of::<gpulane_result_t>(), ..Extensible::zeros() };
+    // SAFETY: it has the size that it says.
+    let output = unsafe { Output::new(&raw mut found, "result") }.unwrap_or(None);
+    let result = std::mem::replace(request, Box::new(Ok(None))).finish(output);
+    let has_failed = result.is_err();
+    *request = Box::new(result.map(|()| Some(found)));
+    has_failed
 }
 
 /// Waits for `*request`, and gives its status. Once it has ended, even in failure, this frees it and sets it to NULL,
@@ -230,14 +230,10 @@ pub unsafe extern "C" fn gpulane_wait(
     call(|| unsafe {
         let (request, timeout, output) =
             (required(request, "request")?, seconds(timeout)?, Output::new(result, "result")?);
-        if request.as_mut().is_some_and(|request| !request.0.settle(timeout)) {
+        if timeout != Duration::MAX && request.as_mut().is_some_and(|request| !request.0.settle(timeout)) {
             return Err(not_ready());
         }
-        let found = finish(request)?;
-        if let Some(output) = output {
-            output.fill(found);
-        }
-        Ok(())
+        finish(request, output)
     })
 }
 
@@ -267,21 +263,21 @@ pub unsafe extern "C" fn gpulane_wait_all(
         while !running.is_empty() {
             let now = Instant::now();
             let end_of_turn = deadline.map_or(now + TURN, |deadline| deadline.min(now + TURN));
-            running.retain_mut(|stage| {
-                let left = if has_failed { Duration::ZERO } else { end_of_turn - Instant::now() };
-                let has_ended = stage.settle(left);
-                has_failed |= stage.has_failed();
+            running.retain_mut(|request| {
+                let has_ended =
+                    request.settle(if has_failed { Duration::ZERO } else { end_of_turn - Instant::now() });
+                has_failed |= has_ended && conclude(request);
                 !has_ended
             });
             if std::mem::take(&mut has_failed) {
-                running.iter_mut().for_each(|stage| stage.cancel());
+                running.iter_mut().for_each(|request| request.cancel());
             } else if !running.is_empty() && Some(end_of_turn) == deadline {
                 return Err(not_ready());
             }
         }
         // SAFETY: the caller's promise.
-        let results =
-            (0..count).map(|nth| unsafe { finish(&mut *requests.add(nth)) }.err().map(|why| (nth, why)));
+        let results = (0..count)
+            .map(|nth| unsafe { finish(&mut *requests.add(nth), None) }.err().map(|why| (nth, why)));
         let cause = results.flatten().min_by_key(|(_, why)| why.status() == GPULANE_ERROR_CANCELLED);
         cause.map_or(Ok(()), |(nth, why)| Err(why.about(format_args!("request {nth}"))))
     })
