@@ -33,7 +33,8 @@ module gpulane
   integer(c_int), parameter :: GPULANE_ERROR_MISMATCH = 17
   integer(c_int), parameter :: GPULANE_ERROR_SLOW_PATH = 18
   integer(c_int), parameter :: GPULANE_ERROR_FORKED = 19
-  integer(c_int), parameter :: GPULANE_ERROR_INTERNAL = 20
+  integer(c_int), parameter :: GPULANE_ERROR_EXITING = 20
+  integer(c_int), parameter :: GPULANE_ERROR_INTERNAL = 21
 
   integer(c_int), parameter :: GPULANE_MEMORY_CUDA = 0
   integer(c_int), parameter :: GPULANE_MEMORY_PINNED = 1

@@ -88,8 +88,10 @@ typedef enum {
   GPULANE_ERROR_SLOW_PATH = 18,
   // This process is a fork of one that had used gpulane.
   GPULANE_ERROR_FORKED = 19,
+  // The process has begun to exit. Handles can still be destroyed, regions deregistered and memory freed.
+  GPULANE_ERROR_EXITING = 20,
   // A bug in gpulane. Please report its message.
-  GPULANE_ERROR_INTERNAL = 20,
+  GPULANE_ERROR_INTERNAL = 21,
 } gpulane_status_t;
 
 // What gpulane_alloc gives.

@@ -117,13 +117,13 @@ int main(int argc, char **argv) {
   require(strcmp(memory, "cuda-stream") || !driver("cuStreamCreate")(&stream, 1), "no stream");
   gpulane_options_t on_host = {.struct_size = sizeof on_host, .flags = GPULANE_OPTION_HOST_MEMORY};
   options = strcmp(memory, "host") ? NULL : &on_host;
-  outgoing = allocate(context, memory, 1 + is_server), incoming = allocate(context, memory, 0);
   connect_sides(is_server, pipe_ends);
 
   cpu_set_t only;
   CPU_ZERO(&only);
   CPU_SET(atoi(argv[3 + is_server]), &only);
   require(!sched_setaffinity(0, sizeof only, &only), "cannot run on that CPU");
+  outgoing = allocate(context, memory, 1 + is_server), incoming = allocate(context, memory, 0);
   int rounds = 16;
   if (is_server) {
     while (pong() > 0) {}

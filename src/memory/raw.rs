@@ -73,14 +73,28 @@ impl RawBuffer {
 }
 
 impl SendBuffer for RawBuffer {
+    #[inline]
     fn source(&self) -> Result<Description> {
         Ok(Description { owned: self.owner.is_some(), ..Description::owned(self.span.clone()) })
+    }
+
+    /// Memory of gpulane's allocator takes the short path of its buffer.
+    #[inline(always)]
+    fn plain_gpu_source(&mut self) -> Option<Plain<'_>> {
+        let own = self.span.allocation.as_deref().filter(|_| self.owner.is_some() && !self.span.is_host())?;
+        Some(Plain { allocation: Some(own), at: self.span.ptr - own.ptr, len: self.span.len })
     }
 }
 
 impl RecvBuffer for RawBuffer {
+    #[inline]
     fn sink(&mut self) -> Result<Description> {
         self.source()
+    }
+
+    #[inline(always)]
+    fn plain_sink(&mut self) -> Option<Plain<'_>> {
+        self.plain_gpu_source()
     }
 }
 

@@ -62,6 +62,8 @@ TEST(allocated_memory_is_zero_on_return_even_if_it_was_used_before) {
     fill_later(NULL, memory, LARGE, 1);
     OK(gpulane_free(memory));
   }
+  // A client of MPS that exits during a kernel faults the server.
+  CU(cuCtxSynchronize);
   end_job(&job);
 }
 

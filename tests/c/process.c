@@ -110,30 +110,30 @@ TEST(threads_with_small_stacks_share_handles) {
 }
 
 static gpulane_plan_t *shared_plan;
+static gpulane_region_t *shared_region;
+static gpulane_request_t *shared_request;
+static void *shared_memory;
 
 static void end_at_exit(void) {
-  void *memory;
-  gpulane_request_t *request;
-  char text[3] = "";
-  OK(gpulane_alloc(shared_job.context, GPULANE_MEMORY_CUDA, 2, &memory));
-  OK(gpulane_recv(shared_job.worker, NULL, 1, memory, 2, NONE, NULL, &request));
-  OK(gpulane_send(shared_job.peer, 1, "ab", 2, NONE, NULL, NULL) | gpulane_wait(&request, PATIENCE, NULL));
-  copy(text, memory, 2);
-  ASSERT(!strcmp(text, "ab"));
-  OK(gpulane_plan_destroy(shared_plan) | gpulane_free(memory));
-  end_job(&shared_job);
-  FAILS(gpulane_team_status(NULL), ERROR_INVALID_ARGUMENT, "NULL");
+  FAILS(gpulane_wait(&shared_request, GPULANE_FOREVER, NULL), ERROR_EXITING, "exiting");
+  OK(gpulane_plan_destroy(shared_plan) | gpulane_deregister(shared_region, NULL) | gpulane_free(shared_memory));
+  OK(gpulane_endpoint_destroy(shared_job.peer) | gpulane_worker_destroy(shared_job.worker));
+  OK(gpulane_team_destroy(shared_job.team) | gpulane_context_destroy(shared_job.context));
 }
 
-// As the destructor of a C++ global would. It runs after the library's own handler.
-TEST(handles_can_be_used_and_destroyed_at_exit) {
+// As the destructor of a C++ global would. It runs after the library's own handler, and after the driver's.
+TEST(handles_can_be_destroyed_at_exit) {
   atexit(end_at_exit);
-  shared_job = start_job(1, 0);
-  char *memory = gpu_memory(2);
+  shared_job = start_job(2, 0);
+  OK(gpulane_alloc(shared_job.context, GPULANE_MEMORY_CUDA, 3, &shared_memory));
+  char *memory = shared_memory;
+  OK(gpulane_register(shared_job.worker, memory, 3, GPULANE_RIGHTS_READ_WRITE, NULL, &shared_region));
+  OK(gpulane_recv(shared_job.worker, NULL, 1, memory + 2, 1, NONE, NULL, &shared_request));
   gpulane_item_t items[] = {SIZED(item, GPULANE_ITEM_SEND, shared_job.peer, memory, 1),
                             SIZED(item, GPULANE_ITEM_RECV, shared_job.peer, memory + 1, 1)};
   OK(gpulane_plan_create(shared_job.worker, items, 2, 0, &shared_plan));
-  OK(gpulane_plan_start(shared_plan, NONE));
+  OK(gpulane_plan_start(shared_plan, NONE) | gpulane_plan_wait(shared_plan, PATIENCE));
+  barrier(&shared_job);
 }
 
 TEST(a_forked_child_is_refused_and_its_parent_goes_on) {

@@ -5,7 +5,9 @@ use std::ffi::{c_int, c_void};
 use gpulane::{Context, ContextBuilder, Key};
 
 use crate::arguments::{Extensible, array, check_flags, create, natural, read, setting};
+use crate::process::first_use;
 use crate::status::{Result, call, destroy, gpulane_status_t};
+use crate::stream::primary_context;
 
 /// In place of a GPU's number: there is none.
 pub const GPULANE_NO_GPU: c_int = -1;
@@ -59,19 +61,16 @@ pub unsafe extern "C" fn gpulane_context_create(
     config: *const gpulane_config_t,
     context: Option<&mut *mut gpulane_context_t>,
 ) -> gpulane_status_t {
-    call(|| {
-        create(context, "context", || {
-            crate::log::start()?;
-            // SAFETY: the caller's promise.
-            let builder = unsafe { read(config, "config")?.unwrap_or_else(Extensible::zeros).builder() }?;
-            if gpu == GPULANE_NO_GPU {
-                return Ok(gpulane_context_t(builder.host()?));
-            }
-            let opened = builder.open(natural(gpu, "gpu")?)?;
-            crate::stream::primary_context(gpu as usize)?;
-            Ok(gpulane_context_t(opened))
-        })
-    })
+    let open = || {
+        // SAFETY: the caller's promise.
+        let builder = unsafe { read(config, "config")?.unwrap_or_else(Extensible::zeros).builder() }?;
+        if gpu == GPULANE_NO_GPU {
+            return Ok(builder.host()?);
+        }
+        let opened = builder.open(natural(gpu, "gpu")?)?;
+        primary_context(gpu as usize).map(|_| opened)
+    };
+    call(|| create(context, "context", || first_use(open).map(gpulane_context_t)))
 }
 
 /// Its workers, teams and memory stay valid.

@@ -40,6 +40,6 @@ mod team;
 mod collectives;
 
 mod arguments;
-mod log;
 mod options;
+mod process;
 mod stream;

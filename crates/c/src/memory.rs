@@ -11,7 +11,7 @@ use crate::arguments::{choose, required};
 use crate::context::gpulane_context_t;
 use crate::options::detect;
 use crate::request::{gpulane_request_t, post};
-use crate::status::{Result, call, gpulane_status_t, invalid};
+use crate::status::{Result, call, even_at_exit, gpulane_status_t, invalid};
 use crate::worker::gpulane_worker_t;
 
 /// What gpulane_alloc gives.
@@ -71,7 +71,7 @@ pub extern "C" fn gpulane_alloc(
 /// Takes back what gpulane_alloc gave. The memory is reused only after the kernels that are queued now.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpulane_free(buffer: *mut c_void) -> gpulane_status_t {
-    call(|| {
+    even_at_exit(|| {
         let owner = ALLOCATED.lock().remove(&(buffer as u64));
         if owner.is_none() && !buffer.is_null() {
             return Err(invalid(format_args!("{buffer:p} is not from gpulane_alloc, or has been freed")));

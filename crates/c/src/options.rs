@@ -42,17 +42,19 @@ pub(crate) enum For {
     Batch,
 }
 
-/// A pointer as a buffer. The first kind needs no allocation, and has the library's short paths.
+/// A pointer as a buffer. The first two kinds need no allocation, and have the library's short paths.
 pub(crate) enum Buffer {
     Host(RawHostBuffer),
+    Raw(RawBuffer),
     Any(Box<dyn RecvBuffer>),
 }
 
-/// Evaluates an expression for either kind of [`Buffer`].
+/// Evaluates an expression for each kind of [`Buffer`].
 macro_rules! with_buffer {
     ($buffer:expr, |$name:ident| $body:expr) => {
         match $buffer {
             $crate::options::Buffer::Host($name) => $body,
+            $crate::options::Buffer::Raw($name) => $body,
             $crate::options::Buffer::Any($name) => $body,
         }
     };
@@ -185,9 +187,9 @@ unsafe fn any_buffer(
     // SAFETY: the caller vouches for the memory and the stream.
     unsafe {
         let raw = detect(buffer, size)?;
-        if size <= SMALL && raw.kind() == MemoryKind::Host && layout.is_none() && !follows(raw.kind(), stream)
-        {
-            return on_host(buffer, size);
+        if layout.is_none() && !follows(raw.kind(), stream) {
+            let is_small = size <= SMALL && raw.kind() == MemoryKind::Host;
+            return if is_small { on_host(buffer, size) } else { Ok(Buffer::Raw(raw)) };
         }
         let whole = after(raw, stream)?;
         Ok(Buffer::Any(match layout {

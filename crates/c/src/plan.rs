@@ -14,6 +14,7 @@ use crate::arguments::{Extensible, choose, create, read, required, seconds, sett
 use crate::endpoint::gpulane_endpoint_t;
 use crate::layout::gpulane_layout_t;
 use crate::options::{detect, place};
+use crate::process::is_exiting;
 use crate::rma::gpulane_rkey_t;
 use crate::status::{Result, call, destroy, gpulane_status_t, invalid, not_ready};
 use crate::stream::{gpu_of, gpulane_stream_t};
@@ -125,7 +126,7 @@ impl Drop for Built {
     /// After a failure, the progress thread may still be at a start whose stream has gone on. Only deregistering waits for
     /// that. It would also end the graphs of a plan that has not failed.
     fn drop(&mut self) {
-        if *self.is_used.get_mut() && self.plan.wait().is_err() {
+        if *self.is_used.get_mut() && !is_exiting() && self.plan.wait().is_err() {
             let requests = Vec::from_iter(self.regions.drain(..).map(Region::deregister));
             requests.into_iter().for_each(|mut request| _ = request.test_released(Duration::MAX));
         }

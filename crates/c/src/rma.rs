@@ -8,8 +8,9 @@ use gpulane::{Atomic, RawBuffer, Region, RemoteKey, Rights};
 use crate::arguments::{choose, create, required};
 use crate::endpoint::gpulane_endpoint_t;
 use crate::options::{For, detect, gpulane_options_t, place, with_buffer};
+use crate::process::is_exiting;
 use crate::request::{gpulane_request_t, start};
-use crate::status::{Result, call, gpulane_status_t, invalid};
+use crate::status::{Result, call, destroy, gpulane_status_t, invalid};
 use crate::stream::gpulane_stream_t;
 use crate::worker::gpulane_worker_t;
 
@@ -113,6 +114,10 @@ pub extern "C" fn gpulane_deregister(
     region: Option<Box<gpulane_region_t>>,
     request: Option<&mut *mut gpulane_request_t>,
 ) -> gpulane_status_t {
+    if is_exiting() {
+        request.into_iter().for_each(|request| *request = std::ptr::null_mut());
+        return destroy(region);
+    }
     start(request, |request| region.map_or(Ok(()), |region| request.give(region.0.deregister())))
 }
 

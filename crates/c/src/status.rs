@@ -8,6 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gpulane::{BatchFault, CudaError, Error};
 
+use crate::process::is_exiting;
+
 /// The version of this header. Each release that adds to it raises the number.
 pub const GPULANE_API_VERSION: c_int = 1;
 
@@ -47,8 +49,10 @@ pub enum gpulane_status_t {
     GPULANE_ERROR_SLOW_PATH = 18,
     /// This process is a fork of one that had used gpulane.
     GPULANE_ERROR_FORKED = 19,
+    /// The process has begun to exit. Handles can still be destroyed, regions deregistered and memory freed.
+    GPULANE_ERROR_EXITING = 20,
     /// A bug in gpulane. Please report its message.
-    GPULANE_ERROR_INTERNAL = 20,
+    GPULANE_ERROR_INTERNAL = 21,
 }
 
 use gpulane_status_t::*;
@@ -152,9 +156,21 @@ fn report(failure: Failure) -> gpulane_status_t {
     failure.status()
 }
 
-/// The whole body of each function of the header.
+/// The whole body of most functions of the header.
 #[inline(always)]
 pub(crate) fn call(body: impl FnOnce() -> Result) -> gpulane_status_t {
+    if is_exiting() {
+        return report(Failure::new(
+            GPULANE_ERROR_EXITING,
+            "the process is exiting, and gpulane's threads have stopped",
+        ));
+    }
+    even_at_exit(body)
+}
+
+/// The same for one that never waits.
+#[inline(always)]
+pub(crate) fn even_at_exit(body: impl FnOnce() -> Result) -> gpulane_status_t {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => GPULANE_OK,
         Ok(Err(failure)) => report(failure),
@@ -167,7 +183,7 @@ pub(crate) fn call(body: impl FnOnce() -> Result) -> gpulane_status_t {
 
 /// The body of a function that destroys a handle.
 pub(crate) fn destroy<T>(handle: Option<Box<T>>) -> gpulane_status_t {
-    call(|| {
+    even_at_exit(|| {
         drop(handle);
         Ok(())
     })
@@ -184,4 +200,12 @@ pub extern "C" fn gpulane_get_version() -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn gpulane_last_error() -> *const c_char {
     MESSAGE.with(|message| message.get().cast())
+}
+
+#[test]
+fn a_panic_becomes_a_status_with_its_text() {
+    assert!(call(|| panic!("index {} is out of range", 7)) == GPULANE_ERROR_INTERNAL);
+    // SAFETY: it is this thread's message.
+    let message = unsafe { std::ffi::CStr::from_ptr(gpulane_last_error()) };
+    assert_eq!(message, c"gpulane panicked: index 7 is out of range");
 }

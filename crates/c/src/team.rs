@@ -7,6 +7,7 @@ use gpulane::{Team, TeamBuilder};
 use crate::arguments::{Extensible, Output, create, natural, required, text};
 use crate::context::gpulane_context_t;
 use crate::endpoint::gpulane_endpoint_t;
+use crate::process::first_use;
 use crate::status::{Result, call, destroy, gpulane_status_t, invalid};
 use crate::stream::gpu_of;
 use crate::topology::gpu_number;
@@ -50,15 +51,9 @@ fn form(
     team: Option<&mut *mut gpulane_team_t>,
     meet: impl FnOnce(TeamBuilder) -> Result<Team>,
 ) -> gpulane_status_t {
-    call(|| {
-        create(team, "team", || {
-            crate::log::start()?;
-            Ok(meet(
-                context.into_iter().fold(Team::builder(), |builder, context| builder.context(&context.0)),
-            )?
-            .into())
-        })
-    })
+    let builder =
+        || context.into_iter().fold(Team::builder(), |builder, context| builder.context(&context.0));
+    call(|| create(team, "team", || first_use(|| meet(builder())).map(Into::into)))
 }
 
 /// An all-gather of unequal parts, by two of equal ones.

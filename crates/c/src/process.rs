@@ -1,0 +1,47 @@
+//! What a Rust program's `main` would see to: the log, and the process's exit.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::fmt::format::Writer;
+
+use crate::status::{Result, invalid};
+
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+/// Whether the library's threads have stopped, so that a wait might never end. C++ destroys its globals after that.
+#[inline(always)]
+pub(crate) fn is_exiting() -> bool {
+    IS_EXITING.load(Relaxed)
+}
+
+/// Makes a context or a team, one of which comes before every other handle.
+pub(crate) fn first_use<T>(make: impl FnOnce() -> Result<T>) -> Result<T> {
+    extern "C" fn on_exit() {
+        IS_EXITING.store(true, Relaxed);
+    }
+    static WATCHING: Once = Once::new();
+    start_log()?;
+    // The library has its own handler by now, so ours runs just before that.
+    // SAFETY: it is a plain function, and the library is never unloaded.
+    make().inspect(|_| WATCHING.call_once(|| _ = unsafe { libc::atexit(on_exit) }))
+}
+
+/// Writes the library's `tracing` events to standard error. The level of the first call counts.
+fn start_log() -> Result {
+    static STARTED: Once = Once::new();
+    let text = std::env::var_os("GPULANE_LOG_LEVEL").unwrap_or_default();
+    let text = text.to_string_lossy();
+    let level = if text.is_empty() { Ok(LevelFilter::WARN) } else { text.trim().parse() };
+    let level = level
+        .map_err(|_| invalid(format!("GPULANE_LOG_LEVEL is {text:?}, but must be off, warn or debug")))?;
+    STARTED.call_once(|| {
+        // In place of the time. Ranks often share one terminal.
+        let label: fn(&mut Writer) -> std::fmt::Result =
+            |line| write!(line, "gpulane[{}]", std::process::id());
+        let log = tracing_subscriber::fmt().with_timer(label).with_target(false).log_internal_errors(false);
+        _ = log.with_max_level(level).with_writer(std::io::stderr).try_init();
+    });
+    Ok(())
+}
