@@ -26,8 +26,12 @@ pub struct RawBuffer {
 
 #[inline]
 fn check_range(ptr: u64, len: usize) -> Result<()> {
+    #[cold]
+    fn impossible(ptr: u64, len: usize) -> Error {
+        Error::invalid(format!("{len} bytes at {ptr:#x} cannot be memory"))
+    }
     if len > 0 && (ptr == 0 || len > isize::MAX as usize || ptr.checked_add(len as u64).is_none()) {
-        return Err(Error::invalid(format!("{len} bytes at {ptr:#x} cannot be memory")));
+        return Err(impossible(ptr, len));
     }
     Ok(())
 }

@@ -82,11 +82,22 @@ fn is_unedited(release: &Path, seal: &str) {
     assert!(sums.is_empty(), "{:?} are missing", sums.keys());
 }
 
-/// `scripts/public-api --check` holds the present list against the code.
+/// `scripts/public-api --check` and the tests of crates/c hold the present lists against the code.
 fn its_api_is_still_there(release: &Path) {
-    let [then, now] =
-        [release, Path::new(ROOT)].map(|at| fs::read_to_string(at.join("public-api.txt")).unwrap());
-    let now: HashSet<_> = now.lines().collect();
-    let gone: Vec<_> = then.lines().filter(|item| !now.contains(item)).collect();
-    assert!(gone.is_empty(), "these have left the API, or have changed:\n{}", gone.join("\n"));
+    let has_c = release.join("c-api.txt").exists();
+    for list in ["public-api.txt"].into_iter().chain(has_c.then_some("c-api.txt")) {
+        let [then, now] = [release, Path::new(ROOT)].map(|at| fs::read_to_string(at.join(list)).unwrap());
+        let [then, now] = [&then, &now].map(|text| text.lines().collect::<HashSet<_>>());
+        let gone: Vec<_> = then.difference(&now).copied().collect();
+        assert!(gone.is_empty(), "these have left {list}, or have changed:\n{}", gone.join("\n"));
+        if list == "c-api.txt" {
+            let version = |line: &&str| line.split(' ').next().unwrap().parse::<u32>().unwrap();
+            let is_sealed = now
+                .difference(&then)
+                .map(version)
+                .min()
+                .is_none_or(|added| Some(added) > then.iter().map(version).max());
+            assert!(is_sealed, "a released version of the C interface has grown; raise GPULANE_API_VERSION");
+        }
+    }
 }

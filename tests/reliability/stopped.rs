@@ -146,9 +146,8 @@ fn while_reading() {
 
 /// GPU memory that holds `token` until it is freed.
 fn watched(context: &Context, token: &Arc<()>) -> RawBuffer {
-    let buffer = context.alloc::<u8>(LEN).unwrap();
-    let ptr = buffer.device_ptr(buffer.stream()).0;
-    buffer.stream().synchronize().unwrap();
+    let mut buffer = context.alloc::<u8>(LEN).unwrap();
+    let ptr = buffer.ready_ptr().unwrap();
     // SAFETY: the owner keeps the memory, and nothing else uses it.
     unsafe { RawBuffer::with_owner(ptr, LEN, (buffer, token.clone())) }.unwrap()
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gpulane::cudarc::driver::{DevicePtr, PushKernelArg};
 use gpulane::topology::Protocol;
-use gpulane::{Context, MemoryKind, RawBuffer};
+use gpulane::{Context, MemoryKind, RawBuffer, RawHostBuffer};
 use gpulane_testkit::{Test, is_simulated, sim_control};
 
 use crate::support::raw::{self, MIB};
@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         buffers_work_in_launches_and_copies,
         pool_buffers_come_and_go_in_stream_order,
         raw_pointers_are_recognised,
+        raw_host_memory_needs_no_driver_and_comes_back,
     );
     tests.push(
         Way::IPC
@@ -86,6 +87,24 @@ fn raw_pointers_are_recognised() {
         drop(peer.send(2, worker.recv(1, buffer).wait().unwrap().0));
         assert_eq!(worker.recv(2, vec![0u8; 99]).wait().unwrap().0, pattern(99, 1), "{kind}");
     }
+}
+
+fn raw_host_memory_needs_no_driver_and_comes_back() {
+    let worker = Context::host().unwrap().worker().unwrap();
+    let (peer, mut bytes) = (worker.connect(&worker.address().unwrap()).unwrap(), *b"ab..");
+    let ptr = bytes.as_mut_ptr() as u64;
+    // SAFETY: the bytes outlive the requests, each of which is waited for.
+    let raw = |offset| unsafe { RawHostBuffer::new(ptr + offset, 2) }.unwrap();
+    let mut cancelled = worker.recv(1, raw(2));
+    assert!(!cancelled.test_released(Duration::from_millis(1)) && !cancelled.has_ended());
+    cancelled.cancel();
+    let sink = cancelled.wait_released().unwrap_err().into_buffer().unwrap();
+    assert!(peer.send(1, raw(0)).has_ended());
+    worker.recv(1, sink).wait_released().unwrap();
+    assert_eq!(&bytes, b"abab");
+    // SAFETY: it is refused.
+    assert!(unsafe { RawHostBuffer::new(0, 1) }.is_err());
+    assert!(!is_simulated() || sim_control::call_count("cuPointerGetAttributes") == 0);
 }
 
 fn the_import_cache_is_bounded(side: &Side) {

@@ -10,7 +10,20 @@ use crate::status::{Failure, Result, invalid};
 
 #[inline(always)]
 pub(crate) fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
-    pointer.ok_or_else(|| invalid(format_args!("`{name}` is NULL")))
+    pointer.ok_or_else(move || null(name))
+}
+
+/// Messages are made out of line, or every call would first store what they are made of.
+#[cold]
+#[inline(never)]
+pub(crate) fn null(name: &str) -> Failure {
+    invalid(format_args!("`{name}` is NULL"))
+}
+
+#[cold]
+#[inline(never)]
+fn wrong_size(name: &str, size: usize) -> Failure {
+    invalid(format_args!("the struct_size of `{name}` is {size}; set it to sizeof the struct"))
 }
 
 /// Sets `*place` to a new handle, or to null if there is a failure.
@@ -54,6 +67,7 @@ pub(crate) fn choose<E: Copy, T: Copy>(value: MaybeUninit<E>, name: &str, all: &
         .ok_or_else(|| invalid(format_args!("`{name}` is {}, which is no {kind}", number(value))))
 }
 
+#[inline]
 pub(crate) fn check_flags(flags: u64, known: u64) -> Result {
     match flags & !known {
         0 => Ok(()),
@@ -125,9 +139,7 @@ pub(crate) unsafe fn struct_size<T: Extensible>(given: NonNull<T>, name: &str) -
     // SAFETY: the caller vouches for it.
     let size = unsafe { given.cast::<usize>().read_unaligned() };
     if size < T::FIRST_SIZE || size > LARGEST || !size.is_multiple_of(align_of::<T>()) {
-        return Err(invalid(format_args!(
-            "the struct_size of `{name}` is {size}; set it to sizeof the struct"
-        )));
+        return Err(wrong_size(name, size));
     }
     Ok(size)
 }
@@ -139,19 +151,29 @@ pub(crate) unsafe fn struct_size<T: Extensible>(given: NonNull<T>, name: &str) -
 #[inline(always)]
 pub(crate) unsafe fn read<T: Extensible>(given: *const T, name: &str) -> Result<Option<T>> {
     let Some(given) = NonNull::new(given.cast_mut()) else { return Ok(None) };
-    // SAFETY: the caller vouches for `size` bytes, and zeros are valid for the rest.
+    // SAFETY: the caller vouches for that many bytes.
     unsafe {
-        let size = struct_size(given, name)?;
-        if size == size_of::<T>() {
-            return Ok(Some(given.read_unaligned()));
+        match struct_size(given, name)? {
+            size if size == size_of::<T>() => Ok(Some(given.read_unaligned())),
+            size => read_other(given.cast(), size, name).map(Some),
         }
-        let (bytes, mut value) = (given.cast::<u8>(), T::zeros());
+    }
+}
+
+/// # Safety
+/// There are `size` bytes.
+#[cold]
+#[inline(never)]
+unsafe fn read_other<T: Extensible>(bytes: NonNull<u8>, size: usize, name: &str) -> Result<T> {
+    let mut value = T::zeros();
+    // SAFETY: the caller vouches for them, and zeros are valid for the rest.
+    unsafe {
         if (size_of::<T>()..size).any(|at| bytes.add(at).read() != 0) {
             return Err(invalid(format_args!("`{name}` sets fields of a later release of gpulane")));
         }
         bytes.as_ptr().copy_to((&raw mut value).cast(), size.min(size_of::<T>()));
-        Ok(Some(value))
     }
+    Ok(value)
 }
 
 /// A struct of the caller's to fill. Its size has been checked, so filling it cannot fail and lose a result.

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use gpulane::{ActiveMessage, After, At, MemoryKind, RawBuffer, RawHostBuffer, RecvBuffer, TagFilter};
 
-use crate::arguments::{Extensible, array, check_flags, read};
+use crate::arguments::{Extensible, array, check_flags, null, read};
 use crate::layout::gpulane_layout_t;
 use crate::status::{Result, invalid};
 use crate::stream::gpulane_stream_t;
@@ -63,10 +63,7 @@ pub(crate) use with_buffer;
 
 #[inline(always)]
 pub(crate) fn check_pointer(buffer: *const c_void, size: usize, name: &str) -> Result {
-    if buffer.is_null() && size > 0 {
-        return Err(invalid(format_args!("`{name}` is NULL, but is to have {size} bytes")));
-    }
-    Ok(())
+    if buffer.is_null() && size > 0 { Err(null(name)) } else { Ok(()) }
 }
 
 /// The owner stands for the caller, so peers may write the memory directly.
