@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use gpulane::cudarc::driver::DevicePtr;
 use gpulane::{Context, Error, RawBuffer, Rights, StreamGroup};
 use gpulane_testkit::{Channel, Peer, Test};
 
