@@ -10,9 +10,10 @@
 // Buffers   Such a one is any memory: pageable, pinned, from cudaMalloc or a pool, VMM or managed. It must stay valid, and
 //           you must not write it, or read it if it is a destination, until its operation has ended.
 // Requests  `request` is optional. With it, the call returns at once, and you must pass the request to gpulane_wait until
-//           it has ended. Without it, the call returns when the operation has ended.
-// Streams   An operation starts after the work that is on `stream`, unless it has no bytes. NULL is the default stream
-//           of the buffer's GPU, and GPULANE_NO_STREAM is none. A stream must be of a primary context, as the runtime's are.
+//           it has ended. Without it, the call returns when the operation has ended, and gives no result.
+// Streams   An operation starts after the work that is on `stream`, unless it has no bytes. GPULANE_NO_STREAM is none.
+//           NULL is the default stream of the buffer's GPU, or for host memory of the thread's, if it has one. A stream must
+//           be of a primary context, as the runtime's are.
 // Teams     A collective on GPU memory with a stream and no request is queued on the stream, as in NCCL, and has ended
 //           when the stream has passed it. Only that and a plan can be captured in a graph. To work in place, let `input`
 //           and `output` be equal, or the smaller be this rank's part of the larger. A side that a rank does not use may be NULL.
@@ -49,6 +50,7 @@ typedef struct CUstream_st *gpulane_stream_t;
 #define GPULANE_FOREVER -1.0
 
 // An option's flag: you vouch that the buffer is ordinary host memory, which saves asking the driver.
+// It counts only with GPULANE_NO_STREAM and no layout.
 #define GPULANE_OPTION_HOST_MEMORY 1
 
 // An option's flag: once a put, get or batch has moved its bytes, the peer is sent the notification.
@@ -57,7 +59,7 @@ typedef struct CUstream_st *gpulane_stream_t;
 // What a call gives. Later releases may add errors.
 typedef enum {
   GPULANE_OK = 0,
-  // The call's own timeout has passed. Nothing has failed, and the call can be made again.
+  // The call's own timeout has passed. That ends nothing, and the call can be made again.
   GPULANE_NOT_READY = 1,
   // Also a bad GPULANE_* variable, and bytes that are no address or key.
   GPULANE_ERROR_INVALID_ARGUMENT = 2,
@@ -195,7 +197,8 @@ typedef struct gpulane_request_t gpulane_request_t;
 // Numbered blocks of many regions, which are all on one GPU or all on the host.
 typedef struct gpulane_table_t gpulane_table_t;
 
-// Ranks that do collectives together. All must make the same calls in the same order.
+// Ranks that do collectives together. All must make the same calls in the same order. One that is refused for
+// this rank's arguments has not been made: the others still wait for it, and would take its next call for that.
 typedef struct gpulane_team_t gpulane_team_t;
 
 // An address that peers connect to, with its queues of receives and of unexpected messages.
@@ -254,7 +257,7 @@ typedef struct {
   uint64_t sender;
   // The word before the atomic.
   uint64_t value;
-  // An active message's header. It is gpulane's, and lasts as long as the message's handle.
+  // An active message's header. It is gpulane's, may not be aligned, and is freed with the message's handle.
   const void *header;
   size_t header_size;
 } gpulane_result_t;
@@ -425,8 +428,8 @@ gpulane_status_t gpulane_endpoint_destroy(gpulane_endpoint_t *endpoint);
 // and its buffer is yours again. On GPULANE_NOT_READY it goes on. A NULL `*request` has ended. `result` is optional.
 gpulane_status_t gpulane_wait(gpulane_request_t **request, double timeout, gpulane_result_t *result);
 
-// Waits as gpulane_wait does for all of them. If one fails it cancels the others, and gives that failure once all have
-// ended. On GPULANE_NOT_READY it has freed none.
+// Waits as gpulane_wait does for all of them. If one fails, and was not just cancelled, it cancels the others. It gives
+// a failure only once all have ended, and on GPULANE_NOT_READY it has freed none. It gives no results.
 gpulane_status_t gpulane_wait_all(gpulane_request_t **requests, size_t count, double timeout);
 
 // Makes the request end soon, with GPULANE_ERROR_CANCELLED unless it is too late for that. You must still wait for it,
@@ -474,7 +477,8 @@ gpulane_status_t gpulane_claim_am(const gpulane_worker_t *worker, const gpulane_
 // Gives an endpoint to the message's sender.
 gpulane_status_t gpulane_message_sender(const gpulane_message_t *message, gpulane_endpoint_t **endpoint);
 
-// Receives the data of `*message`. It frees that and sets it to NULL, unless it finds an argument wrong before.
+// Receives the data of `*message`. It frees that, with its header, and sets it to NULL, unless it finds an argument
+// wrong before.
 gpulane_status_t gpulane_message_recv(gpulane_message_t **message, void *buffer, size_t size,
     gpulane_stream_t stream, const gpulane_options_t *options, gpulane_request_t **request);
 
@@ -557,7 +561,7 @@ gpulane_status_t gpulane_device_handle_create(const gpulane_plan_t *plan, gpulan
 gpulane_status_t gpulane_device_handle_destroy(gpulane_device_handle_t *handle);
 
 // Makes a team of the ranks that `gpulane launch`, mpirun, srun or torchrun has started, or else of one. Every rank must
-// call it, and if it fails on one it fails on all. Without the optional `context`, each rank gets a well-placed GPU.
+// call it, and if one cannot start, it fails on all. Without the optional `context`, each rank gets a well-placed GPU.
 gpulane_status_t gpulane_team_from_env(const gpulane_context_t *context, gpulane_team_t **team);
 
 // The same for ranks that meet at "host:port", where rank 0 listens.
@@ -585,16 +589,19 @@ gpulane_status_t gpulane_team_peer(const gpulane_team_t *team, int rank, gpulane
 // stream that had collectives, before you trust their results.
 gpulane_status_t gpulane_team_status(const gpulane_team_t *team);
 
-// Makes a team of the ranks that give the same `color`, in the order of their `key`s. Every rank must call it.
+// Makes a team of the ranks that give the same `color`, in the order of their `key`s. Every rank must call it. One whose
+// `color` is negative gets NULL.
 gpulane_status_t gpulane_team_split(const gpulane_team_t *team, int color, int key, gpulane_team_t **new_team);
 
 // Makes a team of the ranks that are alive and call this. The old one has then failed, and is still yours to destroy.
 gpulane_status_t gpulane_team_shrink(const gpulane_team_t *team, gpulane_team_t **new_team);
 
-// Leaves the team, once what this rank has started has ended. Destroy the graphs that have its collectives first.
+// Leaves the team, and does not wait. What this rank has started goes on, so wait for its requests and streams before you
+// free their buffers. Destroy the graphs that have its collectives first.
 gpulane_status_t gpulane_team_destroy(gpulane_team_t *team);
 
 // Ends once every rank has started it. It is on the GPU if the team has one, unless `stream` is GPULANE_NO_STREAM.
+// There it takes no request.
 gpulane_status_t gpulane_barrier(const gpulane_team_t *team, gpulane_stream_t stream, gpulane_request_t **request);
 
 // Copies the root's `count` elements of input to every rank's output.
@@ -629,7 +636,8 @@ gpulane_status_t gpulane_scatter(const gpulane_team_t *team, const void *input, 
 gpulane_status_t gpulane_all_to_all(const gpulane_team_t *team, const void *input, void *output, size_t count,
     gpulane_type_t type, gpulane_stream_t stream, gpulane_request_t **request);
 
-// The same with unequal parts, which lie back to back. Each list has a number of elements for each rank.
+// The same with unequal parts, which lie back to back. Each list has a number of elements for each rank. A rank that
+// moves nothing must still show where the others' data is: by a pointer, or if both are NULL, by GPULANE_NO_STREAM for the host.
 gpulane_status_t gpulane_all_to_all_v(const gpulane_team_t *team, const void *input, const size_t *send_counts,
     void *output, const size_t *recv_counts, gpulane_type_t type, gpulane_stream_t stream,
     gpulane_request_t **request);

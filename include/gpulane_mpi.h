@@ -12,7 +12,7 @@ static inline int gpulane_mpi_all_gather_(const void *part, void *all, size_t si
   return MPI_Allgather(part, (int)size, MPI_BYTE, all, (int)size, MPI_BYTE, *(MPI_Comm *)comm);
 }
 
-// Makes a team of the ranks of `comm`, with the same numbers. Every rank must call it, and if it fails on one it fails on
+// Makes a team of the ranks of `comm`, with the same numbers. Every rank must call it, and if one cannot start, it fails on
 // all. Without the optional `context`, each rank gets a well-placed GPU. Ranks on several hosts need no key, as MPI then
 // carries a new one. MPI is used only during this call, so the team may outlive `comm` and MPI_Finalize.
 static inline gpulane_status_t gpulane_team_from_mpi(const gpulane_context_t *context, MPI_Comm comm,

@@ -80,7 +80,8 @@ impl Stream {
         match out(|status| unsafe { self.device.driver.cuStreamIsCapturing(self.raw, status) }) {
             Ok(0) => Ok(current),
             Ok(_) => Err(Error::invalid(
-                "the stream is capturing a CUDA graph, and only a plan can be captured; end the capture first",
+                "the stream is capturing a CUDA graph, and only a plan can be captured, or a collective that is queued \
+                 on the stream; end the capture first",
             )),
             Err(error) if error.code() == Some(code::STREAM_CAPTURE_IMPLICIT) => Err(Error::invalid(
                 "the default stream cannot be used while a blocking stream captures a CUDA graph; \

@@ -144,6 +144,9 @@ TEST(a_wrong_number_is_refused_before_anything_is_read) {
   FAILS(gpulane_layout_pieces(&one, &one, huge, (void *)&out), ERROR_LIMIT, "`offsets`");
   INVALID(gpulane_layout_pieces(&huge, &one, 1, (void *)&out), "range 0");
   ASSERT(gpulane_layout_strided(huge, huge, huge, huge, huge, huge, (void *)&out) > GPULANE_NOT_READY);
+  INVALID(gpulane_layout_strided(0, 4, 9, 1, 1, 0, (void *)&out), "overlap");
+  INVALID(gpulane_layout_strided(0, 4, 9, 8, 2, 0, (void *)&out), "overlap");
+  INVALID(gpulane_table_remote(NULL, 0, &SIZED(blocks, .count = 1, .size = 4, .repeats = 4), (void *)&out), "`pitch`");
   FAILS(gpulane_plan_create(job.worker, &SIZED(item), huge, 0, (void *)&out), ERROR_LIMIT, "1024");
   INVALID(gpulane_team_peer(job.team, -1, (void *)&out), "`rank` is -1");
   INVALID(gpulane_team_peer(job.team, 1, (void *)&out), "no rank 1");
@@ -175,7 +178,7 @@ TEST(structs_of_later_releases_work_unless_they_ask_for_more) {
   INVALID(gpulane_wait(&request, PATIENCE, &result.known), "struct_size of `result`");
   result.known.struct_size = sizeof result;
   OK(gpulane_wait(&request, PATIENCE, &result.known));
-  ASSERT(result.known.tag == 5 && result.known.struct_size == sizeof result && result.later == 0);
+  ASSERT(result.known.tag == 5 && result.known.struct_size == sizeof result && result.later == 7);
   end_job(&job);
 }
 
@@ -197,8 +200,8 @@ TEST(a_long_message_is_cut_between_characters) {
   char text[4001] = "";
   void *out;
   while (strlen(text) < 4000) strcat(text, "é");
-  setenv("GPULANE_LOG_LEVEL", text, 1);
-  INVALID(gpulane_context_create(GPULANE_NO_GPU, NULL, (void *)&out), "GPULANE_LOG_LEVEL is \"é");
+  setenv("GPULANE_SPIN", text, 1);
+  INVALID(gpulane_context_create(GPULANE_NO_GPU, NULL, (void *)&out), "GPULANE_SPIN is \"é");
   size_t size = strlen(gpulane_last_error());
   ASSERT(size < 1024 && !strcmp(gpulane_last_error() + size - 2, "é"));
 }

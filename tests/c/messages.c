@@ -85,6 +85,27 @@ TEST(a_send_follows_its_stream) {
   end_job(&job);
 }
 
+static void write_late(void *text) { usleep(100000), strcpy(text, "fresh"); }
+
+TEST(pageable_memory_follows_a_default_stream_too) {
+  job_t job = start_job(1, 0);
+  char text[] = "stale", found[6];
+  CU(cuLaunchHostFunc, NULL, write_late, text);
+  gpulane_request_t *request;
+  OK(gpulane_send(job.peer, 1, text, 6, NULL, &SIZED(options, GPULANE_OPTION_HOST_MEMORY), &request));
+  OK(gpulane_recv(job.worker, NULL, 1, found, 6, NONE, NULL, NULL) | gpulane_wait(&request, PATIENCE, NULL));
+  ASSERT(!strcmp(found, "fresh"));
+  end_job(&job);
+}
+
+TEST(with_no_gpu_only_a_default_stream_is_taken) {
+  setenv("CUDA_VISIBLE_DEVICES", "", 1);
+  job_t job = start_job(1, GPULANE_NO_GPU);
+  OK(gpulane_send(job.peer, 1, "x", 1, NULL, NULL, NULL));
+  FAILS(gpulane_send(job.peer, 1, "x", 1, (gpulane_stream_t)&job, NULL, NULL), ERROR_NO_GPU, "no GPU");
+  end_job(&job);
+}
+
 TEST(a_stream_of_another_gpu_is_followed_and_the_current_context_stays) {
   if (!is_simulated()) skip("needs two GPUs");
   job_t job = start_job(1, 0);
@@ -220,6 +241,13 @@ TEST(a_failure_among_many_ends_the_others_and_is_named) {
   OK(gpulane_send(job.peer, 2, "long", 4, NONE, NULL, NULL));
   FAILS(gpulane_wait_all(requests, 2, GPULANE_FOREVER), ERROR_TOO_SHORT, "request 1: ");
   ASSERT(!requests[0] && !requests[1]);
+  // A spare receive that the program cancels is no such failure.
+  OK(gpulane_recv(job.worker, NULL, 3, bytes, 1, NONE, NULL, &requests[0]));
+  OK(gpulane_recv(job.worker, NULL, 4, bytes + 1, 1, NONE, NULL, &requests[1]) | gpulane_cancel(requests[1]));
+  FAILS(gpulane_wait_all(requests, 2, 0.1), NOT_READY, "");
+  OK(gpulane_send(job.peer, 3, "x", 1, NONE, NULL, NULL));
+  FAILS(gpulane_wait_all(requests, 2, GPULANE_FOREVER), ERROR_CANCELLED, "request 1: ");
+  ASSERT(bytes[0] == 'x');
   end_job(&job);
 }
 

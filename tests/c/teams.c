@@ -100,11 +100,12 @@ TEST(a_rank_with_nothing_to_move_still_takes_part) {
   job_t job = start_job(RANKS, 0);
   char on_host[8], found[9] = "", *on_gpu = gpu_memory(8);
   const size_t sent[RANKS][RANKS] = {{1, 3}, {2}}, received[RANKS][RANKS] = {{1, 2}, {3}};
-  for (int way = 0; way < 4; way++) {
-    char *memory = way % 2 ? on_gpu : on_host;
+  for (int way = 0; way < 6; way++) {
+    int is_on_gpu = way % 2, has_stream = way < 4 ? way / 2 : is_on_gpu;
+    char *memory = is_on_gpu ? on_gpu : on_host, *given = way >= 4 && job.rank == 2 ? NULL : memory;
     copy(memory, job.rank ? "AB......" : "abcd....", 8);
-    OK(gpulane_all_to_all_v(job.team, memory, sent[job.rank], memory + 4, received[job.rank], GPULANE_UINT8,
-                            way / 2 ? NULL : NONE, NULL));
+    OK(gpulane_all_to_all_v(job.team, given, sent[job.rank], given ? given + 4 : NULL, received[job.rank], GPULANE_UINT8,
+                            has_stream ? NULL : NONE, NULL));
     CU(cuStreamSynchronize, NULL);
     copy(found, memory, 8);
     ASSERT(!strcmp(found + 4, (char *[]){"aAB.", "bcd.", "...."}[job.rank]));
@@ -132,6 +133,7 @@ TEST(pool_memory_may_be_freed_on_the_stream_right_after_its_collective) {
 }
 
 TEST(ranks_that_disagree_are_told) {
+  if (fork_ranks(2) == 1) setenv("GPULANE_LOG_LEVEL", "no level, which does not keep it out of the team", 1);
   job_t job = start_job(2, GPULANE_NO_GPU);
   int values[2] = {0};
   FAILS(gpulane_all_reduce(job.team, values, values, 1 + job.rank, GPULANE_INT32, GPULANE_SUM, NONE, NULL),
@@ -144,9 +146,13 @@ TEST(a_team_splits_and_shrinks_after_kills) {
   job_t job = start_job(RANKS, GPULANE_NO_GPU);
   gpulane_team_t *part, *survivors;
   gpulane_team_info_t info = SIZED(team_info);
-  OK(gpulane_team_split(job.team, -(job.rank % 2), -job.rank, &part) | gpulane_team_query(part, &info));
-  ASSERT(info.gpu == GPULANE_NO_GPU && info.size == 2 - job.rank % 2 && info.job_ranks[info.rank] == job.rank);
-  ASSERT(info.rank == (job.rank == 0));
+  OK(gpulane_team_split(job.team, -(job.rank % 2), -job.rank, &part));
+  ASSERT(!part == (job.rank == 1));
+  if (part) {
+    OK(gpulane_team_query(part, &info));
+    ASSERT(info.gpu == GPULANE_NO_GPU && info.size == 2 && info.job_ranks[info.rank] == job.rank);
+    ASSERT(info.rank == (job.rank == 0));
+  }
   OK(gpulane_team_destroy(part));
   barrier(&job);
   while (job.rank == 1) pause();

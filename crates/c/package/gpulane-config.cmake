@@ -29,7 +29,11 @@ function(_gpulane_add_module name source)
     set_target_properties(gpulane_${name} PROPERTIES Fortran_MODULE_DIRECTORY "${modules}" POSITION_INDEPENDENT_CODE ON)
     target_include_directories(gpulane_${name} PUBLIC "${modules}")
     target_link_libraries(gpulane_${name} PUBLIC ${ARGN})
-    add_library(gpulane::${name} ALIAS gpulane_${name})
+  endif()
+  # Unlike an alias, it can be named in the exports of a library that links it.
+  if(NOT TARGET gpulane::${name})
+    add_library(gpulane::${name} INTERFACE IMPORTED)
+    set_target_properties(gpulane::${name} PROPERTIES INTERFACE_LINK_LIBRARIES gpulane_${name})
   endif()
 endfunction()
 

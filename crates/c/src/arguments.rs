@@ -52,7 +52,7 @@ pub(crate) fn seconds(timeout: f64) -> Result<Duration> {
 /// As [`seconds`], for a setting in which 0 is the default.
 pub(crate) fn setting(timeout: f64) -> Result<Option<Duration>> {
     const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-    (timeout != 0.0).then(|| Ok(seconds(timeout)?.min(YEAR))).transpose()
+    (timeout != 0.0).then(|| Ok(seconds(timeout)?.clamp(Duration::from_millis(1), YEAR))).transpose()
 }
 
 /// What a value of a C enum stands for. `all` has a row for each of its constants.
@@ -195,15 +195,13 @@ impl<T: Extensible> Output<T> {
         required(unsafe { Self::new(given, name) }?, name)
     }
 
-    /// Fields of a later release become zero.
+    /// It leaves the size, and the fields of a later release, as they are.
     #[inline(always)]
     pub(crate) fn fill(self, value: T) {
         let Self(place, size) = self;
-        let known = size.min(size_of::<T>());
         // SAFETY: the place has `size` bytes, and its first field is that size.
         unsafe {
-            place.cast::<u8>().as_ptr().copy_from((&raw const value).cast(), known);
-            place.cast::<u8>().add(known).write_bytes(0, size - known);
+            place.cast::<u8>().as_ptr().copy_from((&raw const value).cast(), size.min(size_of::<T>()));
             place.cast::<usize>().write_unaligned(size);
         }
     }

@@ -2,14 +2,12 @@
 
 use std::mem::MaybeUninit;
 
-use gpulane::{
-    Batch, BlockTable, Blocks, Layout, MemoryKind, RawBuffer, RegionSlice, RemoteKey, TableRegion,
-};
+use gpulane::{Batch, BlockTable, Blocks, Layout, RawBuffer, RegionSlice, RemoteKey, TableRegion};
 
 use crate::arguments::{Extensible, array, choose, create, read, required};
 use crate::endpoint::gpulane_endpoint_t;
 use crate::layout::ranges;
-use crate::options::{For, follows, gpulane_options_t};
+use crate::options::{For, gpulane_options_t};
 use crate::request::{gpulane_request_t, post};
 use crate::rma::{gpulane_region_t, gpulane_rkey_t};
 use crate::status::{Result, call, destroy, gpulane_status_t, invalid};
@@ -19,8 +17,8 @@ use crate::stream::gpulane_stream_t;
 pub struct gpulane_table_t(End);
 
 enum End {
-    /// With the kind and the GPU of its memory.
-    Local(BlockTable<RegionSlice>, MemoryKind, Option<usize>),
+    /// With the GPU of its memory.
+    Local(BlockTable<RegionSlice>, Option<usize>),
     Remote(BlockTable<RemoteKey>),
 }
 
@@ -64,6 +62,9 @@ unsafe impl Extensible for gpulane_blocks_t {}
 unsafe fn table<R: TableRegion>(regions: Vec<R>, blocks: *const gpulane_blocks_t) -> Result<BlockTable<R>> {
     // SAFETY: the caller vouches for it.
     let given = required(unsafe { read(blocks, "blocks") }?, "blocks")?;
+    if given.repeats > 1 && given.pitch < given.size {
+        return Err(invalid("a block's pieces would overlap: `pitch` is less than `size`"));
+    }
     let stride = if given.stride == 0 { given.size } else { given.stride };
     let blocks = Blocks::new(given.count, given.size).offset(given.offset).stride(stride);
     let blocks = blocks.repeated(given.repeats.max(1), given.pitch);
@@ -97,7 +98,7 @@ pub unsafe extern "C" fn gpulane_table_local(
         let (ptr, len) =
             slices.iter().map(|slice| (slice.ptr(), slice.len())).find(|all| all.1 > 0).unwrap_or((0, 0));
         let memory = RawBuffer::new(ptr, len)?;
-        Ok(gpulane_table_t(End::Local(self::table(slices, blocks)?, memory.kind(), memory.ordinal())))
+        Ok(gpulane_table_t(End::Local(self::table(slices, blocks)?, memory.ordinal())))
     };
     call(|| create(table, "table", make))
 }
@@ -135,7 +136,7 @@ unsafe fn batch(
     stream: gpulane_stream_t,
     options: *const gpulane_options_t,
 ) -> Result<Batch> {
-    let (&End::Local(ref local, kind, gpu), End::Remote(remote)) =
+    let (&End::Local(ref local, gpu), End::Remote(remote)) =
         (&required(local, "local")?.0, &required(remote, "remote")?.0)
     else {
         return Err(invalid(
@@ -150,8 +151,7 @@ unsafe fn batch(
         if let Some((tag, bytes)) = gpulane_options_t::read(options, For::Batch)?.notification()? {
             batch = batch.notify(tag, bytes);
         }
-        let stream = follows(kind, stream).then(|| stream.borrow(gpu)).transpose()?.flatten();
-        Ok(stream.iter().fold(batch, Batch::after))
+        Ok(stream.borrow(gpu)?.iter().fold(batch, Batch::after))
     }
 }
 

@@ -150,6 +150,7 @@ impl<'a> Call<'a> {
 }
 
 /// Ends once every rank has started it. It is on the GPU if the team has one, unless `stream` is GPULANE_NO_STREAM.
+/// There it takes no request.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_barrier(
     team: Option<&gpulane_team_t>,
@@ -327,7 +328,8 @@ pub unsafe extern "C" fn gpulane_all_to_all(
     })
 }
 
-/// The same with unequal parts, which lie back to back. Each list has a number of elements for each rank.
+/// The same with unequal parts, which lie back to back. Each list has a number of elements for each rank. A rank that
+/// moves nothing must still show where the others' data is: by a pointer, or if both are NULL, by GPULANE_NO_STREAM for the host.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_all_to_all_v(
     team: Option<&gpulane_team_t>,

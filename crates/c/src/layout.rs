@@ -46,6 +46,11 @@ pub extern "C" fn gpulane_layout_strided(
 ) -> gpulane_status_t {
     call(|| {
         create(layout, "layout", || {
+            if (rows > 1 && pitch < width) || (planes > 1 && plane_pitch < width) {
+                return Err(invalid(
+                    "the ranges would overlap: a pitch, which counts bytes, is less than `width`",
+                ));
+            }
             Ok(gpulane_layout_t(Layout::strided(offset, width, rows, pitch)?.repeated(planes, plane_pitch)?))
         })
     })

@@ -198,7 +198,8 @@ pub extern "C" fn gpulane_message_sender(
     })
 }
 
-/// Receives the data of `*message`. It frees that and sets it to NULL, unless it finds an argument wrong before.
+/// Receives the data of `*message`. It frees that, with its header, and sets it to NULL, unless it finds an argument
+/// wrong before.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_message_recv(
     message: Option<&mut Option<Box<gpulane_message_t>>>,

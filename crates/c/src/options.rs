@@ -10,6 +10,7 @@ use crate::status::{Result, invalid};
 use crate::stream::gpulane_stream_t;
 
 /// An option's flag: you vouch that the buffer is ordinary host memory, which saves asking the driver.
+/// It counts only with GPULANE_NO_STREAM and no layout.
 pub const GPULANE_OPTION_HOST_MEMORY: u64 = 1;
 /// An option's flag: once a put, get or batch has moved its bytes, the peer is sent the notification.
 pub const GPULANE_OPTION_NOTIFY: u64 = 2;
@@ -77,21 +78,13 @@ pub(crate) unsafe fn detect(buffer: *const c_void, size: usize) -> Result<RawBuf
     Ok(unsafe { RawBuffer::with_owner(buffer as u64, size, ()) }?)
 }
 
-/// Whether memory of this kind has to follow `stream`. CUDA's copies to and from pageable memory are synchronous, so only a
-/// stream that the program has made can have work on that, and a program without a GPU may well pass null.
-#[inline(always)]
-pub(crate) fn follows(kind: MemoryKind, stream: gpulane_stream_t) -> bool {
-    !stream.is_none() && (kind != MemoryKind::Host || !stream.is_default())
-}
-
 /// `raw`, after the work on `stream`.
 ///
 /// # Safety
 /// The stream is alive while the result is posted.
 pub(crate) unsafe fn after(raw: RawBuffer, stream: gpulane_stream_t) -> Result<Box<dyn RecvBuffer>> {
     // SAFETY: the caller vouches for the stream.
-    let stream = follows(raw.kind(), stream).then(|| unsafe { stream.borrow(raw.ordinal()) });
-    Ok(match stream.transpose()?.flatten() {
+    Ok(match unsafe { stream.borrow(raw.ordinal()) }? {
         Some(stream) => Box::new(After::new(&stream, raw)),
         None => Box::new(raw),
     })
@@ -153,7 +146,7 @@ impl gpulane_options_t {
         let is_on_host = self.flags & GPULANE_OPTION_HOST_MEMORY != 0;
         // SAFETY: the caller vouches for the memory and the stream, and the flag for the memory's kind.
         unsafe {
-            if is_on_host && self.layout.is_none() && !follows(MemoryKind::Host, stream) {
+            if is_on_host && self.layout.is_none() && stream.is_none() {
                 return on_host(buffer, size);
             }
             any_buffer(buffer, size, stream, self.layout)
@@ -183,8 +176,8 @@ unsafe fn any_buffer(
     const SMALL: usize = 4 << 10;
     // SAFETY: the caller vouches for the memory and the stream.
     unsafe {
-        let raw = detect(buffer, size)?;
-        if layout.is_none() && !follows(raw.kind(), stream) {
+        let (raw, stream) = (detect(buffer, size)?, if size == 0 { gpulane_stream_t::NONE } else { stream });
+        if layout.is_none() && stream.is_none() {
             let is_small = size <= SMALL && raw.kind() == MemoryKind::Host;
             return if is_small { on_host(buffer, size) } else { Ok(Buffer::Raw(raw)) };
         }

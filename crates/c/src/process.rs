@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::fmt::format::Writer;
 
-use crate::status::{Result, invalid};
+use crate::status::Result;
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -21,27 +21,23 @@ pub(crate) fn first_use<T>(make: impl FnOnce() -> Result<T>) -> Result<T> {
     extern "C" fn on_exit() {
         IS_EXITING.store(true, Relaxed);
     }
+    static LOGGING: Once = Once::new();
     static WATCHING: Once = Once::new();
-    start_log()?;
+    LOGGING.call_once(start_log);
     // The library has its own handler by now, so ours runs just before that.
     // SAFETY: it is a plain function, and the library is never unloaded.
     make().inspect(|_| WATCHING.call_once(|| _ = unsafe { libc::atexit(on_exit) }))
 }
 
-/// Writes the library's `tracing` events to standard error. The level of the first call counts.
-fn start_log() -> Result {
-    static STARTED: Once = Once::new();
-    let text = std::env::var_os("GPULANE_LOG_LEVEL").unwrap_or_default();
-    let text = text.to_string_lossy();
-    let level = if text.is_empty() { Ok(LevelFilter::WARN) } else { text.trim().parse() };
-    let level = level
-        .map_err(|_| invalid(format!("GPULANE_LOG_LEVEL is {text:?}, but must be off, warn or debug")))?;
-    STARTED.call_once(|| {
-        // In place of the time. Ranks often share one terminal.
-        let label: fn(&mut Writer) -> std::fmt::Result =
-            |line| write!(line, "gpulane[{}]", std::process::id());
-        let log = tracing_subscriber::fmt().with_timer(label).with_target(false).log_internal_errors(false);
-        _ = log.with_max_level(level).with_writer(std::io::stderr).try_init();
-    });
-    Ok(())
+/// Writes the library's `tracing` events to standard error. A bad level is no failure, which a team's other ranks would not learn of.
+fn start_log() {
+    // In place of the time. Ranks often share one terminal.
+    let label: fn(&mut Writer) -> std::fmt::Result = |line| write!(line, "gpulane[{}]", std::process::id());
+    let text = std::env::var_os("GPULANE_LOG_LEVEL").filter(|text| !text.is_empty()).unwrap_or("warn".into());
+    let level = text.to_string_lossy().trim().parse::<LevelFilter>().ok();
+    let log = tracing_subscriber::fmt().with_timer(label).with_target(false).log_internal_errors(false);
+    _ = log.with_max_level(level.unwrap_or(LevelFilter::WARN)).with_writer(std::io::stderr).try_init();
+    if level.is_none() {
+        tracing::warn!("GPULANE_LOG_LEVEL is {text:?}, but must be off, warn or debug");
+    }
 }

@@ -27,7 +27,7 @@ pub struct gpulane_result_t {
     pub sender: u64,
     /// The word before the atomic.
     pub value: u64,
-    /// An active message's header. It is gpulane's, and lasts as long as the message's handle.
+    /// An active message's header. It is gpulane's, may not be aligned, and is freed with the message's handle.
     pub header: *const c_void,
     pub header_size: usize,
 }
@@ -207,13 +207,13 @@ unsafe fn finish(request: &mut *mut gpulane_request_t, output: Option<Output<gpu
     running.finish(output)
 }
 
-/// Puts its result in the place of a request that has ended, and says whether that is a failure.
+/// Puts its result in the place of a request that has ended, and says whether that is a failure that the caller has not asked for.
 fn conclude(request: &mut Box<dyn Running>) -> bool {
     let mut found = gpulane_result_t { struct_size: size_of::<gpulane_result_t>(), ..Extensible::zeros() };
     // SAFETY: it has the size that it says.
     let output = unsafe { Output::new(&raw mut found, "result") }.unwrap_or(None);
     let result = std::mem::replace(request, Box::new(Ok(None))).finish(output);
-    let has_failed = result.is_err();
+    let has_failed = result.as_ref().is_err_and(|why| why.status() != GPULANE_ERROR_CANCELLED);
     *request = Box::new(result.map(|()| Some(found)));
     has_failed
 }
@@ -237,8 +237,8 @@ pub unsafe extern "C" fn gpulane_wait(
     })
 }
 
-/// Waits as gpulane_wait does for all of them. If one fails it cancels the others, and gives that failure once all have
-/// ended. On GPULANE_NOT_READY it has freed none.
+/// Waits as gpulane_wait does for all of them. If one fails, and was not just cancelled, it cancels the others. It gives
+/// a failure only once all have ended, and on GPULANE_NOT_READY it has freed none. It gives no results.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_wait_all(
     requests: *mut *mut gpulane_request_t,

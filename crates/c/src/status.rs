@@ -18,7 +18,7 @@ pub const GPULANE_API_VERSION: c_int = 1;
 #[derive(Clone, Copy, PartialEq)]
 pub enum gpulane_status_t {
     GPULANE_OK = 0,
-    /// The call's own timeout has passed. Nothing has failed, and the call can be made again.
+    /// The call's own timeout has passed. That ends nothing, and the call can be made again.
     GPULANE_NOT_READY = 1,
     /// Also a bad GPULANE_* variable, and bytes that are no address or key.
     GPULANE_ERROR_INVALID_ARGUMENT = 2,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use gpulane::Context;
 use gpulane::cudarc::driver::{CudaContext, CudaStream, sys};
@@ -61,12 +61,14 @@ unsafe fn as_primary(context: sys::CUcontext) -> Result<Arc<CudaContext>> {
 }
 
 impl gpulane_stream_t {
+    pub(crate) const NONE: Self = Self(usize::MAX);
+
     #[inline(always)]
     pub(crate) fn is_none(self) -> bool {
-        self.0 == usize::MAX
+        self == Self::NONE
     }
 
-    pub(crate) fn is_default(self) -> bool {
+    fn is_default(self) -> bool {
         self.0 <= PER_THREAD
     }
 
@@ -78,9 +80,12 @@ impl gpulane_stream_t {
         if self.is_none() {
             return Ok(None);
         }
-        if PRIMARY.read().is_empty() {
-            // cudarc would panic without a driver.
-            Context::open(0)?;
+        // cudarc would panic without a driver. A program that has no GPU may well pass null.
+        static HAS_GPU: LazyLock<gpulane::Result<()>> = LazyLock::new(|| Context::open(0).map(drop));
+        match &*HAS_GPU {
+            Err(_) if self.is_default() && gpu.is_none() => return Ok(None),
+            Err(error) if PRIMARY.read().is_empty() => return Err(error.clone().into()),
+            _ => {}
         }
         let (handle, mut context) = (if self.0 == LEGACY { 0 } else { self.0 } as sys::CUstream, null_mut());
         // SAFETY: the caller vouches for the stream, which keeps its context alive.

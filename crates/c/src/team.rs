@@ -13,7 +13,8 @@ use crate::stream::gpu_of;
 use crate::topology::gpu_number;
 use crate::worker::gpulane_worker_t;
 
-/// Ranks that do collectives together. All must make the same calls in the same order.
+/// Ranks that do collectives together. All must make the same calls in the same order. One that is refused for
+/// this rank's arguments has not been made: the others still wait for it, and would take its next call for that.
 pub struct gpulane_team_t {
     pub(crate) team: Team,
     job_ranks: Vec<c_int>,
@@ -80,7 +81,7 @@ fn gather_unequal(
 }
 
 /// Makes a team of the ranks that `gpulane launch`, mpirun, srun or torchrun has started, or else of one. Every rank must
-/// call it, and if it fails on one it fails on all. Without the optional `context`, each rank gets a well-placed GPU.
+/// call it, and if one cannot start, it fails on all. Without the optional `context`, each rank gets a well-placed GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpulane_team_from_env(
     context: Option<&gpulane_context_t>,
@@ -189,7 +190,8 @@ pub extern "C" fn gpulane_team_status(team: Option<&gpulane_team_t>) -> gpulane_
     call(|| Ok(required(team, "team")?.team.status()?))
 }
 
-/// Makes a team of the ranks that give the same `color`, in the order of their `key`s. Every rank must call it.
+/// Makes a team of the ranks that give the same `color`, in the order of their `key`s. Every rank must call it. One whose
+/// `color` is negative gets NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpulane_team_split(
     team: Option<&gpulane_team_t>,
@@ -198,9 +200,11 @@ pub extern "C" fn gpulane_team_split(
     new_team: Option<&mut *mut gpulane_team_t>,
 ) -> gpulane_status_t {
     call(|| {
-        create(new_team, "new_team", || {
-            Ok(required(team, "team")?.team.split(color as u64, key.into())?.into())
-        })
+        let new_team = required(new_team, "new_team")?;
+        *new_team = std::ptr::null_mut();
+        let team = &required(team, "team")?.team;
+        let part = team.split(u64::try_from(color).unwrap_or(u64::MAX - team.rank() as u64), key.into())?;
+        if color < 0 { Ok(()) } else { create(Some(new_team), "new_team", || Ok(part.into())) }
     })
 }
 
@@ -213,7 +217,8 @@ pub extern "C" fn gpulane_team_shrink(
     call(|| create(new_team, "new_team", || Ok(required(team, "team")?.team.shrink()?.into())))
 }
 
-/// Leaves the team, once what this rank has started has ended. Destroy the graphs that have its collectives first.
+/// Leaves the team, and does not wait. What this rank has started goes on, so wait for its requests and streams before you
+/// free their buffers. Destroy the graphs that have its collectives first.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpulane_team_destroy(team: Option<Box<gpulane_team_t>>) -> gpulane_status_t {
     destroy(team)

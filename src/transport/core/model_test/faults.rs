@@ -1,6 +1,6 @@
 //! What goes wrong in a [`World`]: cancels, timeouts, drops, closes, cuts and kills.
 
-use super::super::{Collected, State, cancel};
+use super::super::{State, cancel};
 use super::actions::Intent;
 use super::world::{Handle, Request, World};
 use crate::Error;
