@@ -33,7 +33,7 @@ module gpulane
   integer(c_int), parameter :: GPULANE_ERROR_MISMATCH = 17
   integer(c_int), parameter :: GPULANE_ERROR_SLOW_PATH = 18
   integer(c_int), parameter :: GPULANE_ERROR_FORKED = 19
-  integer(c_int), parameter :: GPULANE_ERROR_EXITING = 20
+  integer(c_int), parameter :: GPULANE_ERROR_FINALIZED = 20
   integer(c_int), parameter :: GPULANE_ERROR_INTERNAL = 21
 
   integer(c_int), parameter :: GPULANE_MEMORY_CUDA = 0
@@ -244,6 +244,11 @@ module gpulane
       import
       integer(c_int) :: gpulane_context_destroy
       type(gpulane_context_t), value :: context
+    end function
+
+    function gpulane_finalize() bind(C)
+      import
+      integer(c_int) :: gpulane_finalize
     end function
 
     function gpulane_gpu_count(context, count) bind(C)

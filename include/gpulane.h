@@ -90,8 +90,8 @@ typedef enum {
   GPULANE_ERROR_SLOW_PATH = 18,
   // This process is a fork of one that had used gpulane.
   GPULANE_ERROR_FORKED = 19,
-  // The process has begun to exit. Handles can still be destroyed, regions deregistered and memory freed.
-  GPULANE_ERROR_EXITING = 20,
+  // The process has called gpulane_finalize, or has begun to exit.
+  GPULANE_ERROR_FINALIZED = 20,
   // A bug in gpulane. Please report its message.
   GPULANE_ERROR_INTERNAL = 21,
 } gpulane_status_t;
@@ -349,6 +349,11 @@ gpulane_status_t gpulane_context_create(int gpu, const gpulane_config_t *config,
 
 // Its workers, teams and memory stay valid.
 gpulane_status_t gpulane_context_destroy(gpulane_context_t *context);
+
+// Ends the use of gpulane in this process, which only a program that calls cudaDeviceReset needs: gpulane frees memory on
+// threads of its own, even after its handles are gone, and this stops them. Let all operations end first, the peers' with
+// this process too. Later calls give GPULANE_ERROR_FINALIZED, but destroying, deregistering and freeing still succeed.
+gpulane_status_t gpulane_finalize(void);
 
 // Counts the GPUs in this machine's map. Their sys_devices run from 0.
 gpulane_status_t gpulane_gpu_count(const gpulane_context_t *context, int *count);

@@ -66,6 +66,8 @@ pub use memory::{
     After, DeviceBuffer, GpuBuffer, Layout, Loan, LoanMut, MemoryKind, PinnedBuffer, RawBuffer,
     RawHostBuffer, RecvBuffer, Scattered, Scope, SendBuffer, SharedBuffer, scope,
 };
+#[doc(hidden)]
+pub use process::finalize;
 pub use transport::*;
 
 /// The text of `gpulane_device.cuh`, for kernels that NVRTC compiles. Put it before your source, or give it as a header.

@@ -5,12 +5,14 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::{Error, Result};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 static RUNNING: RwLock<()> = RwLock::new(());
+static WATCHING: RwLock<()> = RwLock::new(());
+static EXIT_HANDLERS: Mutex<Vec<extern "C" fn()>> = Mutex::new(Vec::new());
 
 /// A random identity. Process ids will not do: two containers can both be pid 1.
 pub(crate) fn id() -> u64 {
@@ -36,9 +38,37 @@ extern "C" fn on_exit() {
     }
 }
 
+/// Has `handler` run at the exit or in [`finalize`], before our threads stop. It must do nothing if [`is_fork`].
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    EXIT_HANDLERS.lock().push(handler);
+    // SAFETY: it is a plain function.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Does now what the process's exit would, for the C interface. No thread, drop or handler of ours calls the driver afterwards, as
+/// the process is then treated as a fork.
+#[doc(hidden)]
+pub fn finalize() -> Result<()> {
+    /// A thread may be in a free, which waits for the program's kernels.
+    const PATIENCE: Duration = Duration::from_secs(60);
+    refuse_fork()?;
+    let handlers = EXIT_HANDLERS.lock().clone();
+    handlers.into_iter().rev().for_each(|handler| handler());
+    let stopped = RUNNING.try_write_for(PATIENCE).map(std::mem::forget);
+    std::mem::forget(WATCHING.write());
+    FORKED.store(true, Ordering::Relaxed);
+    stopped.ok_or(Error::Timeout)
+}
+
 /// Held by a background thread while it may call CUDA or UCX. Blocks for good once the process exits.
 pub(crate) fn running() -> RwLockReadGuard<'static, ()> {
     RUNNING.read()
+}
+
+/// Held by a watchdog while it touches pinned memory, which a reset of the GPU unmaps. Only [`finalize`] stops it, as a stream may
+/// still need it at the exit.
+pub(crate) fn watching() -> RwLockReadGuard<'static, ()> {
+    WATCHING.read()
 }
 
 /// Whether [`running`] would block.

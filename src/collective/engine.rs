@@ -32,8 +32,7 @@ impl Engine {
         let (queue, spin) = (Mutex::new(Some(Queue::new(links.clone()))), worker.context().config().spin);
         let engine = Arc::new(Self { queue, waiters, is_awaited, is_dropped, kick: worker.kick(), spin });
         worker.serve(engine.clone());
-        // SAFETY: the handler is a plain function.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(say_farewells) });
+        AT_EXIT.call_once(|| process::at_exit(say_farewells));
         let mut all = ALL.lock();
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&engine));

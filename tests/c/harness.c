@@ -134,6 +134,11 @@ static int status_of(pid_t process) {
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
+int wait_for_ranks(void) {
+  for (int rank = 1; own_rank == 0 && rank < rank_count; rank++) ASSERT(!processes[rank] || status_of(processes[rank]) == 0);
+  return 0;
+}
+
 void kill_rank(int rank) {
   ASSERT(kill(processes[rank], SIGKILL) == 0 && status_of(processes[rank]) == 128 + SIGKILL);
   processes[rank] = 0;
@@ -192,9 +197,7 @@ int main(int argc, char **argv) {
     if (test == 0) {
       if (strstr(tests[nth].name, "kills") && getenv("CUDA_MPS_PIPE_DIRECTORY")) skip("a kill can fault MPS's other clients");
       tests[nth].body();
-      for (int rank = 1; own_rank == 0 && rank < rank_count; rank++)
-        ASSERT(!processes[rank] || status_of(processes[rank]) == 0);
-      exit(0);
+      exit(wait_for_ranks());
     }
     int status = status_of(test);
     ++*(status == 0 ? &passed : status == SKIPPED ? &skipped : &failed);

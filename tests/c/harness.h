@@ -44,6 +44,8 @@ void fill_later(gpulane_stream_t stream, void *to, size_t size, unsigned seed);
 
 // Forks into `size` ranks, and gives this one's number. A test ends only when the others have.
 int fork_ranks(int size);
+// Gives 0, or fails.
+int wait_for_ranks(void);
 pid_t process_of(int rank);
 // A rank whose death is no failure.
 void kill_rank(int rank);

@@ -114,16 +114,21 @@ static gpulane_region_t *shared_region;
 static gpulane_request_t *shared_request;
 static void *shared_memory;
 
-static void end_at_exit(void) {
-  FAILS(gpulane_wait(&shared_request, GPULANE_FOREVER, NULL), ERROR_EXITING, "exiting");
+static void destroy_handles(void) {
+  FAILS(gpulane_wait(&shared_request, GPULANE_FOREVER, NULL), ERROR_FINALIZED, "exiting");
   OK(gpulane_plan_destroy(shared_plan) | gpulane_deregister(shared_region, NULL) | gpulane_free(shared_memory));
   OK(gpulane_endpoint_destroy(shared_job.peer) | gpulane_worker_destroy(shared_job.worker));
   OK(gpulane_team_destroy(shared_job.team) | gpulane_context_destroy(shared_job.context));
 }
 
-// As the destructor of a C++ global would. It runs after the library's own handler, and after the driver's.
-TEST(handles_can_be_destroyed_at_exit) {
-  atexit(end_at_exit);
+// Each of the library's uses of a GPU starts with that call. Only the simulated driver counts.
+static uint64_t driver_calls(void) {
+  uint64_t count = 0;
+  if (is_simulated()) CU(gpulaneSimCallCount, "cuCtxGetCurrent", &count);
+  return count;
+}
+
+static void make_handles(void) {
   shared_job = start_job(2, 0);
   OK(gpulane_alloc(shared_job.context, GPULANE_MEMORY_CUDA, 3, &shared_memory));
   char *memory = shared_memory;
@@ -134,6 +139,25 @@ TEST(handles_can_be_destroyed_at_exit) {
   OK(gpulane_plan_create(shared_job.worker, items, 2, 0, &shared_plan));
   OK(gpulane_plan_start(shared_plan, NONE) | gpulane_plan_wait(shared_plan, PATIENCE));
   barrier(&shared_job);
+}
+
+// As the destructor of a C++ global would. It runs after the library's own handler, and after the driver's.
+TEST(handles_can_be_destroyed_at_exit) {
+  atexit(destroy_handles);
+  make_handles();
+}
+
+TEST(a_finalized_library_leaves_the_driver_alone) {
+  make_handles();
+  OK(gpulane_finalize() | gpulane_finalize());
+  CU(cuDevicePrimaryCtxReset_v2, 0);
+  uint64_t before = driver_calls();
+  destroy_handles();
+  // Long enough for the sanitizer to report a thread that has touched freed memory.
+  sleep(1);
+  ASSERT(driver_calls() == before);
+  // What the handles held is never freed.
+  _exit(wait_for_ranks());
 }
 
 TEST(a_forked_child_is_refused_and_its_parent_goes_on) {

@@ -1,6 +1,6 @@
 // What needs NVIDIA's runtime, and so a real GPU: kernels with a device handle, and the ways in which such programs end.
 //
-//   gpulane launch -n 2 -- runtime destroy|reset|leave
+//   gpulane launch -n 2 -- runtime destroy|reset|leave|leave-and-reset
 
 #include <cuda.h>
 #include <cuda_runtime.h>
@@ -80,11 +80,12 @@ int main(int argc, char **argv) {
   OK(found.sum != 2 * 55);
   std::printf("the sum is right\n");
   if (ending == "leave") return 0;
+  if (ending == "leave-and-reset") return gpulane_barrier(team, GPULANE_NO_STREAM, nullptr) || gpulane_finalize() || cudaDeviceReset();
 
   OK(cudaGraphExecDestroy(instance) || cudaGraphDestroy(graph) || gpulane_plan_destroy(plan));
   OK(gpulane_barrier(team, GPULANE_NO_STREAM, nullptr) || gpulane_deregister(region, nullptr));
   OK(gpulane_unmap(worker, mailbox, sizeof found, nullptr) || cudaFree(mailbox));
   OK(gpulane_endpoint_destroy(peer) || gpulane_worker_destroy(worker) || gpulane_team_destroy(team));
-  if (ending == "reset") OK(cudaDeviceReset());
+  if (ending == "reset") OK(gpulane_finalize() || cudaDeviceReset());
   return 0;
 }

@@ -15,6 +15,8 @@ mod status;
 
 mod context;
 
+mod process;
+
 mod topology;
 
 mod memory;
@@ -41,5 +43,4 @@ mod collectives;
 
 mod arguments;
 mod options;
-mod process;
 mod stream;

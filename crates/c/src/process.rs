@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::fmt::format::Writer;
 
-use crate::status::Result;
+use crate::status::{Result, even_at_exit, gpulane_status_t};
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -14,6 +14,14 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 #[inline(always)]
 pub(crate) fn is_exiting() -> bool {
     IS_EXITING.load(Relaxed)
+}
+
+/// Ends the use of gpulane in this process, which only a program that calls cudaDeviceReset needs: gpulane frees memory on
+/// threads of its own, even after its handles are gone, and this stops them. Let all operations end first, the peers' with
+/// this process too. Later calls give GPULANE_ERROR_FINALIZED, but destroying, deregistering and freeing still succeed.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpulane_finalize() -> gpulane_status_t {
+    even_at_exit(|| if IS_EXITING.swap(true, Relaxed) { Ok(()) } else { Ok(gpulane::finalize()?) })
 }
 
 /// Makes a context or a team, one of which comes before every other handle.

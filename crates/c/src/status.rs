@@ -49,8 +49,8 @@ pub enum gpulane_status_t {
     GPULANE_ERROR_SLOW_PATH = 18,
     /// This process is a fork of one that had used gpulane.
     GPULANE_ERROR_FORKED = 19,
-    /// The process has begun to exit. Handles can still be destroyed, regions deregistered and memory freed.
-    GPULANE_ERROR_EXITING = 20,
+    /// The process has called gpulane_finalize, or has begun to exit.
+    GPULANE_ERROR_FINALIZED = 20,
     /// A bug in gpulane. Please report its message.
     GPULANE_ERROR_INTERNAL = 21,
 }
@@ -161,8 +161,8 @@ fn report(failure: Failure) -> gpulane_status_t {
 pub(crate) fn call(body: impl FnOnce() -> Result) -> gpulane_status_t {
     if is_exiting() {
         return report(Failure::new(
-            GPULANE_ERROR_EXITING,
-            "the process is exiting, and gpulane's threads have stopped",
+            GPULANE_ERROR_FINALIZED,
+            "gpulane's threads have stopped: the process is exiting, or has called gpulane_finalize",
         ));
     }
     even_at_exit(body)

@@ -28,7 +28,7 @@ use crate::{Endpoint, Result, Worker, process};
 const TIME_SLICED_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// It makes driver calls, which may block, so it is not the progress thread.
-static KEEPER: Rounds = Rounds::new("gpulane-plans");
+static KEEPER: Rounds = Rounds::new("gpulane-plans", process::running);
 static ALL: Mutex<Vec<Weak<Live>>> = Mutex::new(Vec::new());
 
 pub struct Live {
@@ -125,7 +125,6 @@ impl Live {
         }
         let kept = live.clone();
         KEEPER.add(move || {
-            let _running = process::running();
             // A user's thread may keep the lock for as long as a launch blocks.
             let owned = kept.owned.try_lock();
             kept.was_missed.store(owned.is_none(), SeqCst);
@@ -183,8 +182,7 @@ impl Live {
 
 fn list(live: &Arc<Live>) {
     static AT_EXIT: Once = Once::new();
-    // SAFETY: the handler is a plain function.
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(await_dropped) });
+    AT_EXIT.call_once(|| process::at_exit(await_dropped));
     let mut all = ALL.lock();
     all.retain(|other| other.strong_count() > 0);
     all.push(Arc::downgrade(live));

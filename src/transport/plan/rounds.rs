@@ -2,27 +2,30 @@
 
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLockReadGuard};
 
-use crate::{Error, Result};
+use crate::{Error, Result, process};
 
 /// A tenth of the time within which a dead peer is to be reported.
 pub const PERIOD: Duration = Duration::from_millis(10);
 
 /// It calls neither the driver nor a worker, so nothing can keep it from releasing a stream.
-pub static WATCHDOG: Rounds = Rounds::new("gpulane-deadline");
+pub static WATCHDOG: Rounds = Rounds::new("gpulane-deadline", process::watching);
 
+/// What the thread holds during its visits, so that it can be stopped between them.
+type Permit = fn() -> RwLockReadGuard<'static, ()>;
 type Visit = Box<dyn FnMut() -> bool + Send>;
 
 pub struct Rounds {
     name: &'static str,
+    permit: Permit,
     /// Those that the thread has yet to take. `None` while there is no thread.
     new: Mutex<Option<Vec<Visit>>>,
 }
 
 impl Rounds {
-    pub const fn new(name: &'static str) -> Self {
-        Self { name, new: Mutex::new(None) }
+    pub const fn new(name: &'static str, permit: Permit) -> Self {
+        Self { name, permit, new: Mutex::new(None) }
     }
 
     /// Calls `visit` every [`PERIOD`] until it returns false.
@@ -46,6 +49,7 @@ impl Rounds {
                 return *new = None;
             }
             drop(new);
+            let _permit = (self.permit)();
             visits.retain_mut(|visit| visit());
         }
     }

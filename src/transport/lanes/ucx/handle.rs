@@ -60,8 +60,8 @@ impl UcxHandle {
             gathers: info.config.progress_thread,
         });
         static AT_EXIT: Once = Once::new();
-        // SAFETY: the handler is a plain function. Coming after UCX has started, it runs before UCX's own.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(on_exit) });
+        // Coming after UCX has started, it runs before UCX's own.
+        AT_EXIT.call_once(|| process::at_exit(on_exit));
         let mut handles = HANDLES.lock();
         handles.retain(|known| known.strong_count() > 0);
         handles.push(Arc::downgrade(&handle));
