@@ -147,6 +147,8 @@ fn live_regions_stay_mapped(side: &Side) {
     // Once they are regions no longer, the next mapping brings the cache back within its bound.
     let _kept = Vec::from_iter(regions.into_iter().map(|region| region.deregister().wait().unwrap()));
     side.barrier();
+    // The revocations come on our connection of the pair, and the barrier on the peer's.
+    side.peer.flush().wait().unwrap();
     let send = side.peer.send(1, side.zeros(Kind::CUDA, 1000));
     side.peer.recv(1, sink).wait().and(send.wait()).unwrap();
     assert_eq!(side.peer.counters().mappings_evicted, 9);
