@@ -61,10 +61,10 @@ pub(crate) fn choose<E: Copy, T: Copy>(value: MaybeUninit<E>, name: &str, all: &
     // SAFETY: it has the size of an `int`, which C has given a value.
     let number = |value: MaybeUninit<E>| unsafe { value.as_ptr().cast::<c_int>().read() };
     let known = all.iter().find(|(known, _)| number(MaybeUninit::new(*known)) == number(value));
-    let kind = std::any::type_name::<E>().rsplit(':').next().unwrap_or_default();
-    known
-        .map(|row| row.1)
-        .ok_or_else(|| invalid(format_args!("`{name}` is {}, which is no {kind}", number(value))))
+    known.map(|row| row.1).ok_or_else(|| {
+        let kind = std::any::type_name::<E>().rsplit(':').next().unwrap_or_default();
+        invalid(format_args!("`{name}` is {}, which is no {kind}", number(value)))
+    })
 }
 
 #[inline]

@@ -121,6 +121,41 @@ pub extern "C" fn gpulane_deregister(
     start(request, |request| region.map_or(Ok(()), |region| request.give(region.0.deregister())))
 }
 
+enum Access {
+    Put,
+    Get,
+}
+
+/// # Safety
+/// As for the two functions that it is the body of.
+#[inline(always)]
+unsafe fn access(
+    access: Access,
+    endpoint: Option<&gpulane_endpoint_t>,
+    buffer: *const c_void,
+    size: usize,
+    rkey: Option<&gpulane_rkey_t>,
+    offset: usize,
+    stream: gpulane_stream_t,
+    options: *const gpulane_options_t,
+    request: Option<&mut *mut gpulane_request_t>,
+) -> gpulane_status_t {
+    // SAFETY: the caller vouches for all.
+    start(request, |request| unsafe {
+        let (peer, key) = (&required(endpoint, "endpoint")?.0, required(rkey, "rkey")?.unpack()?);
+        let options = gpulane_options_t::read(options, For::Access)?;
+        let (at, notification) = (place(offset, options.remote_layout)?, options.notification()?);
+        with_buffer!(options.buffer(buffer, size, stream)?, |buffer| request.give(
+            match (access, notification) {
+                (Access::Put, Some((tag, bytes))) => peer.put_notify(buffer, &key, at, tag, bytes),
+                (Access::Put, None) => peer.put(buffer, &key, at),
+                (Access::Get, Some((tag, bytes))) => peer.get_notify(buffer, &key, at, tag, bytes),
+                (Access::Get, None) => peer.get(buffer, &key, at),
+            }
+        ))
+    })
+}
+
 /// Writes the buffer `offset` bytes into the peer's region. Once it has ended, the bytes are there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_put(
@@ -134,15 +169,7 @@ pub unsafe extern "C" fn gpulane_put(
     request: Option<&mut *mut gpulane_request_t>,
 ) -> gpulane_status_t {
     // SAFETY: the caller's promise.
-    start(request, |request| unsafe {
-        let (peer, key) = (&required(endpoint, "endpoint")?.0, required(rkey, "rkey")?.unpack()?);
-        let options = gpulane_options_t::read(options, For::Access)?;
-        let (at, notification) = (place(offset, options.remote_layout)?, options.notification()?);
-        with_buffer!(options.buffer(buffer, size, stream)?, |buffer| request.give(match notification {
-            Some((tag, bytes)) => peer.put_notify(buffer, &key, at, tag, bytes),
-            None => peer.put(buffer, &key, at),
-        }))
-    })
+    unsafe { access(Access::Put, endpoint, buffer, size, rkey, offset, stream, options, request) }
 }
 
 /// Fills the buffer from `offset` bytes into the peer's region.
@@ -158,15 +185,7 @@ pub unsafe extern "C" fn gpulane_get(
     request: Option<&mut *mut gpulane_request_t>,
 ) -> gpulane_status_t {
     // SAFETY: the caller's promise.
-    start(request, |request| unsafe {
-        let (peer, key) = (&required(endpoint, "endpoint")?.0, required(rkey, "rkey")?.unpack()?);
-        let options = gpulane_options_t::read(options, For::Access)?;
-        let (at, notification) = (place(offset, options.remote_layout)?, options.notification()?);
-        with_buffer!(options.buffer(buffer, size, stream)?, |buffer| request.give(match notification {
-            Some((tag, bytes)) => peer.get_notify(buffer, &key, at, tag, bytes),
-            None => peer.get(buffer, &key, at),
-        }))
-    })
+    unsafe { access(Access::Get, endpoint, buffer, size, rkey, offset, stream, options, request) }
 }
 
 /// Changes an aligned word of 4 or 8 bytes in the peer's region, and its request's result has the earlier value. Both
