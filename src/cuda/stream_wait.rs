@@ -24,6 +24,8 @@ const AT_LEAST: u32 = 0;
 pub(super) const EQUAL: u32 = 1;
 const WORDS_PER_PAGE: usize = 1024;
 
+/// A stream may look at its word long after its release, when the word has another user. So a word never falls below the value
+/// that it had here.
 static SPARE_WORDS: Mutex<Vec<&'static AtomicU32>> = Mutex::new(Vec::new());
 
 /// Blocks the later work on a stream until this is dropped.
@@ -117,9 +119,8 @@ pub(crate) struct GraphWait {
 
 impl GraphWait {
     pub fn new(device: &'static Device) -> Result<Self, CudaError> {
-        let wait = Self { write: StreamRelease { word: take_word(device)?, value: 0 } };
-        wait.release();
-        Ok(wait)
+        let word = take_word(device)?;
+        Ok(Self { write: StreamRelease { word, value: word.load(Ordering::Relaxed) } })
     }
 
     /// Adds it to the graph that `stream` is capturing.
@@ -128,7 +129,7 @@ impl GraphWait {
             (self.write.write(), stream.device.driver, stream.enter()?);
         // SAFETY: the word is pinned memory that is never freed, and the stream is alive during this call.
         unsafe {
-            driver.cuStreamWriteValue32_v2(stream.raw, word, !released, 0)?;
+            driver.cuStreamWriteValue32_v2(stream.raw, word, released.wrapping_add(1), 0)?;
             driver.cuStreamWaitValue32_v2(stream.raw, word, released, EQUAL)
         }
     }

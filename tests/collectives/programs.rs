@@ -1,22 +1,25 @@
 //! Collectives as programs use them: with their own buffers, streams, graphs, threads and tasks.
 
+use std::ffi::c_void;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpulane::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
 use gpulane::cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+use gpulane::cudarc::driver::sys::cuLaunchHostFunc;
 use gpulane::cudarc::driver::{CudaStream, LaunchConfig};
-use gpulane::{DataType, ReduceOp::Sum, Rights, Team};
+use gpulane::{DataType, ReduceOp::Sum, Rights, StreamGroup, Team};
 use gpulane_testkit::Test;
 
 use crate::cases::capture;
-use crate::{everywhere, named, new_stream, run, team};
+use crate::{PATIENCE, everywhere, named, new_stream, run, team};
 
 pub fn tests() -> Vec<Test> {
     let bodies = named!("programs":
         a_trainer_queues_its_steps_on_cudarc_s_slices,
         a_graph_is_replayed_between_other_calls_and_outlives_its_team,
         a_region_comes_back_after_its_graph_s_last_launch,
+        a_capture_holds_no_stream_that_has_yet_to_see_its_release,
         requests_overlap_and_may_be_awaited_or_dropped,
         rows_and_columns_work_at_once,
         the_users_messages_never_meet_a_collective_s,
@@ -162,6 +165,34 @@ fn a_region_comes_back_after_its_graph_s_last_launch() {
         drop(graph);
         assert_eq!(stream.clone_dtoh(&region.deregister().wait().unwrap()).unwrap(), [2; 9]);
         team.barrier().wait().unwrap();
+    })
+}
+
+/// The captured wait takes over the word that released the group.
+fn a_capture_holds_no_stream_that_has_yet_to_see_its_release() {
+    extern "C" fn nap(_: *mut c_void) {
+        std::thread::sleep(Duration::from_millis(300));
+    }
+    run(2, |_| {
+        let team = team();
+        let (busy, stream) = (new_stream(&team), new_stream(&team));
+        let region = team.worker().register(stream.clone_htod(&[1u8; 9]).unwrap(), Rights::NONE).unwrap();
+        let sum = || team.all_reduce(region.as_slice(), Sum).data_type(DataType::U8).start_on(&stream);
+        let (peer, mut unsent) = (team.peer(1 - team.rank()).unwrap(), busy.alloc_zeros::<u8>(9).unwrap());
+        sum().and_then(|()| Ok(stream.synchronize()?)).unwrap();
+        // SAFETY: the function takes no data, and calls no CUDA.
+        unsafe { cuLaunchHostFunc(busy.cu_stream(), Some(nap), std::ptr::null_mut()) }.result().unwrap();
+        let mut group = StreamGroup::new(&busy).recv(peer, 1, &mut unsent).commit().unwrap();
+        group.cancel();
+        group.wait().unwrap_err();
+        let (end, start) = (busy.record_event(None).unwrap(), Instant::now());
+        let graph = capture(&stream, sum).unwrap();
+        while !end.is_complete() {
+            assert!(start.elapsed() < PATIENCE, "the stream is held again");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        graph.launch().unwrap();
+        assert_eq!(stream.clone_dtoh(&region.view()).unwrap(), [4; 9]);
     })
 }
 
