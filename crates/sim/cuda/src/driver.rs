@@ -20,8 +20,6 @@ use crate::memory::{Physical, Pool, Space};
 use crate::stream::Stream;
 use crate::{entry, visible};
 
-/// What `cuDriverGetVersion` reports: the version of the driver whose behaviour is copied.
-pub const VERSION: i32 = 13000;
 
 /// A visible GPU.
 pub struct Device {

@@ -11,7 +11,6 @@ mod api;
 mod capture;
 mod context;
 mod driver;
-mod error;
 mod graph;
 mod handles;
 mod kernels;
@@ -21,3 +20,5 @@ mod ptx;
 mod queues;
 mod stream;
 mod visible;
+
+use gpulane_abi::error;

@@ -1,5 +1,6 @@
 //! Which GPUs a process sees, and in what order.
 
+use gpulane_abi::names::Visible;
 use gpulane_machine::{Gpu, Machine};
 
 use crate::error::{Error, Result, ensure};
@@ -14,7 +15,7 @@ pub fn select(machine: &Machine) -> Result<Vec<usize>> {
     if let Some(list) = std::env::var_os("CUDA_VISIBLE_DEVICES") {
         let mut chosen = Vec::new();
         // The list ends at the first entry that names no GPU.
-        for gpu in list.to_string_lossy().split(',').map_while(|entry| find(gpus, &order, entry.trim())) {
+        for gpu in list.to_string_lossy().split(',').map_while(|entry| find(gpus, &order, entry)) {
             ensure(!chosen.contains(&gpu), Error::INVALID_DEVICE)?;
             chosen.push(gpu);
         }
@@ -45,14 +46,9 @@ fn apply_mig_limits(machine: &Machine, mut order: Vec<usize>) -> Vec<usize> {
 }
 
 fn find(gpus: &[Gpu], order: &[usize], entry: &str) -> Option<usize> {
-    let (kind, prefix) = match entry.split_at_checked(4) {
-        Some((kind @ ("GPU-" | "MIG-"), prefix)) => (kind, prefix.replace('-', "").to_lowercase()),
-        _ => {
-            // The driver reads a number's leading digits: `3rd` is 3.
-            let digits =
-                entry.strip_prefix('+').unwrap_or(entry).split(|c: char| !c.is_ascii_digit()).next()?;
-            return order.get(digits.parse::<usize>().ok()?).copied();
-        }
+    let (kind, prefix) = match Visible::parse(entry)? {
+        Visible::Uuid(kind, prefix) => (kind, prefix),
+        Visible::Number(number) => return order.get(number).copied(),
     };
     let mut matches = order.iter().filter_map(|&index| {
         let gpu = &gpus[index];

@@ -1,9 +1,11 @@
 //! Initialisation, devices and their attributes.
 
+use gpulane_abi::names::parse_bus_id;
+use gpulane_abi::versions::VERSION;
 use gpulane_machine::Gpu;
 
 use crate::abi::{Out, OutText, Text, handle_type};
-use crate::driver::{self, VERSION};
+use crate::driver;
 use crate::error::{Error, Result, ensure};
 
 /// `CUdevice_attribute`. What the machine does not describe is as on a data-centre GPU.
@@ -52,15 +54,6 @@ fn attribute(gpu: &Gpu, attribute: u32) -> Result<i32> {
         _ if (1..=147).contains(&attribute) => 0,
         _ => return Err(Error::INVALID_VALUE),
     })
-}
-
-/// Reads `[domain:]bus:device[.function]`.
-fn parse_bus_id(text: &str) -> Option<(u32, u8, u8, u8)> {
-    let (rest, function) = text.split_once('.').unwrap_or((text, "0"));
-    let (rest, device) = rest.rsplit_once(':')?;
-    let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
-    let byte = |text| u8::from_str_radix(text, 16).ok();
-    Some((u32::from_str_radix(domain, 16).ok()?, byte(bus)?, byte(device)?, byte(function)?))
 }
 
 api! {

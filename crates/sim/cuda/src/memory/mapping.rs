@@ -27,6 +27,18 @@ impl Mapping {
         Self::anonymous(len, ProtFlags::empty())
     }
 
+    /// The same, exactly there, unless something else is.
+    pub fn inaccessible_at(address: u64, len: u64) -> Result<Self> {
+        let flags = SPARSE | MapFlags::FIXED_NOREPLACE;
+        // SAFETY: it replaces nothing.
+        let address = unsafe { mm::mmap_anonymous(address as _, len as usize, ProtFlags::empty(), flags) }?;
+        Ok(Self { address: address as u64, len })
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        address.wrapping_sub(self.address) < self.len
+    }
+
     /// Memory that costs nothing until it is touched.
     pub fn private(len: u64) -> Result<Self> {
         Self::anonymous(len, READ_WRITE)

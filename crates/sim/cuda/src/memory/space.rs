@@ -1,6 +1,7 @@
 //! The table of regions, and the translation of an address to its bytes.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -16,11 +17,16 @@ const DEVICE_ADDRESSES: u64 = 2 << 40;
 /// What `cuMemAlloc` aligns small allocations to.
 const SMALL_ALIGNMENT: u64 = 512;
 
-pub struct Space {
-    /// Where device addresses lie.
-    window: Mapping,
-    /// The bytes of `cuMemMap`'s mappings, laid out as in the window so that neighbours stay neighbours.
+/// Where device addresses lie.
+struct Window {
+    addresses: Mapping,
+    /// The bytes of `cuMemMap`'s mappings, laid out as their addresses so that neighbours stay neighbours.
     mirror: Mapping,
+}
+
+pub struct Space {
+    /// The driver's own, which `arena` divides, and one for each reservation at an address of the caller's choice.
+    windows: RwLock<Vec<Window>>,
     arena: Mutex<Arena>,
     /// From `cuMemAddressReserve`: start to length.
     reservations: Mutex<BTreeMap<u64, u64>>,
@@ -36,11 +42,10 @@ pub struct Span {
 
 impl Space {
     pub fn new() -> Result<Self> {
-        let window = Mapping::inaccessible(DEVICE_ADDRESSES)?;
+        let addresses = Mapping::inaccessible(DEVICE_ADDRESSES)?;
         Ok(Self {
-            arena: Mutex::new(Arena::new(window.address(), DEVICE_ADDRESSES)),
-            window,
-            mirror: Mapping::inaccessible(DEVICE_ADDRESSES)?,
+            arena: Mutex::new(Arena::new(addresses.address(), DEVICE_ADDRESSES)),
+            windows: vec![Window { addresses, mirror: Mapping::inaccessible(DEVICE_ADDRESSES)? }].into(),
             reservations: Mutex::default(),
             regions: RwLock::default(),
         })
@@ -48,7 +53,16 @@ impl Space {
 
     /// Whether it is a device address, in use or not.
     pub fn is_device_address(&self, address: u64) -> bool {
-        address.wrapping_sub(self.window.address()) < DEVICE_ADDRESSES
+        self.windows.read().iter().any(|window| window.addresses.contains(address))
+    }
+
+    /// Puts part of a file, or else blank memory, behind device addresses, and says where the CPU finds it.
+    fn back(&self, start: u64, len: u64, source: Option<(&File, u64)>) -> Result<u64> {
+        let windows = self.windows.read();
+        let window = windows.iter().find(|window| window.addresses.contains(start));
+        let Window { addresses, mirror } = window.ok_or(Error::INVALID_VALUE)?;
+        let offset = start - addresses.address();
+        mirror.replace(offset, len, source).map(|()| mirror.address() + offset)
     }
 
     /// Gives `storage` a device address.
@@ -76,7 +90,7 @@ impl Space {
         regions.remove(&region.start);
         if let Kind::Mapped { .. } = region.kind {
             // Blank memory, not a hole: a racing copy must not crash the process. On failure the old bytes stay.
-            let _ = self.mirror.replace(region.start - self.window.address(), region.len, None);
+            let _ = self.back(region.start, region.len, None);
         } else {
             self.arena.lock().give_back(region.start);
         }
@@ -126,6 +140,14 @@ impl Space {
     }
 
     pub fn reserve(&self, len: u64, alignment: u64, hint: u64) -> Result<u64> {
+        // Driver 580 grants any free address.
+        if let Some(addresses) =
+            (hint > 0 && hint.is_multiple_of(alignment)).then(|| Mapping::inaccessible_at(hint, len).ok()).flatten()
+        {
+            self.windows.write().push(Window { addresses, mirror: Mapping::inaccessible(len)? });
+            self.reservations.lock().insert(hint, len);
+            return Ok(hint);
+        }
         let mut arena = self.arena.lock();
         let start = arena.take(len, alignment, hint).or_else(|| arena.take(len, alignment, 0));
         drop(arena);
@@ -140,6 +162,9 @@ impl Space {
         ensure(!overlaps(&self.regions.read(), start, len), Error::INVALID_VALUE)?;
         reservations.remove(&start);
         self.arena.lock().give_back(start);
+        let mut windows = self.windows.write();
+        let own = windows.iter().skip(1).position(|window| window.addresses.address() == start);
+        own.into_iter().for_each(|index| drop(windows.remove(index + 1)));
         Ok(())
     }
 
@@ -154,10 +179,9 @@ impl Space {
         let (base, reserved) = self.reservation(start).ok_or(Error::INVALID_VALUE)?;
         let mut regions = self.regions.write();
         ensure(len <= base + reserved - start && !overlaps(&regions, start, len), Error::INVALID_VALUE)?;
-        let offset = start - self.window.address();
-        self.mirror.replace(offset, len, Some(physical.block.storage()))?;
+        let host = self.back(start, len, Some(physical.block.storage()))?;
         let kind = Kind::Mapped { physical, rights: Rights::default() };
-        regions.insert(start, Region::new(start, len, self.mirror.address() + offset, None, kind));
+        regions.insert(start, Region::new(start, len, host, None, kind));
         Ok(())
     }
 
