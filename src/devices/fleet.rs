@@ -81,7 +81,7 @@ pub fn open(map: &DeviceMap, settings: &ContextBuilder) -> Result<Vec<Device>> {
 }
 
 /// Connects to each server once, and gives all entries of one server the same name for it.
-fn enter_lobbies(
+pub(super) fn enter_lobbies(
     spec: &mut Spec,
     keys: &[(String, Key)],
     settings: &ContextBuilder,

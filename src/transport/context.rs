@@ -136,6 +136,10 @@ impl Context {
         self.info.config.key.is_some()
     }
 
+    pub(crate) fn keep_alive(&self) -> std::time::Duration {
+        self.info.config.keep_alive
+    }
+
     /// Starts UCX as a worker of this context would, and tells what it found. It opens no port.
     ///
     /// A context without a [`Key`](crate::Key) keeps UCX on loopback, so it finds no other network device.

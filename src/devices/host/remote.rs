@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Host;
-use crate::devices::protocol::{self, Admission, Answer, Call, GpuFacts, Hello, id};
+use crate::devices::protocol::{self, Admission, Answer, Call, GpuFacts, Hello, Welcome, id};
 use crate::{Address, Context, Endpoint, Error, Result, Worker, WorkerId};
 
 /// A caller that finds this many bytes queued sends them itself, and so cannot outrun the server.
@@ -44,22 +44,34 @@ impl Lobby {
         Ok(())
     }
 
-    /// Waits for the session, and connects `worker` to it.
-    pub fn join(self, worker: &Worker, timeout: Duration) -> Result<(Remote, Vec<GpuFacts>)> {
-        let unreachable = |reason: String| Error::Unreachable { peer: self.name.clone(), reason };
+    fn unreachable(&self, reason: String) -> Error {
+        Error::Unreachable { peer: self.name.clone(), reason }
+    }
+
+    /// Waits for the session.
+    pub fn welcome(&self) -> Result<Welcome> {
         let admission = self.endpoint.recv_am(id::HELLO).wait_timeout(ADMISSION_TIMEOUT);
-        let admission = admission.map_err(|cause| unreachable(format!("it started no session: {cause}")))?;
-        let welcome = protocol::read::<Admission>(admission)?.map_err(unreachable)?;
+        let admission =
+            admission.map_err(|cause| self.unreachable(format!("it started no session: {cause}")))?;
+        protocol::read::<Admission>(admission)?.map_err(|reason| self.unreachable(reason))
+    }
+
+    /// Connects `worker` to the session, with this first message.
+    pub fn open(&self, worker: &Worker, welcome: &Welcome, id: u64, request: &[u8]) -> Result<Endpoint> {
         let address = Address::from_bytes(&welcome.address)?;
-        let open = |id| {
+        let open = || {
             let endpoint = worker.connect(&address)?;
-            protocol::send(&endpoint, id, Vec::new()).wait_timeout(ADMISSION_TIMEOUT)?;
+            protocol::send(&endpoint, id, request.to_vec()).wait_timeout(ADMISSION_TIMEOUT)?;
             endpoint.flush().wait_timeout(ADMISSION_TIMEOUT)?;
             Ok(endpoint)
         };
-        let open = |id| {
-            open(id).map_err(|cause: Error| unreachable(format!("its session is out of reach: {cause}")))
-        };
+        open().map_err(|cause: Error| self.unreachable(format!("its session is out of reach: {cause}")))
+    }
+
+    /// Waits for the session, and connects `worker` to it.
+    pub fn join(self, worker: &Worker, timeout: Duration) -> Result<(Remote, Vec<GpuFacts>)> {
+        let welcome = self.welcome()?;
+        let open = |id| self.open(worker, &welcome, id, &[]);
         let (calls, data) = (open(id::OPEN_CALLS)?, open(id::OPEN_DATA)?);
         let (queue, turn, has_calls, lost) = Default::default();
         let line = Arc::new(Line { lobby: self, calls, data, timeout, queue, turn, has_calls, lost });

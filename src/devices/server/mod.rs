@@ -3,9 +3,11 @@
 //! A GPU fault spoils a whole process, so each client gets a process of its own, the session. The listening process
 //! creates no CUDA context. It kills a session when the client's connection to it ends, whatever that is doing.
 
+mod handover;
 mod session;
 
 use std::io::{self, Read, Write};
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
@@ -13,6 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+pub use handover::{Handed, Handover, Sessions};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use session::run_session;
@@ -43,6 +46,8 @@ struct Brief {
     ordinals: Vec<usize>,
     quota: Option<usize>,
     shared_key: [u8; 32],
+    /// Where the server listens.
+    ip: IpAddr,
 }
 
 fn write_message(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
@@ -81,10 +86,11 @@ impl Server {
             return Err(Error::invalid("a server runs its clients' code, so it needs a key"));
         }
         let (server, clients) = (Arc::new(self), Arc::new(AtomicUsize::new(0)));
+        let ip = listener.local_addr().ip();
         loop {
             let (client, theirs, clients) = (listener.accept().wait()?, server.clone(), clients.clone());
             let attend = move || {
-                let ending = theirs.attend(&client, &clients).unwrap_or_else(|error| error.to_string());
+                let ending = theirs.attend(&client, &clients, ip).unwrap_or_else(|error| error.to_string());
                 (theirs.log)(format!("{}: {ending}", client.path().peer()));
             };
             if let Err(cause) = std::thread::Builder::new().name("gpulane-client".into()).spawn(attend) {
@@ -94,11 +100,11 @@ impl Server {
     }
 
     /// Stays with one client, and says how that ended.
-    fn attend(&self, client: &Endpoint, clients: &AtomicUsize) -> Result<String> {
+    fn attend(&self, client: &Endpoint, clients: &AtomicUsize, ip: IpAddr) -> Result<String> {
         let hello = protocol::read::<Hello>(client.recv_am(id::HELLO).wait_timeout(PATIENCE)?);
         let has_room = clients.fetch_add(1, Ordering::Relaxed) < self.max_clients;
         let started = match hello {
-            Ok(hello) if has_room => self.start(client, &hello),
+            Ok(hello) if has_room => self.start(client, &hello, ip),
             Ok(_) => {
                 Err(format!("it already has the {} clients that --max-clients allows", self.max_clients))
             }
@@ -115,9 +121,9 @@ impl Server {
         Ok(ending.unwrap_or_else(|| format!("refused: {}", admission.err().unwrap_or_default())))
     }
 
-    fn start(&self, client: &Endpoint, hello: &Hello) -> Result<(Session, Admission), String> {
+    fn start(&self, client: &Endpoint, hello: &Hello, ip: IpAddr) -> Result<(Session, Admission), String> {
         let shared_key = hello.shared_key(client.worker().context().key().expect("run has checked it"));
-        let brief = Brief { ordinals: self.ordinals.clone(), quota: self.quota, shared_key };
+        let brief = Brief { ordinals: self.ordinals.clone(), quota: self.quota, shared_key, ip };
         let start = || {
             let (socket, theirs) = UnixStream::pair()?;
             let child =

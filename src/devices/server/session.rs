@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use super::handover::{HAND_OVER, Handover};
 use super::{Brief, PATIENCE, read_message, wait_for_end, write_message};
 use crate::devices::executor::{Executor, describe_gpus};
 use crate::devices::pacer::Pacer;
@@ -14,7 +15,9 @@ use crate::{Context, Endpoint, Error, Key, Result, Worker};
 const LONGEST_BACKLOG: usize = 1 << 16;
 
 /// Serves one client, as the server that started this process says on standard input. The caller then exits.
-pub fn run_session() -> Result<()> {
+///
+/// A client that speaks another protocol is handed to the caller instead.
+pub fn run_session() -> Result<Option<Handover>> {
     let failed = |cause| Error::io("talk to the server that started this session", cause);
     let server = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().map_err(failed)?);
     let brief: Brief = read_message(&server).map_err(failed)?;
@@ -24,13 +27,22 @@ pub fn run_session() -> Result<()> {
         Err(error) => (None, Err(format!("its session cannot start: {error}"))),
     };
     write_message(&server, &admission).map_err(failed)?;
-    let Some(worker) = worker else { return Ok(()) };
-    // The process's end frees it all. A drop would first wait for kernels that may never end.
-    let mut executor = std::mem::ManuallyDrop::new(Executor::new(&worker, brief.ordinals, brief.quota));
-    match serve(&worker, &mut executor) {
-        Err(Error::PeerLost { .. } | Error::Closed) => Ok(()),
+    let Some(worker) = worker else { return Ok(None) };
+    match choose(worker, brief) {
+        Err(Error::PeerLost { .. } | Error::Closed) => Ok(None),
         other => other,
     }
+}
+
+fn choose(worker: Worker, brief: Brief) -> Result<Option<Handover>> {
+    let (client, request) = accept(&worker, id::OPEN_CALLS)?;
+    if request == HAND_OVER {
+        let Brief { ordinals, quota, shared_key, ip } = brief;
+        return Ok(Some(Handover { worker, ordinals, quota, shared_key, ip, client }));
+    }
+    // The process's end frees it all. A drop would first wait for kernels that may never end.
+    let mut executor = std::mem::ManuallyDrop::new(Executor::new(&worker, brief.ordinals, brief.quota));
+    serve(&worker, client, &mut executor).map(|()| None)
 }
 
 /// Ends this process with the server's, even while its main thread is stuck in the driver.
@@ -53,15 +65,14 @@ fn open(brief: &Brief) -> Result<(Worker, Welcome)> {
     Ok((worker, Welcome { address, gpus }))
 }
 
-fn accept(worker: &Worker, id: u64) -> Result<Endpoint> {
+fn accept(worker: &Worker, id: u64) -> Result<(Endpoint, Vec<u8>)> {
     let message = worker.recv_am(id).wait_timeout(2 * PATIENCE)?;
     let endpoint = message.reply_endpoint()?;
-    protocol::payload(message).map(|_| endpoint)
+    protocol::payload(message).map(|request| (endpoint, request))
 }
 
-fn serve(worker: &Worker, executor: &mut Executor) -> Result<()> {
-    let client = accept(worker, id::OPEN_CALLS)?;
-    executor.peers.insert(CLIENT, accept(worker, id::OPEN_DATA)?);
+fn serve(worker: &Worker, client: Endpoint, executor: &mut Executor) -> Result<()> {
+    executor.peers.insert(CLIENT, accept(worker, id::OPEN_DATA)?.0);
     let (mut next, mut pacer) = (client.recv_am(id::CALLS), Pacer::new(worker));
     loop {
         let moved = executor.advance();
