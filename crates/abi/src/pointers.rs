@@ -130,9 +130,14 @@ pub struct Text(*const c_char);
 impl Text {
     /// Without the terminator.
     pub fn bytes(&self) -> Result<&[u8]> {
+        self.terminated().map(CStr::to_bytes)
+    }
+
+    /// Fails if it is null.
+    pub fn terminated(&self) -> Result<&CStr> {
         ensure(!self.0.is_null(), Error::INVALID_VALUE)?;
         // SAFETY: not null, so the caller gave a terminated string.
-        Ok(unsafe { CStr::from_ptr(self.0) }.to_bytes())
+        Ok(unsafe { CStr::from_ptr(self.0) })
     }
 
     /// Fails unless it is UTF-8.

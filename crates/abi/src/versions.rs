@@ -59,8 +59,10 @@ pub fn resolve(
 ) -> Result<(usize, Status)> {
     ensure(version <= VERSION && flags <= PER_THREAD, Error::INVALID_VALUE)?;
     // Callers name a function without its suffixes.
-    let symbols = ["_v4", "_v3", "_v2", ""].iter().filter(|_| !name.contains('_')).map(|end| format!("{name}{end}"));
-    let mut forms = symbols.filter_map(|symbol| Some((find(&symbol, flags == PER_THREAD)?, symbol))).peekable();
+    let symbols =
+        ["_v4", "_v3", "_v2", ""].iter().filter(|_| !name.contains('_')).map(|end| format!("{name}{end}"));
+    let mut forms =
+        symbols.filter_map(|symbol| Some((find(&symbol, flags == PER_THREAD)?, symbol))).peekable();
     let missing = if forms.peek().is_some() { Status::VersionTooOld } else { Status::NoSuchSymbol };
     let form = forms.find(|(_, symbol)| introduced(symbol) <= version);
     Ok(form.map_or((0, missing), |(address, _)| (address, Status::Found)))
