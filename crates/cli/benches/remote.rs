@@ -2,9 +2,6 @@
 //!
 //! UCX's own rate comes from `ucx_perftest`, which must be on `PATH` and belong to the UCX that gpulane loads.
 
-#[path = "../tests/devices/server.rs"]
-mod server;
-
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -108,7 +105,7 @@ fn main() -> Result<()> {
         // SAFETY: this process has one thread so far.
         unsafe { std::env::set_var(name, value) };
     }
-    let server = server::Server::start(&mut Command::new(program("gpulane")), "127.0.0.1", &[]);
+    let server = gpulane_testkit::Server::start(&mut Command::new(program("gpulane")), "127.0.0.1", &[]);
     let devices = DeviceMap::new(["0".into(), format!("{}/0", server.at)])?.open()?;
     let simulated = if is_simulated() { " (simulated: these figures say nothing about a GPU)" } else { "" };
     println!("{}{simulated}", devices[1].properties().name);

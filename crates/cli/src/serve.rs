@@ -51,7 +51,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     if args.session {
-        return Ok(run_session()?);
+        return run_session()?
+            .map_or(Ok(()), |unmodified| match gpulane_remote_server::serve(unmodified)? {});
     }
     let listen =
         HostPort::preferring_a_port(&args.listen).context("--listen")?.complete(None, DEFAULT_PORT)?;
@@ -102,7 +103,7 @@ fn keep_ucx_on_loopback(listen: &str) -> Result<()> {
     Ok(())
 }
 
-fn session() -> Command {
+pub fn session() -> Command {
     // This path still leads to the running program after an upgrade has replaced its file.
     let mut command = Command::new("/proc/self/exe");
     command

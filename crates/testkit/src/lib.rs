@@ -39,6 +39,7 @@ mod network;
 mod peer;
 mod programs;
 mod runner;
+mod server;
 pub mod sim_control;
 mod test;
 mod turn;
@@ -50,6 +51,7 @@ pub use network::{Network, need_ucx};
 pub use peer::{Launch, Peer};
 pub use programs::program;
 pub use runner::{run, scratch, skip};
+pub use server::Server;
 pub use test::{IntoMachine, Test};
 
 /// Whether this process is on the simulated driver.

@@ -24,7 +24,7 @@ use crate::{channel, peer, turn};
 
 const DRIVER_VARIABLE: &str = "GPULANE_TEST_DRIVER";
 /// In a test's process, the name of the test.
-const NAME_VARIABLE: &str = "GPULANE_TEST_NAME";
+pub(crate) const NAME_VARIABLE: &str = "GPULANE_TEST_NAME";
 const SCRATCH_VARIABLE: &str = "GPULANE_TEST_SCRATCH";
 /// The file there in which a test or its peer leaves the reason for skipping.
 const SKIP_FILE: &str = ".skipped";

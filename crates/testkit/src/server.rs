@@ -3,7 +3,9 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
+/// A running server.
 pub struct Server {
+    /// Its listening process.
     pub child: Child,
     /// `host:port`.
     pub at: String,

@@ -1,10 +1,15 @@
 //! What a test is and what it needs.
 
 use std::ffi::OsString;
-use std::process::{ExitCode, Termination};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, ExitCode, Termination};
 use std::time::Duration;
 
 use gpulane_machine::{Machine, presets};
+
+use crate::runner::NAME_VARIABLE;
+use crate::{Server, program};
 
 /// Long enough for a debug build on a busy two-core machine.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);
@@ -79,6 +84,33 @@ impl Test {
     /// Runs where neither libcuda nor NVML loads, even if they are installed.
     pub fn no_driver<R: Termination>(name: impl Into<String>, body: impl FnOnce() -> R + 'static) -> Self {
         Self::new(name.into(), Needs::NoDriver, body)
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.setting.name
+    }
+
+    /// This test as `remote::NAME`: its body runs under `gpulane run`, with the GPUs behind a server.
+    ///
+    /// The original must be listed too. With a `reason`, it is reported as skipped.
+    pub fn remote(mut self, reason: Option<&'static str>) -> Self {
+        let original = self.setting.name.clone();
+        self.setting.name.insert_str(0, "remote::");
+        self.body = Box::new(move || {
+            reason.inspect(|reason| crate::skip(reason));
+            let server = Server::start(&mut Command::new(program("gpulane")), "127.0.0.1", &[]);
+            let (_lifeline, theirs) = UnixStream::pair().expect("cannot make a socket pair");
+            let mut command = Command::new(program("gpulane"));
+            command.args(["run", "--devices", &format!("{}/@", server.at), "--"]);
+            command
+                .arg(std::env::current_exe().expect("cannot find this program"))
+                .env(NAME_VARIABLE, original);
+            let mut child = command.stdin(OwnedFd::from(theirs)).spawn().expect("cannot run gpulane");
+            let is_success = child.wait().is_ok_and(|status| status.success());
+            ExitCode::from(u8::from(!is_success))
+        });
+        self.env("GPULANE_KEY", "the key of the tests' own servers")
     }
 
     /// Sets a variable for the test and its peers.

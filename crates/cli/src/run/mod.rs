@@ -1,10 +1,13 @@
 //! `gpulane run`.
 
+mod agent;
+mod remote;
+
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use gpulane::topology::Topology;
 use gpulane_placement::spec::Spec;
 use gpulane_placement::{Gpu, Settings, Variables, take_map};
@@ -16,16 +19,18 @@ use crate::{choice, process, values};
 const EXAMPLES: &str = "\
 Examples:
   gpulane run --devices \"0 3 2\" -- ./solver
+  gpulane run --devices \"node7:7070/0 node8:7070/1\" -- python train.py
   gpulane run --lease 4 --bind-cpus -- python train.py
   gpulane run --managed --memory-limit 8GiB -- python infer.py
 
 Leases are cooperative: they hold back only programs that ask for one too.";
 
-/// Runs an unmodified program on chosen or leased GPUs, or with managed memory
+/// Runs an unmodified program on chosen, leased or remote GPUs, or with managed memory
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The GPUs to show, in order: numbers, UUIDs or bus ids, or @ for all [default: $GPULANE_DEVICES]
+    /// The GPUs to show, in order: numbers, UUIDs or bus ids, or @ for all, each alone or after a server's
+    /// HOST:PORT/ [default: $GPULANE_DEVICES]
     #[arg(long, value_name = "SPEC")]
     devices: Option<String>,
     /// Take the best-connected N GPUs that no other job has leased, waiting for them if need be
@@ -52,29 +57,54 @@ pub struct Args {
     /// Add the virtual and the real number to each GPU's name
     #[arg(long)]
     show_numbers: bool,
-    /// Tell standard error what is renumbered, caught and allocated
+    /// Tell standard error what is renumbered, caught and allocated, or what was sent to servers
     #[arg(long)]
     debug: bool,
+    /// Be the process that keeps a program's sessions
+    #[arg(long, hide = true, exclusive = true)]
+    agent: bool,
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if args.agent {
+        return agent::run();
+    }
     let inherited = Settings::from_environment().map_err(anyhow::Error::msg)?;
     let Args { managed, memory_limit, show_numbers, debug, .. } = args;
     let settings = Settings { managed, memory_limit, show_numbers, debug };
+    let spec = device_map(&args)?;
+    if let Some(spec) = spec.as_ref().filter(|spec| spec.require_local().is_err()) {
+        refuse_local_flags(&args, inherited)?;
+        let entries: Vec<_> = spec.entries.iter().map(|entry| &entry.text[..]).collect();
+        return remote::run(&entries.join(" "), debug || inherited.debug, &args.command);
+    }
     let needs_library = [settings, inherited] != [Settings::default(); 2];
     let library = needs_library.then(gpulane_simulate::preload_library).transpose()?;
     let preload = library.map(|library| ("LD_PRELOAD", gpulane_simulate::prepended(&library, "LD_PRELOAD")));
-    let variables = [place(&args)?, settings.variables()].concat();
+    let variables = [place(&args, spec)?, settings.variables()].concat();
     let failure = process::replace_with(&args.command, |command| command.envs(variables).envs(preload));
     Err(failure.into())
 }
 
+fn refuse_local_flags(args: &Args, inherited: Settings) -> Result<()> {
+    let flags = [
+        ("--lease", args.lease.is_some()),
+        ("--bind-cpus", args.bind_cpus),
+        ("--managed", args.managed || inherited.managed),
+        ("--memory-limit", args.memory_limit.or(inherited.memory_limit).is_some()),
+        ("--show-numbers", args.show_numbers || inherited.show_numbers),
+    ];
+    match flags.into_iter().find(|(_, is_given)| *is_given) {
+        Some((flag, _)) => bail!("{flag} is only for this host's GPUs, and the device map names a server"),
+        None => Ok(()),
+    }
+}
+
 /// Chooses the GPUs and binds the CPUs.
-fn place(args: &Args) -> Result<Variables> {
-    let spec = device_map(args)?;
+fn place(args: &Args, spec: Option<Spec>) -> Result<Variables> {
     if spec.is_none() && args.lease.is_none() && !args.bind_cpus {
         return Ok(Variables::new());
     }
@@ -125,9 +155,7 @@ fn device_map(args: &Args) -> Result<Option<Spec>> {
     let inherited = unsafe { take_map() };
     let stated = args.devices.clone().map(|map| ("--devices", map)).or(inherited);
     let Some((source, map)) = stated else { return Ok(None) };
-    let spec: Spec = map.parse().context(source)?;
-    spec.require_local().context(source)?;
-    Ok(Some(spec))
+    map.parse().map(Some).context(source)
 }
 
 fn bind_cpus(topology: &Topology, gpus: &[Gpu]) -> Result<()> {

@@ -4,7 +4,6 @@ mod calls;
 mod copies;
 mod errors;
 mod maps;
-mod server;
 mod serving;
 mod support;
 mod wire;

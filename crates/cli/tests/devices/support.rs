@@ -6,7 +6,7 @@ use gpulane::Result;
 use gpulane::devices::{Buffer, Device, DeviceMap, Kernel, Launch, Stream};
 use gpulane_testkit::{Test, need_ucx, program};
 
-pub use crate::server::Server;
+pub use gpulane_testkit::Server;
 
 pub const KEY: &str = "the key of the tests' own servers";
 pub const PTX: &str = include_str!("../../../../tests/kernels/kernels.ptx");

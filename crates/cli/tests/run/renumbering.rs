@@ -101,12 +101,17 @@ fn a_bad_map_stops_the_program() {
     for (map, message) in [
         ("0 8", "\"8\" names none of the 8 visible GPUs"),
         ("1 1", "\"1\" has already named"),
-        ("0 localhost:7000/1", "\"localhost:7000/1\" names a remote GPU"),
         ("zero", "\"zero\" is not a GPU's number"),
     ] {
         assert_fails(&mut gpulane_run(&["--devices", map], &["true"]), 1, message);
         assert_fails(preloaded(&client, &["linked", "list"]).env("GPULANE_DEVICES", map), 1, message);
     }
+    let mut remote = preloaded(&client, &["linked", "list"]);
+    assert_fails(
+        remote.env("GPULANE_DEVICES", "0 localhost:7000/1"),
+        1,
+        "\"localhost:7000/1\" names a remote GPU",
+    );
     let mut site = preloaded(&client, &["linked", "list"]);
     assert_fails(site.env("GPULANE_MEMORY_LIMIT", "lots"), 1, "GPULANE_MEMORY_LIMIT: \"lots\" is not a size");
 }

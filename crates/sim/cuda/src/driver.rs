@@ -20,7 +20,6 @@ use crate::memory::{Physical, Pool, Space};
 use crate::stream::Stream;
 use crate::{entry, visible};
 
-
 /// A visible GPU.
 pub struct Device {
     pub ordinal: i32,

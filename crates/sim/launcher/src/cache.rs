@@ -16,6 +16,8 @@ const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-", env!("EMBEDDED_DIG
 static CUDA: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sim.so"));
 static NVML: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sim-nvml.so"));
 static PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+static REMOTE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/remote.so"));
+static STAND_INS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/stand_ins.rs"));
 
 /// The path of the preload library, which is unpacked if need be.
 pub fn preload_library() -> io::Result<PathBuf> {
@@ -23,19 +25,31 @@ pub fn preload_library() -> io::Result<PathBuf> {
     Ok(in_cache("preload", |directory| unpack(directory, NAME, PRELOAD))?.join(NAME))
 }
 
+/// The directory of the libraries for remote GPUs, which are unpacked if need be, and those to preload.
+pub fn remote_libraries() -> io::Result<(PathBuf, Vec<PathBuf>)> {
+    let all = [&[("libcuda.so.1", REMOTE)], STAND_INS].concat();
+    let directory = in_cache("remote", |directory| {
+        all.iter().try_for_each(|(soname, bytes)| unpack_versioned(directory, soname, bytes))
+    })?;
+    let preloaded = all.iter().map(|(soname, _)| directory.join(soname)).collect();
+    Ok((directory, preloaded))
+}
+
+/// Also gives it the name without the version, unless another has that.
+fn unpack_versioned(directory: &Path, soname: &str, bytes: &[u8]) -> io::Result<()> {
+    unpack(directory, soname, bytes)?;
+    // A link, not a copy: a process that opens both names must get one library.
+    match symlink(soname, directory.join(soname).with_extension("")) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(()),
+    }
+}
+
 /// The directory that holds the simulated libcuda and libnvidia-ml, and nothing else.
 pub(crate) fn driver_directory() -> io::Result<PathBuf> {
     in_cache("sim", |directory| {
-        for (name, bytes) in [("libcuda.so", CUDA), ("libnvidia-ml.so", NVML)] {
-            let versioned = format!("{name}.1");
-            unpack(directory, &versioned, bytes)?;
-            // A link, not a copy: a process that opens both names must get one driver.
-            match symlink(&versioned, directory.join(name)) {
-                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
-                _ => {}
-            }
-        }
-        Ok(())
+        unpack_versioned(directory, "libcuda.so.1", CUDA)?;
+        unpack_versioned(directory, "libnvidia-ml.so.1", NVML)
     })
 }
 

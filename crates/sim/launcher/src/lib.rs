@@ -1,4 +1,4 @@
-//! Starts programs on simulated GPUs. It embeds the simulated driver, and the preload library too.
+//! Starts programs on simulated GPUs. It embeds the simulated driver, and the libraries of `gpulane run` too.
 //!
 //! ```
 //! use gpulane_simulate::Simulation;
@@ -21,7 +21,7 @@ use std::{env, fs, io};
 use gpulane_machine::{DIRECTORY_VARIABLE, MACHINE_FILE, Machine};
 use tempfile::TempDir;
 
-pub use cache::preload_library;
+pub use cache::{preload_library, remote_libraries};
 
 /// Holds the machine's name. Programs read it to label their output; the library never does.
 pub const SIMULATED_VARIABLE: &str = "GPULANE_SIMULATED";

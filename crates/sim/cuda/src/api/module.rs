@@ -38,6 +38,21 @@ pub struct Function {
     twin: Option<&'static Twin>,
 }
 
+/// PTX text, or the first in a fat binary that `nvcc --no-compress` made.
+fn text_of(image: &In<u8>) -> Result<Vec<u8>> {
+    const FATBIN: [u8; 4] = 0xBA55_ED50_u32.to_le_bytes();
+    // SAFETY: a text goes on until its terminator, and a fat binary for as long as its header of 16 bytes says.
+    unsafe {
+        let text: Vec<_> = (0..).map_while(|index| image.at(index).ok().filter(|&byte| byte != 0)).collect();
+        if !text.starts_with(&FATBIN) {
+            return ensure(!image.is_null(), Error::INVALID_VALUE).map(|()| text);
+        }
+        let all = image.to_vec(16 + bytemuck::pod_read_unaligned::<usize>(&image.to_vec(16)?[8..]))?;
+        let start = all.windows(8).position(|word| word == b".version").ok_or(Error::NO_BINARY_FOR_GPU)?;
+        Ok(all[start..].iter().copied().take_while(|&byte| byte != 0).collect())
+    }
+}
+
 fn load(driver: &Driver, out: Out<Handle>, image: &[u8]) -> Result {
     let (context, kernels) = (driver.current()?, ptx::kernels(image)?);
     let fits = |parameter: &Parameter| parameter.offset + parameter.size <= PARAMETER_BYTES;
@@ -160,14 +175,14 @@ fn best_block(driver: &Driver, grid: Out<u32>, block: Out<u32>, function: Handle
 }
 
 api! {
-    fn cuModuleLoadData(out: Out<Handle>, image: Text) |driver| {
-        load(driver, out, image.bytes()?)
+    fn cuModuleLoadData(out: Out<Handle>, image: In<u8>) |driver| {
+        load(driver, out, &text_of(&image)?)
     }
 
     fn cuModuleLoadDataEx(
-        out: Out<Handle>, image: Text, _count: u32, _options: usize, _values: usize,
+        out: Out<Handle>, image: In<u8>, _count: u32, _options: usize, _values: usize,
     ) |driver| {
-        load(driver, out, image.bytes()?)
+        load(driver, out, &text_of(&image)?)
     }
 
     fn cuModuleLoad(out: Out<Handle>, path: Text) |driver| {

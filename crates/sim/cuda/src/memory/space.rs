@@ -141,8 +141,9 @@ impl Space {
 
     pub fn reserve(&self, len: u64, alignment: u64, hint: u64) -> Result<u64> {
         // Driver 580 grants any free address.
-        if let Some(addresses) =
-            (hint > 0 && hint.is_multiple_of(alignment)).then(|| Mapping::inaccessible_at(hint, len).ok()).flatten()
+        if let Some(addresses) = (hint > 0 && hint.is_multiple_of(alignment))
+            .then(|| Mapping::inaccessible_at(hint, len).ok())
+            .flatten()
         {
             self.windows.write().push(Window { addresses, mirror: Mapping::inaccessible(len)? });
             self.reservations.lock().insert(hint, len);
