@@ -96,10 +96,15 @@ fn bad_images_names_and_shapes_are_refused() {
     ok!(cuCtxSynchronize());
 }
 
+/// An address that no driver hands out.
+fn unmapped() -> u64 {
+    0x7000
+}
+
 fn an_illegal_address_is_a_sticky_error() {
     enter(0);
     let (stream, event) = (stream(), event());
-    assert_eq!(Fill::load().run(get!(cuMemAddressReserve(CHUNK, 0, 0, 0)), 8, 0), 700);
+    assert_eq!(Fill::load().run(unmapped(), 8, 0), 700);
     assert_eq!(code!(cuMemAlloc_v2(&mut 0, 8)), 700);
     assert_eq!(code!(cuStreamSynchronize(stream)), 700);
     assert_eq!(code!(cuEventRecord(event, stream)), 700);
@@ -108,7 +113,7 @@ fn an_illegal_address_is_a_sticky_error() {
 fn a_fault_shows_on_an_idle_stream() {
     enter(0);
     let (busy, idle, start) = (stream(), stream(), Instant::now());
-    assert_eq!(Fill::load().launch(busy, get!(cuMemAddressReserve(CHUNK, 0, 0, 0)), 8, 0), 0);
+    assert_eq!(Fill::load().launch(busy, unmapped(), 8, 0), 0);
     while code!(cuStreamQuery(idle)) == 0 && start.elapsed() < Duration::from_secs(5) {}
     assert_eq!(code!(cuStreamQuery(idle)), 700);
 }
