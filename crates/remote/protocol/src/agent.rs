@@ -109,6 +109,11 @@ pub fn unseal<T: DeserializeOwned>(text: &[u8]) -> Result<T, String> {
     }
 }
 
+/// If a program has closed them, a new socket takes the place of one, and gets what it prints. A copy never does.
+fn off_standard_streams<S: Into<OwnedFd> + From<OwnedFd>>(socket: S) -> io::Result<S> {
+    socket.into().try_clone().map(S::from)
+}
+
 impl Plan {
     /// The plan of the `gpulane run` that this process descends from.
     pub fn inherited() -> Result<Self, String> {
@@ -124,6 +129,7 @@ impl Plan {
     pub fn start_agent(&self, map: &str) -> Result<(Grant, UnixStream), String> {
         let start = || {
             let ((ours, theirs), mut command) = (UnixStream::pair()?, Command::new(&self.program));
+            let (ours, theirs) = (off_standard_streams(ours)?, off_standard_streams(theirs)?);
             for (name, value) in &self.environment {
                 match value {
                     Some(value) => command.env(name, value),
@@ -152,7 +158,7 @@ impl Grant {
             address.set_port(greeting.port);
             outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
         }
-        let socket = outcome?;
+        let socket = off_standard_streams(outcome?)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(self.keep_alive))?;
         proof::offer(&socket, &self.key, role).map(|()| socket)

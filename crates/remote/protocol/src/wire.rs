@@ -7,8 +7,11 @@ use gpulane_abi::error::{Error, Result, ensure};
 
 const _: () = assert!(cfg!(all(target_endian = "little", target_pointer_width = "64")));
 
-/// The most bytes of a copy in one call.
+/// The bytes of a copy in one call.
 pub const CHUNK: usize = 1 << 20;
+/// The same, while the program itself may be holding a stream. The driver queues only about a thousand commands behind
+/// one, and the call that would release it must still get through.
+pub const HELD_CHUNK: usize = 16 << 20;
 /// The largest module.
 pub const MAX_IMAGE: usize = 1 << 30;
 /// It has room for the largest module.
@@ -28,7 +31,7 @@ pub struct Header {
     pub kind: u32,
     /// A call's context, or 0. For a notice, see its kind.
     pub subject: u32,
-    /// What the reply or answer will repeat, or 0 if none is wanted.
+    /// What the reply or answer will repeat. A call that wants no reply has 0.
     pub ticket: u32,
 }
 

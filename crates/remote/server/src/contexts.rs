@@ -57,7 +57,7 @@ pub fn create_context(call: &mut Call, (): Via, id: u32, gpu: u32, primary: u32,
 }
 
 /// It ends each object by itself, as a primary context lives on if gpulane has used it for a copy between servers.
-/// After a fault all of that fails, and only the last step counts.
+/// After a fault that fails, and the objects go with the context.
 pub fn destroy_context(call: &mut Call, (): Via, id: u32) -> Result {
     let session = call.session;
     let context = session.contexts.write().remove(&id).ok_or(Error::INVALID_CONTEXT)?;
@@ -77,11 +77,14 @@ pub fn destroy_context(call: &mut Call, (): Via, id: u32) -> Result {
     }
     let _ = context.lt.lock().take().map(|handle| call!(lt::cublasLtDestroy(handle)));
     context.staging.free();
-    session.memory.release(&session.peers, |range| range.context.id == id);
-    forget_current();
-    if context.is_primary {
+    let ended = if context.is_primary {
         call!(cuDevicePrimaryCtxRelease_v2(context.ordinal))
     } else {
         call!(cuCtxDestroy_v2(context.raw))
-    }
+    };
+    // Mappings belong to no context, and a faulted one would refuse to unmap them.
+    forget_current();
+    let _ = call!(cuCtxSetCurrent(0usize));
+    session.memory.release(&session.peers, |range| range.context.id == id);
+    ended
 }

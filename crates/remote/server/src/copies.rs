@@ -1,19 +1,22 @@
 //! Copies, and the other work of a stream that involves the client's process.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpulane_abi::error::{Error, Result, ensure};
-use gpulane_remote_protocol::wire::{CHUNK, Notice, Rows, put};
+use gpulane_remote_protocol::wire::{HELD_CHUNK, Notice, Rows, put};
 
 use crate::arguments::{Bytes, Graph, Stream};
-use crate::outbox::Outbox;
+use crate::outbox::{Need, Outbox};
 use crate::session::{Call, Raw};
-use crate::staging::Block;
+use crate::staging::{Block, Word};
 
 /// `CU_MEMORYTYPE_UNIFIED`.
 const UNIFIED: u64 = 4;
+/// Copies stand still if none has made room for this long.
+const STANDSTILL: Duration = Duration::from_millis(20);
+/// If no more memory can be pinned either, a copy fails after this long.
+const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_secs(60);
 
 fn copy_rows(to: Rows, from: Rows, stream: Stream) -> Result {
     match to.height {
@@ -53,39 +56,53 @@ fn capturing_graph(stream: Stream) -> Result<Option<Raw>> {
     }
 }
 
-/// A block for these rows of GPU memory. It waits for earlier copies to make room.
+/// A block for these rows of GPU memory. It waits for earlier copies to make room, and all later calls wait with it.
+///
+/// Copies that stand still are behind a long kernel, or even wait for one of those calls. It then pins more memory.
 fn stage(call: &Call, stream: Stream, rows: Rows, graph: Option<Raw>) -> Result<Block> {
     let (staging, len) = (&call.context()?.staging, rows.bytes());
-    ensure(len <= CHUNK && (len == 0 || call.session.memory.find(rows).is_ok()), Error::INVALID_VALUE)?;
+    ensure(len <= HELD_CHUNK && (len == 0 || call.session.memory.find(rows).is_ok()), Error::INVALID_VALUE)?;
     if graph.is_some() {
-        return staging.take_for_graph(len);
+        return staging.take_separate(len);
     }
+    let (start, mut has_looked) = (Instant::now(), false);
     loop {
-        if let Some(block) = staging.take(len)? {
-            block.flag().store(0, Ordering::Release);
+        let block = match staging.take(len)? {
+            Ok(block) => Some(block),
+            Err(_) if start.elapsed() > LONGEST_WAIT_FOR_ROOM => Some(staging.take_separate(len)?),
+            Err(full_for) if has_looked && full_for > STANDSTILL => staging.take_separate(len).ok(),
+            Err(_) => None,
+        };
+        if let Some(block) = block {
+            [Word::Done, Word::Asked, Word::Answered].into_iter().for_each(|word| block.set(word, false));
             return Ok(block);
         }
         // After a fault, no copy will end.
         call!(cuStreamQuery(stream.0)).or_else(|error| ensure(error == Error::NOT_READY, error))?;
         std::thread::sleep(Duration::from_micros(20));
         call.session.outbox.flush();
+        has_looked = true;
     }
 }
 
-/// Has the stream say when it is done with the block.
-fn hand_over(call: &Call, stream: Stream, block: Block, errand: Option<u32>) -> Result {
-    let marked = call!(cuStreamWriteValue32_v2(stream.0, block.word(), 1u32, 0u32));
-    // Even after a failure, the copy may still be using it.
-    call.session.outbox.expect(block, errand);
-    marked
+fn mark(stream: Stream, block: &Block, word: Word) -> Result {
+    call!(cuStreamWriteValue32_v2(stream.0, block.address_of(word), 1u32, 0u32))
+}
+
+/// Has the stream say when it is done with the block. Even if what was `queued` has failed, a part may be using it.
+fn hand_over(call: &Call, stream: Stream, block: Block, need: Need, queued: Result) -> Result {
+    let marked = mark(stream, &block, Word::Done);
+    call.session.outbox.expect(block, need);
+    queued.and(marked)
 }
 
 /// What a host function does.
 enum Task {
     Run,
-    /// Asks for the bytes of an upload. Outside a graph, the outbox keeps the block.
-    Fetch(u64, usize),
-    Send,
+    /// Asks for the bytes of a graph's upload.
+    Fetch(Block),
+    /// Sends the bytes of a graph's download.
+    Send(Block),
 }
 
 /// Dropping it tells the client so.
@@ -93,8 +110,6 @@ struct Errand {
     outbox: Arc<Outbox>,
     id: u32,
     task: Task,
-    /// A graph's.
-    block: Option<Block>,
 }
 
 impl Drop for Errand {
@@ -104,15 +119,13 @@ impl Drop for Errand {
 }
 
 extern "C" fn run(errand: &Errand) {
-    match (&errand.task, &errand.block) {
-        // SAFETY: the copy into the block is before this function in its stream, and the next one after it.
-        (Task::Send, Some(block)) => errand.outbox.send(Notice::Data, errand.id, 0, unsafe { block.bytes() }),
-        (&Task::Fetch(address, len), _) => {
-            let bytes = errand.outbox.ask(errand.id);
-            // SAFETY: the block is kept for the copy that follows this function in its stream.
-            unsafe { (address as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len().min(len)) };
-        }
-        _ => drop(errand.outbox.ask(errand.id)),
+    let Errand { outbox, id, task } = errand;
+    match task {
+        Task::Run => drop(outbox.ask(*id)),
+        // SAFETY: the copy from the block is after this function in its graph, and the last launch's before it.
+        Task::Fetch(block) => unsafe { block.fill(&outbox.ask(*id)) },
+        // SAFETY: the copy into the block is before this function in its graph, and the next launch's after it.
+        Task::Send(block) => outbox.send(Notice::Data, *id, 0, unsafe { block.bytes() }),
     }
 }
 
@@ -123,22 +136,31 @@ extern "C" fn run_once(errand: Box<Errand>) {
 extern "C" fn release(_: Box<Errand>) {}
 
 impl Errand {
-    fn new(call: &Call, id: u32, task: Task, block: Option<Block>) -> *mut Self {
-        Box::into_raw(Box::new(Self { outbox: call.session.outbox.clone(), id, task, block }))
+    fn new(call: &Call, id: u32, task: Task) -> Box<Self> {
+        Box::new(Self { outbox: call.session.outbox.clone(), id, task })
+    }
+
+    /// Leaves it to the driver, unless `pass` fails.
+    fn leave<T>(self: Box<Self>, pass: impl FnOnce(*mut Self) -> Result<T>) -> Result<T> {
+        let errand = Box::into_raw(self);
+        // SAFETY: the driver has not taken it.
+        pass(errand).inspect_err(|_| drop(unsafe { Box::from_raw(errand) }))
     }
 
     /// It then lasts as long as the graph, its instances and their launches.
-    fn give(errand: *mut Self, graph: Raw) -> Result {
-        let object = get!(cuUserObjectCreate(errand, release as extern "C" fn(_), 1u32, 1u32) as Raw)?;
-        call!(cuGraphRetainUserObject(graph, object, 1u32, 1u32))
+    fn give(self: Box<Self>, graph: Raw) -> Result<*mut Self> {
+        let (errand, object) = self.leave(|errand| {
+            Ok((errand, get!(cuUserObjectCreate(errand, release as extern "C" fn(_), 1u32, 1u32) as Raw)?))
+        })?;
+        call!(cuGraphRetainUserObject(graph, object, 1u32, 1u32)).map(|()| errand)
     }
 
-    /// If it fails, the errand is lost, and the client keeps its own record until the context ends.
-    fn queue(errand: *mut Self, stream: Stream, graph: Option<Raw>) -> Result {
+    fn queue(self: Box<Self>, stream: Stream, graph: Option<Raw>) -> Result {
         let Some(graph) = graph else {
-            return call!(cuLaunchHostFunc(stream.0, run_once as extern "C" fn(_), errand));
+            return self
+                .leave(|errand| call!(cuLaunchHostFunc(stream.0, run_once as extern "C" fn(_), errand)));
         };
-        Self::give(errand, graph)?;
+        let errand = self.give(graph)?;
         call!(cuLaunchHostFunc(stream.0, run as extern "C" fn(&Self), errand))
     }
 }
@@ -146,11 +168,11 @@ impl Errand {
 pub fn host_function(call: &mut Call, stream: Stream, errand: u32) -> Result {
     call.context()?;
     let graph = capturing_graph(stream)?;
-    Errand::queue(Errand::new(call, errand, Task::Run, None), stream, graph)
+    Errand::new(call, errand, Task::Run).queue(stream, graph)
 }
 
 pub fn keep_with_graph(call: &mut Call, graph: Graph, errand: u32) -> Result {
-    Errand::give(Errand::new(call, errand, Task::Run, None), graph.raw)
+    Errand::new(call, errand, Task::Run).give(graph.raw).map(drop)
 }
 
 /// An upload whose bytes came with the call.
@@ -161,18 +183,24 @@ pub fn upload(call: &mut Call, stream: Stream, to: Rows, bytes: Bytes) -> Result
     // SAFETY: the block is new.
     unsafe { block.fill(bytes) };
     copy_rows(to, packed(&block, to), stream)?;
-    hand_over(call, stream, block, None)
+    hand_over(call, stream, block, Need::Nothing, Ok(()))
 }
 
-/// An upload that asks for its bytes when the stream comes to it.
+/// An upload that asks for its bytes when the stream comes to it. With no rows, it only waits for the answer.
+///
+/// Outside a graph it is no host function, as the driver runs those one at a time, and the program's may take long.
 pub fn fetch(call: &mut Call, stream: Stream, to: Rows, errand: u32) -> Result {
     let graph = capturing_graph(stream)?;
     let block = stage(call, stream, to, graph)?;
-    let (from, task) = (packed(&block, to), Task::Fetch(block.address(), block.len));
-    let (kept, single) = if graph.is_some() { (Some(block), None) } else { (None, Some(block)) };
-    let queued = Errand::queue(Errand::new(call, errand, task, kept), stream, graph);
-    let copied = queued.and_then(|()| copy_rows(to, from, stream));
-    copied.and(single.map_or(Ok(()), |block| hand_over(call, stream, block, None)))
+    let from = packed(&block, to);
+    let copy = |()| copy_rows(to, from, stream);
+    if graph.is_some() {
+        return Errand::new(call, errand, Task::Fetch(block)).queue(stream, graph).and_then(copy);
+    }
+    mark(stream, &block, Word::Asked)?;
+    let queued =
+        call!(cuStreamWaitValue32_v2(stream.0, block.address_of(Word::Answered), 1u32, 0u32)).and_then(copy);
+    hand_over(call, stream, block, Need::Asking(errand), queued)
 }
 
 /// With no rows, it only tells the client that the stream has come so far.
@@ -181,8 +209,8 @@ pub fn download(call: &mut Call, stream: Stream, from: Rows, errand: u32) -> Res
     let block = stage(call, stream, from, graph)?;
     copy_rows(packed(&block, from), from, stream)?;
     match graph {
-        Some(_) => Errand::queue(Errand::new(call, errand, Task::Send, Some(block)), stream, graph),
-        None => hand_over(call, stream, block, Some(errand)),
+        Some(_) => Errand::new(call, errand, Task::Send(block)).queue(stream, graph),
+        None => hand_over(call, stream, block, Need::Sending(errand), Ok(())),
     }
 }
 

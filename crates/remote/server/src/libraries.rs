@@ -36,10 +36,12 @@ impl Library {
     /// Standard error leads to the client, which thus learns what is missing.
     pub fn find(&self, symbol: &str) -> Result<usize> {
         if cfg!(fuzzing) {
-            extern "C" fn succeed() -> u32 {
-                0
+            extern "C" fn give<const STATUS: u32>() -> u32 {
+                STATUS
             }
-            return Ok(succeed as extern "C" fn() -> u32 as usize);
+            // Success would mean an endless list of parameters, or a callback that never comes.
+            let fails = matches!(symbol, "cuFuncGetParamInfo" | "cuLaunchHostFunc" | "cuUserObjectCreate");
+            return Ok(if fails { give::<1> as extern "C" fn() -> u32 } else { give::<0> } as usize);
         }
         let Some(library) = &*self.loaded else {
             let names = self.names.join(" nor ");

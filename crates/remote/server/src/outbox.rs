@@ -15,22 +15,30 @@ use hashbrown::HashMap;
 use parking_lot::{Condvar, Mutex};
 use rustix::fs::{FallocateFlags, MemfdFlags, OFlags};
 
-use crate::staging::{Block, Staging};
+use crate::staging::{Block, Staging, Word};
 
 /// Well within the shortest `GPULANE_KEEP_ALIVE`.
 const BEAT: Duration = Duration::from_millis(500);
 /// The first and the longest pause between looks at unfinished downloads.
 const PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(1)];
 
-/// A copy that a stream has yet to finish, with its errand if it is a download.
-type Pending = (Block, Option<u32>);
+/// What a copy that a stream has yet to finish needs, with its errand.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Nothing,
+    /// Its bytes go to the client.
+    Sending(u32),
+    /// Its bytes come from the client, when the stream asks.
+    Asking(u32),
+    Answer(u32),
+}
 
 #[derive(Default)]
 pub struct Outbox {
     line: Mutex<Line>,
     /// In the order of their calls.
-    pending: Mutex<Vec<Pending>>,
-    has_download: Condvar,
+    pending: Mutex<Vec<(Block, Need)>>,
+    has_need: Condvar,
     asked: Mutex<HashMap<u32, mpsc::Sender<Vec<u8>>>>,
     tickets: AtomicU32,
 }
@@ -99,18 +107,25 @@ impl Outbox {
     fn flush_before(&self, last: impl FnOnce(&mut Line)) {
         let mut line = self.line.lock();
         let mut pending = self.pending.lock();
-        // Backwards: if a copy is seen to be done, so are those before it on its stream, and none can overtake them.
-        let mut done: Vec<_> =
-            pending.iter().rev().map(|(block, _)| block.flag().load(Ordering::Acquire) != 0).collect();
+        // Backwards: if a stream is seen at a copy, those before it are seen to be done, and none can overtake them.
+        let (mut done, mut asking) = (Vec::new(), Vec::new());
+        for (block, need) in pending.iter_mut().rev() {
+            if let (Need::Asking(errand), true) = (*need, block.is(Word::Asked)) {
+                *need = Need::Answer(errand);
+                asking.push(errand);
+            }
+            done.push(block.is(Word::Done));
+        }
         let finished: Vec<_> = pending.extract_if(.., |_| done.pop() == Some(true)).collect();
         drop(pending);
-        for (block, errand) in finished {
-            if let Some(errand) = errand {
-                // SAFETY: its stream has set the flag.
+        for (block, need) in finished {
+            if let Need::Sending(errand) = need {
+                // SAFETY: its stream is done with it.
                 line.add(Notice::Data, errand, 0, unsafe { block.bytes() });
                 line.add(Notice::Release, errand, 0, &[]);
             }
         }
+        asking.into_iter().for_each(|errand| line.add(Notice::Ask, errand, 0, &[]));
         last(&mut line);
         line.send();
     }
@@ -126,11 +141,11 @@ impl Outbox {
         });
     }
 
-    /// Keeps a block until its stream has set its flag.
-    pub fn expect(&self, block: Block, errand: Option<u32>) {
-        self.pending.lock().push((block, errand));
-        if errand.is_some() {
-            self.has_download.notify_one();
+    /// Keeps a block until its stream is done with it.
+    pub fn expect(&self, block: Block, need: Need) {
+        self.pending.lock().push((block, need));
+        if need != Need::Nothing {
+            self.has_need.notify_one();
         }
     }
 
@@ -139,28 +154,40 @@ impl Outbox {
         self.flush_before(|_| self.pending.lock().retain(|(block, _)| !Arc::ptr_eq(&block.staging, staging)));
     }
 
-    /// Waits for the client to run an errand.
+    /// Waits, in a host function, for the client to run an errand.
     pub fn ask(&self, errand: u32) -> Vec<u8> {
-        let (ticket, (sender, answer)) = (self.tickets.fetch_add(1, Ordering::Relaxed), mpsc::channel());
+        let (ticket, (sender, answer)) = (self.tickets.fetch_add(2, Ordering::Relaxed) + 1, mpsc::channel());
         self.asked.lock().insert(ticket, sender);
         self.send(Notice::Ask, errand, ticket, &[]);
         answer.recv().unwrap_or_default()
     }
 
-    pub fn answer(&self, ticket: u32, body: Vec<u8>) {
-        let _ = self.asked.lock().remove(&ticket).map(|asker| asker.send(body));
+    /// The ticket is 0 if it is a stream that waits, and not a host function.
+    pub fn answer(&self, errand: u32, ticket: u32, body: Vec<u8>) {
+        if let Some(asker) = self.asked.lock().remove(&ticket) {
+            return drop(asker.send(body));
+        }
+        let mut pending = self.pending.lock();
+        if let Some((block, need)) = pending.iter_mut().find(|(_, need)| *need == Need::Answer(errand)) {
+            // SAFETY: its stream waits for the word.
+            unsafe { block.fill(&body) };
+            block.set(Word::Answered, true);
+            *need = Need::Nothing;
+        }
     }
 
-    /// Sends downloads that no call waits for, and signs of life.
+    /// Looks after the copies that no call waits for, and sends signs of life.
     pub fn keep_sending(&self) -> ! {
         let (mut pause, mut beaten) = (PAUSES[0], Instant::now());
+        let is_needy = |(_, need): &&(Block, Need)| matches!(need, Need::Sending(_) | Need::Asking(_));
+        let needy = |pending: &[(Block, Need)]| pending.iter().filter(is_needy).count();
         loop {
             let mut pending = self.pending.lock();
-            if pending.iter().all(|(_, errand)| errand.is_none()) {
-                self.has_download.wait_for(&mut pending, BEAT);
+            if needy(&pending) == 0 {
+                self.has_need.wait_for(&mut pending, BEAT);
                 pause = PAUSES[0];
             }
-            let count = pending.len();
+            let count = needy(&pending);
             drop(pending);
             std::thread::sleep(pause);
             if beaten.elapsed() >= BEAT {
@@ -168,7 +195,7 @@ impl Outbox {
                 beaten = Instant::now();
             }
             self.flush();
-            pause = if self.pending.lock().len() == count { PAUSES[1].min(2 * pause) } else { PAUSES[0] };
+            pause = if needy(&self.pending.lock()) == count { PAUSES[1].min(2 * pause) } else { PAUSES[0] };
         }
     }
 }

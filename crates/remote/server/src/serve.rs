@@ -47,7 +47,7 @@ pub fn serve(handover: Handover) -> io::Result<std::convert::Infallible> {
     loop {
         let mut body = Vec::new();
         let header = read_frame(&mut &answers, &mut body).unwrap_or_else(|_| end());
-        crew.session.outbox.answer(header.ticket, body);
+        crew.session.outbox.answer(header.subject, header.ticket, body);
     }
 }
 
@@ -129,7 +129,7 @@ fn execute(session: &Session, header: Header, body: &[u8], reply: &mut Vec<u8>) 
     dispatch(id, &mut Call { session, context, input: Reader(body), reply, scalars_on_device: [false; 2] })
 }
 
-/// Carries out frames of calls, with libraries whose every function succeeds and does nothing.
+/// Carries out frames of calls, with libraries whose functions do nothing.
 #[cfg(fuzzing)]
 pub fn feed_calls(mut frames: &[u8]) {
     let session = Session { ordinals: vec![0, 1], quota: Some(1 << 30), ..Session::default() };

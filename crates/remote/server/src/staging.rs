@@ -2,17 +2,29 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use gpulane_abi::error::{Error, Result, ensure};
 use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 
-/// For copies that run once. When it is full, the client's calls wait.
+/// For copies that run once.
 const SHARED_BYTES: u64 = 64 << 20;
-/// The most that the copies in a context's graphs may take together.
-const GRAPH_BYTES: u64 = 4 << 30;
-/// Before a block's bytes: the word that its stream sets when it is done with them.
+/// The most that a context's separate blocks may take together.
+const SEPARATE_BYTES: u64 = 4 << 30;
+/// Before a block's bytes: its [`Word`]s.
 const HEAD: u64 = 64;
+
+/// By these, a stream and the session tell each other how far a copy has come.
+#[derive(Clone, Copy)]
+pub enum Word {
+    /// The stream is done with the block.
+    Done,
+    /// The stream waits for the client's answer.
+    Asked,
+    Answered,
+}
 
 #[derive(Default)]
 pub struct Staging(Mutex<State>);
@@ -22,16 +34,18 @@ struct State {
     /// All that the driver gave.
     allocations: Vec<u64>,
     shared: Option<RangeAllocator<u64>>,
-    /// Blocks of graphs that are gone. Freeing pinned memory would wait for the GPU.
+    /// Since when no block has come back to it, although one was wanted.
+    full_since: Option<Instant>,
+    /// Separate blocks that are not in use. Freeing pinned memory would wait for the GPU.
     spare: Vec<Range<u64>>,
-    graph_bytes: u64,
+    separate_bytes: u64,
 }
 
 /// Some of it, until this is dropped.
 pub struct Block {
     pub staging: Arc<Staging>,
     range: Range<u64>,
-    is_for_graph: bool,
+    is_separate: bool,
     pub len: usize,
 }
 
@@ -44,30 +58,32 @@ impl Staging {
         Ok(start..start + len)
     }
 
-    /// A block for one copy, unless there is no room now.
-    pub fn take(self: &Arc<Self>, len: usize) -> Result<Option<Block>> {
+    /// A block for one copy, or for how long there has been no room.
+    pub fn take(self: &Arc<Self>, len: usize) -> Result<std::result::Result<Block, Duration>> {
         if self.0.lock().shared.is_none() {
             let range = self.allocate(SHARED_BYTES)?;
             self.0.lock().shared.get_or_insert(RangeAllocator::new(range));
         }
-        let size = HEAD + (len as u64).next_multiple_of(HEAD);
-        let range = self.0.lock().shared.as_mut().and_then(|shared| shared.allocate_range(size).ok());
-        Ok(range.map(|range| Block { staging: self.clone(), range, is_for_graph: false, len }))
+        let (size, mut state) = (HEAD + (len as u64).next_multiple_of(HEAD), self.0.lock());
+        Ok(match state.shared.as_mut().and_then(|shared| shared.allocate_range(size).ok()) {
+            Some(range) => Ok(Block { staging: self.clone(), range, is_separate: false, len }),
+            None => Err(state.full_since.get_or_insert_with(Instant::now).elapsed()),
+        })
     }
 
-    /// A block that a graph may keep.
-    pub fn take_for_graph(self: &Arc<Self>, len: usize) -> Result<Block> {
+    /// A block outside the shared memory, for a graph to keep or for a stream that stands still.
+    pub fn take_separate(self: &Arc<Self>, len: usize) -> Result<Block> {
         let (size, mut state) = (HEAD + (len as u64).next_power_of_two().max(4096), self.0.lock());
         let range = match state.spare.iter().position(|range| range.end - range.start == size) {
             Some(index) => state.spare.swap_remove(index),
             None => {
-                ensure(state.graph_bytes + size <= GRAPH_BYTES, Error::OUT_OF_MEMORY)?;
-                state.graph_bytes += size;
+                ensure(state.separate_bytes + size <= SEPARATE_BYTES, Error::OUT_OF_MEMORY)?;
+                state.separate_bytes += size;
                 drop(state);
                 self.allocate(size)?
             }
         };
-        Ok(Block { staging: self.clone(), range, is_for_graph: true, len })
+        Ok(Block { staging: self.clone(), range, is_separate: true, len })
     }
 
     /// For a context that has no more work, and whose blocks nobody will touch again.
@@ -78,17 +94,25 @@ impl Staging {
 }
 
 impl Block {
-    pub fn word(&self) -> u64 {
-        self.range.start
+    pub fn address_of(&self, word: Word) -> u64 {
+        self.range.start + 4 * word as u64
     }
 
     pub fn address(&self) -> u64 {
         self.range.start + HEAD
     }
 
-    pub fn flag(&self) -> &std::sync::atomic::AtomicU32 {
-        // SAFETY: the block starts with an aligned word, which besides only its stream writes.
-        unsafe { std::sync::atomic::AtomicU32::from_ptr(self.word() as *mut u32) }
+    fn word(&self, word: Word) -> &AtomicU32 {
+        // SAFETY: the block starts with these aligned words, which besides only its stream uses.
+        unsafe { AtomicU32::from_ptr(self.address_of(word) as *mut u32) }
+    }
+
+    pub fn is(&self, word: Word) -> bool {
+        self.word(word).load(Ordering::Acquire) != 0
+    }
+
+    pub fn set(&self, word: Word, value: bool) {
+        self.word(word).store(value.into(), Ordering::Release);
     }
 
     /// # Safety
@@ -113,10 +137,11 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         let mut state = self.staging.0.lock();
-        if self.is_for_graph {
+        if self.is_separate {
             state.spare.push(self.range.clone());
         } else if let Some(shared) = &mut state.shared {
             shared.free_range(self.range.clone());
+            state.full_since = None;
         }
     }
 }
