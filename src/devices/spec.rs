@@ -57,6 +57,7 @@ enum Problem {
     Empty,
     Malformed,
     BadServer,
+    OnlyServer,
     Missing { visible: usize },
     Ambiguous { matches: usize },
     Repeated { earlier: String },
@@ -80,6 +81,7 @@ impl fmt::Display for SpecError {
             Problem::Empty => return f.write_str("the device map is empty; \"@\" stands for all GPUs"),
             Problem::Malformed => "is not a GPU's number, UUID or bus id, nor \"@\"".into(),
             Problem::BadServer => "needs host:port before the slash".into(),
+            Problem::OnlyServer => "names a server but none of its GPUs; add /0, or /@ for all".into(),
             Problem::Missing { visible } => format!("names none of the {visible} visible GPUs"),
             Problem::Ambiguous { matches } => format!("fits {matches} GPUs; give a whole UUID"),
             Problem::Repeated { earlier } => format!("names a GPU that {earlier:?} has already named"),
@@ -147,7 +149,11 @@ impl Entry {
         if server.is_some_and(|server| !is_host_and_port(server)) {
             return Err(SpecError::new(text, Problem::BadServer));
         }
-        let selector = Selector::parse(gpu).ok_or_else(|| SpecError::new(text, Problem::Malformed))?;
+        let is_server = server.is_none()
+            && is_host_and_port(text)
+            && !text.bytes().all(|byte| byte == b':' || byte.is_ascii_hexdigit());
+        let problem = if is_server { Problem::OnlyServer } else { Problem::Malformed };
+        let selector = Selector::parse(gpu).ok_or_else(|| SpecError::new(text, problem))?;
         Ok(Self { text: text.into(), server: server.map(Into::into), selector })
     }
 

@@ -22,7 +22,6 @@ const LEFT_OUT: &[(&str, &[&str])] = &[
         ],
     ),
     ("a remote pool has no rights of its own", &["peers::a_pool_has"]),
-    ("a wait for the client's memory holds no hardware queue", &["streams::waiting_streams_hold"]),
 ];
 
 pub fn through_a_server(test: Test) -> Test {

@@ -180,7 +180,7 @@ pub fn load_module() -> CUmodule {
 }
 
 /// `test_fill`, in the context that was current when it was loaded.
-pub struct Fill(CUfunction);
+pub struct Fill(pub CUfunction);
 
 impl Fill {
     pub fn load() -> Self {

@@ -14,12 +14,17 @@ pub fn tests() -> Vec<Test> {
         one_threads_wait_holds_up_no_other,
         pinned_memory_is_read_when_the_stream_comes_to_it,
         a_download_is_in_place_before_anything_says_so,
+        a_blocking_upload_follows_a_host_function_that_fills_its_source,
+        a_host_function_holds_up_no_other_streams_upload,
         copies_may_exceed_the_servers_staging_memory,
+        a_library_loads_with_options_and_launches_its_kernel,
         a_pool_gives_a_block_to_another_stream_only_after_its_free,
         what_is_not_supported_fails_and_is_named_once,
         a_queued_call_that_fails_is_reported_by_the_next_wait,
         a_large_module_is_sent_once,
         a_copy_stays_within_its_allocation,
+        a_reset_ends_registrations,
+        a_program_may_have_closed_its_standard_streams,
     )
 }
 
@@ -117,15 +122,62 @@ fn a_download_is_in_place_before_anything_says_so() {
     });
 }
 
+fn a_blocking_upload_follows_a_host_function_that_fills_its_source() {
+    unsafe extern "C" fn fill(word: *mut std::ffi::c_void) {
+        std::thread::sleep(A_WHILE);
+        poke(word as u64, [7u8; 8]);
+    }
+    run(|_| {
+        enter(0);
+        let (memory, source) = (allocate(8), Box::into_raw(Box::new([0u8; 8])));
+        ok!(cuLaunchHostFunc(null_mut(), Some(fill), source.cast()));
+        ok!(cuMemcpyHtoD_v2(memory, source.cast(), 8));
+        assert_eq!(download(memory, 8), [7; 8]);
+    });
+}
+
+fn a_host_function_holds_up_no_other_streams_upload() {
+    unsafe extern "C" fn wait(word: *mut std::ffi::c_void) {
+        eventually("the other stream ends", || peek::<u8>(word as u64) == 1);
+    }
+    run(|_| {
+        enter(0);
+        let ([held, free], memory, page) = ([stream(), stream()], allocate(8), pinned(8));
+        ok!(cuLaunchHostFunc(held, Some(wait), page as _));
+        ok!(cuMemcpyAsync(memory, page, 8, free));
+        ok!(cuStreamSynchronize(free));
+        poke(page, 1u8);
+        ok!(cuStreamSynchronize(held));
+    });
+}
+
+fn a_library_loads_with_options_and_launches_its_kernel() {
+    run(|_| {
+        enter(0);
+        let (text, memory) = (CString::new(PTX).unwrap(), allocate(64));
+        let (mut names, mut values) = ([CUjit_option::CU_JIT_MAX_REGISTERS], [64 as *mut _]);
+        let (names, values) = (names.as_mut_ptr(), values.as_mut_ptr());
+        let library =
+            get!(cuLibraryLoadData(text.as_ptr().cast(), names, values, 1, null_mut(), null_mut(), 0));
+        assert_eq!(code!(cuLibraryGetKernel(&mut null_mut(), library, c"missing".as_ptr())), 500);
+        let fill = Fill(get!(cuLibraryGetKernel(library, c"test_fill".as_ptr())).cast());
+        assert_eq!((fill.run(memory, 64, 1), download(memory, 64)), (0, pattern(64, 1)));
+        ok!(cuLibraryUnload(library));
+        assert_eq!(fill.launch(null_mut(), memory, 64, 1), 400);
+    });
+}
+
+/// The call that releases the stream comes after them.
 fn copies_may_exceed_the_servers_staging_memory() {
     run(|_| {
         enter(0);
-        let (len, stream, gate) = (80 * MIB + 1, stream(), Gate::new());
+        let (len, [stream, other], gate) = (80 * MIB + 1, [stream(), stream()], allocate(4));
         let (memory, page, bytes) = (allocate(len), pinned(len), pattern(1_000_003, 1).repeat(84));
-        gate.hold(stream);
-        gate.open_after(10 * A_WHILE);
+        set(gate, 0, 4);
+        ok!(cuStreamWaitValue32_v2(stream, gate, 1, 0));
         ok!(cuMemcpyHtoDAsync_v2(memory, bytes.as_ptr().cast(), len, stream));
         ok!(cuMemcpyAsync(page, memory, len, stream));
+        ok!(cuStreamWriteValue32_v2(other, gate, 1, 0));
         ok!(cuStreamSynchronize(stream));
         assert!(host(page, len) == &bytes[..len]);
     });
@@ -212,5 +264,27 @@ fn a_copy_stays_within_its_allocation() {
         ok!(cuMemFree_v2(first));
         assert_eq!(code!(cuMemcpy(bytes.as_mut_ptr() as u64, first, 1)), 1);
         assert_eq!(download(second, 512), [1; 512]);
+    });
+}
+
+fn a_reset_ends_registrations() {
+    run(|_| {
+        let mut bytes = vec![0u8; MIB];
+        for _ in 0..2 {
+            enter(0);
+            ok!(cuMemHostRegister_v2(bytes.as_mut_ptr().cast(), MIB, 0));
+            ok!(cuDevicePrimaryCtxReset_v2(0));
+        }
+    });
+}
+
+fn a_program_may_have_closed_its_standard_streams() {
+    run(|_| {
+        // SAFETY: nothing in this process owns them.
+        (0..3).for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+        enter(0);
+        // SAFETY: it only asks.
+        assert_eq!([0, 1, 2].map(|descriptor| unsafe { libc::fcntl(descriptor, libc::F_GETFD) }), [-1; 3]);
+        set(allocate(8), 1, 8);
     });
 }

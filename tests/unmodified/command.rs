@@ -21,6 +21,7 @@ fn a_wrong_map_key_or_flag_stops_the_program_from_starting() {
     let cases = [
         (&missing, KEY, "--debug", "names none of the"),
         (&first, "another key, which is as long", "--debug", "key"),
+        (&server.at, KEY, "--debug", "names a server but none of its GPUs"),
         (&first, KEY, "--managed", "--managed is only for this host's GPUs"),
     ];
     for (map, key, flag, message) in cases {

@@ -1,8 +1,12 @@
 """Sums with numba: by its own reduction, and by a kernel with shared memory on a stream."""
 
+import warnings
+
 import maps
 import numpy as np
 from numba import cuda, float64
+
+warnings.simplefilter("ignore")
 
 
 @cuda.reduce

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context as _, Result, anyhow};
 use gpulane::devices::DeviceMap;
 use gpulane::devices::server::{Server, Sessions};
 use gpulane::{Context, Key};
@@ -50,7 +50,13 @@ fn serve_locally() -> Result<(String, Key)> {
 
 fn open(map: &str) -> Result<(Grant, Sessions)> {
     let entries = map.parse::<Spec>()?.entries;
-    let local = entries.iter().any(|entry| entry.server.is_none()).then(serve_locally).transpose()?;
+    let local = entries.iter().find(|entry| entry.server.is_none()).map(|entry| {
+        let text = &entry.text;
+        serve_locally().with_context(|| {
+            format!("the entry {text:?} names a GPU of this host, as it is not HOST:PORT/{text}")
+        })
+    });
+    let local = local.transpose()?;
     let map = DeviceMap::new(entries.iter().map(|entry| match (&entry.server, &local) {
         (None, Some((address, _))) => format!("{address}/{}", entry.text),
         _ => entry.text.clone(),

@@ -40,7 +40,7 @@ pub fn exchange_mode(mode: u32) -> Result<u32> {
 pub fn begin(origin: Queue, mode: u32) -> Result {
     ensure(mode <= RELAXED, Error::INVALID_VALUE)?;
     calls::cuStreamBeginCapture_v2(origin.stream, arguments::Relaxed)?;
-    origin.context.captures.fetch_add(1, Relaxed);
+    origin.context.device.link.captures.fetch_add(1, Relaxed);
     CAPTURES.lock().push(Capture { origin, mode, thread: this_thread() });
     Ok(())
 }
@@ -58,7 +58,7 @@ pub fn end(origin: Queue, graph: Out<u64>) -> Result {
 
 pub fn forget(chosen: impl Fn(Queue) -> bool) {
     for capture in CAPTURES.lock().extract_if(.., |capture| chosen(capture.origin)) {
-        capture.origin.context.captures.fetch_sub(1, Relaxed);
+        capture.origin.context.device.link.captures.fetch_sub(1, Relaxed);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Contexts, the thread's stack of them, and the errors that they remember.
 
 use std::cell::{Cell, RefCell};
-use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 
 use gpulane_abi::error::{Error, Result, describe, ensure};
 use gpulane_remote_protocol::Id;
@@ -24,10 +24,10 @@ pub struct Context {
     pub life: Mutex<Life>,
     /// The fault that has spoilt it.
     sticky: AtomicU32,
-    /// The first failure of a queued call that nobody has been told of.
+    /// The first failure of a queued call that no wait has reported.
     deferred: AtomicU32,
-    /// How many of its streams began a capture.
-    pub captures: AtomicU32,
+    /// Whether `cudaGetLastError` has told of it. Programs discard that answer, so the next wait tells of it too.
+    is_hinted: AtomicBool,
     pub heap: Mutex<Heap>,
     pub memo: Mutex<Memo>,
 }
@@ -96,9 +96,9 @@ impl PartialEq for Context {
 
 impl Context {
     pub fn new(device: &'static Device, is_primary: bool) -> &'static Self {
-        let (id, life, sticky, deferred, captures, heap, memo) = Default::default();
+        let (id, life, sticky, deferred, is_hinted, heap, memo) = Default::default();
         let handle = handles::fresh();
-        let context = Self { handle, device, is_primary, id, life, sticky, deferred, captures, heap, memo };
+        let context = Self { handle, device, is_primary, id, life, sticky, deferred, is_hinted, heap, memo };
         let context = &*Box::leak(Box::new(context));
         handles::add(handle, handles::CONTEXT, context);
         ALL.write().push(context);
@@ -180,8 +180,13 @@ impl Context {
     }
 
     pub fn take_deferred(&self) -> Result {
-        let code = if self.deferred.load(Relaxed) == 0 { 0 } else { self.deferred.swap(0, Relaxed) };
-        ensure(code == 0, Error(code))
+        let code = self.deferred.swap(0, Relaxed);
+        ensure(code == 0, Error(code)).inspect_err(|_| self.is_hinted.store(false, Relaxed))
+    }
+
+    pub fn hint_at_deferred(&self) -> Result {
+        let code = self.deferred.load(Relaxed);
+        ensure(code == 0 || self.is_hinted.swap(true, Relaxed), Error(code))
     }
 
     /// Notes that `visitor`'s streams may use this context's memory, so that a free must wait for them.

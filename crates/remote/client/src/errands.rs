@@ -64,24 +64,33 @@ fn overlap(a: &Rows, b: &Rows) -> bool {
     a.address < b.address + b.extent() as u64 && b.address < a.address + a.extent() as u64
 }
 
-/// Whether a stream may yet change these bytes, by a download or in a host function.
-pub fn may_change(rows: &Rows) -> bool {
-    ERRANDS.lock().all.values().any(|(_, task)| match task {
-        Task::Write(target) | Task::Store(target, _) => overlap(target, rows),
-        Task::Run(..) => true,
-        Task::Read(_) | Task::Keep(_) => false,
-    })
+/// Whether a stream has yet to run code of the program's, which may do anything and take any time.
+pub fn has_function() -> bool {
+    ERRANDS.lock().all.values().any(|(_, task)| matches!(task, Task::Run(..)))
+}
+
+/// Whether a stream has yet to write some of these bytes.
+pub fn will_write(rows: &Rows) -> bool {
+    let writes =
+        |task: &Task| matches!(task, Task::Write(target) | Task::Store(target, _) if overlap(target, rows));
+    ERRANDS.lock().all.values().any(|(_, task)| writes(task))
+}
+
+impl Task {
+    fn copies(&self, rows: &Rows) -> bool {
+        matches!(self, Self::Write(used) | Self::Read(used) | Self::Store(used, _) if overlap(used, rows))
+    }
+}
+
+pub fn will_copy(rows: &Rows) -> bool {
+    ERRANDS.lock().all.values().any(|(_, task)| task.copies(rows))
 }
 
 /// The contexts whose streams may yet use these bytes.
 pub fn users(rows: &Rows) -> Vec<&'static Context> {
     let mut users = Vec::new();
     for (context, task) in ERRANDS.lock().all.values() {
-        let uses = match task {
-            Task::Write(used) | Task::Read(used) | Task::Store(used, _) => overlap(used, rows),
-            Task::Run(..) => true,
-            Task::Keep(_) => false,
-        };
+        let uses = task.copies(rows) || matches!(task, Task::Run(..));
         users.extend((uses && !users.contains(context)).then_some(*context));
     }
     users
@@ -121,7 +130,7 @@ pub fn deliver(link: &Link, id: u32, bytes: &[u8]) -> Result {
     Ok(())
 }
 
-/// On a thread of its own, as the reading thread must not wait. A session asks for one at a time for each context.
+/// On a thread of its own, as the reading thread must not wait.
 pub fn run(link: &'static Link, id: u32, ticket: u32) -> Result {
     let (mut bytes, mut function, mut errands) = (Vec::new(), None, ERRANDS.lock());
     match errands.all.get_mut(&id).filter(|(context, _)| context.device.link.index == link.index) {
@@ -135,6 +144,8 @@ pub fn run(link: &'static Link, id: u32, ticket: u32) -> Result {
     drop(errands);
     Ok(link::spawn("gpulane-host", move || {
         function.inspect(|function| function(0));
-        link.answer(ticket, &bytes);
+        // A stream that asks by itself does so once. A host function's errand is released by the session.
+        (ticket == 0).then(|| forget(&[id]));
+        link.answer(id, ticket, &bytes);
     })?)
 }

@@ -32,6 +32,10 @@ pub struct Link {
     pub address: Vec<u8>,
     /// It grows when a call is sent, and again when its reply has come.
     pub activity: AtomicU64,
+    /// How many streams began a capture. One of any context here may have joined it.
+    pub captures: AtomicU32,
+    /// Whether a stream has ever waited for a word of GPU memory, which the program may set at any time.
+    pub has_gates: AtomicBool,
     calls: TcpStream,
     answers: Mutex<TcpStream>,
     queue: Mutex<Vec<u8>>,
@@ -43,19 +47,9 @@ pub struct Link {
     is_lost: AtomicBool,
 }
 
-/// Starts a thread that takes none of the program's signals.
+/// Programs' host functions run on these threads, and expect a C thread's stack.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    // SAFETY: the sets are plain data, and this thread gets its own mask back.
-    unsafe {
-        let [mut all, mut before] = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        [libc::SIGSEGV, libc::SIGBUS].into_iter().for_each(|signal| _ = libc::sigdelset(&mut all, signal));
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        // Programs' host functions run on these threads, and expect a C thread's stack.
-        let started = std::thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        started.map(drop)
-    }
+    std::thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(body).map(drop)
 }
 
 impl Link {
@@ -66,6 +60,8 @@ impl Link {
             index: index as u32,
             address: greeting.address,
             activity: 0.into(),
+            captures: 0.into(),
+            has_gates: false.into(),
             calls: grant.connect(index, proof::CALLS)?,
             answers: grant.connect(index, proof::ANSWERS)?.into(),
             queue: Mutex::default(),
@@ -81,6 +77,10 @@ impl Link {
 
     pub fn descriptors(&self) -> [RawFd; 2] {
         [self.calls.as_raw_fd(), self.answers.lock().as_raw_fd()]
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.captures.load(Relaxed) > 0
     }
 
     pub fn check(&self) -> Result {
@@ -145,9 +145,9 @@ impl Link {
         outcome
     }
 
-    pub fn answer(&self, ticket: u32, body: &[u8]) {
+    pub fn answer(&self, errand: u32, ticket: u32, body: &[u8]) {
         let mut frame = Vec::new();
-        put_frame(&mut frame, 0, 0, ticket, body);
+        put_frame(&mut frame, 0, errand, ticket, body);
         report::BYTES_SENT.fetch_add(frame.len() as u64, Relaxed);
         if self.answers.lock().write_all(&frame).is_err() {
             let _ = self.calls.shutdown(Shutdown::Both);
@@ -183,7 +183,7 @@ impl Link {
             Notice::Data => errands::deliver(self, subject, body)?,
             Notice::Ask => errands::run(self, subject, ticket)?,
             Notice::Release => errands::forget(&[subject]),
-            Notice::Print => print(subject, body),
+            Notice::Print => report::print(subject, body),
             Notice::Beat => {}
         }
         Ok(())
@@ -206,19 +206,5 @@ impl Link {
         for link in client::get().iter().flat_map(|client| &client.links) {
             let _ = calls::forget_peer(Via(link), self.index);
         }
-    }
-}
-
-/// Through C's streams, as the driver prints, so that the lines keep their order with the program's.
-fn print(descriptor: u32, bytes: &[u8]) {
-    unsafe extern "C" {
-        static stdout: *mut libc::FILE;
-        static stderr: *mut libc::FILE;
-    }
-    // SAFETY: they are C's own streams.
-    unsafe {
-        let stream = if descriptor == 1 { stdout } else { stderr };
-        libc::fwrite(bytes.as_ptr().cast(), 1, bytes.len(), stream);
-        libc::fflush(stream);
     }
 }

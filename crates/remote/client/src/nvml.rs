@@ -101,8 +101,7 @@ exports! { self::status;
 
     // It lists this host's processes, and none of them has a context on the GPU. PyTorch needs that answer to tell
     // that it is out of memory.
-    fn nvmlDeviceGetComputeRunningProcesses_v3 | nvmlDeviceGetComputeRunningProcesses_v2
-        | nvmlDeviceGetComputeRunningProcesses(
+    fn nvmlDeviceGetComputeRunningProcesses_v3 | nvmlDeviceGetComputeRunningProcesses_v2 | nvmlDeviceGetComputeRunningProcesses(
         handle: usize,
         count: Out<u32>,
     ) {

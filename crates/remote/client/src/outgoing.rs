@@ -1,7 +1,6 @@
 //! One call on its way to a session, and the choice of whether to wait for it.
 
 use std::hash::{DefaultHasher, Hasher};
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 use gpulane_abi::error::{Error, Result, ensure};
@@ -93,7 +92,7 @@ impl Outgoing {
         let context = self.context()?;
         let (id, link, shape) = (context.check()?, context.device.link, self.shape.finish());
         // Most calls can spoil a capture, and the program must learn which did.
-        let is_capturing = context.captures.load(Relaxed) > 0;
+        let is_capturing = link.is_capturing();
         let key = (self.mode == Mode::cached).then(|| [&self.frame[..], &shape.to_le_bytes()].concat());
         if let Some(reply) = key.as_ref().and_then(|key| context.memo.lock().replies.get(key).cloned()) {
             return Ok(reply);

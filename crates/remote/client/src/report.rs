@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::fs::File;
 use std::io::Write;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gpulane_abi::error::Error;
@@ -46,4 +49,23 @@ pub extern "C" fn summarise() {
         let counts: Vec<_> = counts.iter().map(|(call, count)| format!("{call} {count}")).collect();
         say(format_args!("waited for: {}", counts.join(", ")));
     }
+}
+
+/// What the server's driver has printed. It follows what the program has left in C's stream, unless a thread holds that:
+/// that thread may be waiting for this one.
+pub fn print(descriptor: u32, bytes: &[u8]) {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+        fn ftrylockfile(stream: *mut libc::FILE) -> i32;
+        fn funlockfile(stream: *mut libc::FILE);
+    }
+    // SAFETY: it is C's own stream, and the descriptor is only borrowed.
+    let mut file = unsafe {
+        if descriptor == 1 && ftrylockfile(stdout) == 0 {
+            libc::fflush(stdout);
+            funlockfile(stdout);
+        }
+        ManuallyDrop::new(File::from_raw_fd(if descriptor == 1 { 1 } else { 2 }))
+    };
+    let _ = file.write_all(bytes);
 }

@@ -1,7 +1,7 @@
 //! Which stream a handle means, and waiting for streams.
 
 use std::cell::RefCell;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use gpulane_abi::error::{Error, Result, ensure};
 use gpulane_abi::pointers::Out;
@@ -97,7 +97,7 @@ impl Queue {
     /// `CUstreamCaptureStatus`, and the capture's id. PyTorch asks before most allocations.
     pub fn capture(self) -> Result<[u64; 2]> {
         self.context.check()?;
-        if self.context.captures.load(Relaxed) == 0 {
+        if !self.context.device.link.is_capturing() {
             Ok([0; 2])
         } else {
             Reader(&calls::capture_info(self.stream)?).take()

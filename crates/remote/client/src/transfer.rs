@@ -1,7 +1,9 @@
 //! Copies of every direction.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use gpulane_abi::error::{Error, Result, ensure};
-use gpulane_remote_protocol::wire::{CHUNK, Reader, Rows};
+use gpulane_remote_protocol::wire::{CHUNK, HELD_CHUNK, Reader, Rows};
 
 use crate::arguments::{On, Via};
 use crate::context::Context;
@@ -13,12 +15,13 @@ use crate::{calls, handles};
 /// One side of a copy, and what the caller says that it is.
 pub type Side = (Rows, Claim);
 
-/// Cuts a copy into parts of at most a [`CHUNK`]: several rows, or a piece of one.
-fn parts(to: Rows, from: Rows) -> impl Iterator<Item = [Rows; 2]> {
-    let rows_at_once = (CHUNK / to.width).max(1);
+/// Cuts a copy into parts of one call each: several rows, or a piece of one.
+fn parts(to: Rows, from: Rows, is_held: bool) -> impl Iterator<Item = [Rows; 2]> {
+    let chunk = if is_held { HELD_CHUNK } else { CHUNK };
+    let rows_at_once = (chunk / to.width).max(1);
     (0..to.height).step_by(rows_at_once).flat_map(move |row| {
-        (0..to.width).step_by(CHUNK).map(move |column| {
-            let (width, height) = (CHUNK.min(to.width - column), rows_at_once.min(to.height - row));
+        (0..to.width).step_by(chunk).map(move |column| {
+            let (width, height) = (chunk.min(to.width - column), rows_at_once.min(to.height - row));
             [to, from].map(|side| Rows {
                 address: side.address + (row * side.pitch + column) as u64,
                 width,
@@ -40,11 +43,18 @@ pub fn stream_for(stream: Queue, owners: &[&'static Context]) -> Result<Queue> {
     stream.synchronize().map(|()| Queue::legacy(owners[0]))
 }
 
-/// Pinned memory must be read when the stream comes to the copy. That is the same as now, unless a stream may change it.
-fn upload(stream: Queue, to: Rows, from: Rows, is_pinned: bool) -> Result {
-    let is_late = stream.is_capturing()? || (is_pinned && errands::may_change(&from));
+/// Whether the stream may be waiting for the program, in a host function or for a word.
+fn may_be_held(stream: Queue) -> bool {
+    stream.context.device.link.has_gates.load(Relaxed) || errands::has_function()
+}
+
+/// With `in_order`, the source must be read when the stream comes to the copy. That is the same as now, unless a stream
+/// may change it, or the program may while it holds one.
+fn upload(stream: Queue, to: Rows, from: Rows, in_order: bool) -> Result {
+    let is_held = may_be_held(stream);
+    let is_late = stream.is_capturing()? || (in_order && (is_held || errands::will_write(&from)));
     let mut packed = Vec::new();
-    parts(to, from).try_for_each(|[to, from]| {
+    parts(to, from, is_held).try_for_each(|[to, from]| {
         if is_late {
             return errands::add(stream.context, Task::Read(from), |id| calls::fetch(stream.stream, to, id))
                 .map(drop);
@@ -64,8 +74,8 @@ fn upload(stream: Queue, to: Rows, from: Rows, is_pinned: bool) -> Result {
 }
 
 fn download(stream: Queue, to: Rows, from: Rows, waits: bool) -> Result {
-    let mut ids = Vec::new();
-    let queued = parts(to, from).try_for_each(|[to, from]| {
+    let (mut ids, is_held) = (Vec::new(), may_be_held(stream));
+    let queued = parts(to, from, is_held).try_for_each(|[to, from]| {
         errands::add(stream.context, Task::Write(to), |id| calls::download(stream.stream, from, id))
             .map(|id| ids.push(id))
     });
@@ -107,7 +117,8 @@ pub fn copy((to, target): Side, (from, source): Side, stream: Queue, is_blocking
         }
         (Place::Device(target), source) => {
             let used = stream_for(stream, &[target])?;
-            upload(used, to, from, source == Place::Pinned).and_then(|()| finish(used, is_blocking))
+            upload(used, to, from, source == Place::Pinned || is_blocking)
+                .and_then(|()| finish(used, is_blocking))
         }
         (target, Place::Device(source)) => {
             let used = stream_for(stream, &[source])?;

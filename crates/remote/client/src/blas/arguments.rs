@@ -55,8 +55,9 @@ fn describe(kind: u8, description: &Description, call: &mut Outgoing) -> Result 
     let (mut bytes, number) =
         (Vec::new(), |attribute| description.attributes.get(&attribute).map(|value| Reader(value).take()));
     put(&mut bytes, description.made_with);
-    // The type of its elements or its computation, but not its dimensions.
+    // The type of its elements or its computation, and of its dimensions only the alignment.
     call.shape.write_u64(description.made_with[0]);
+    description.made_with[1..].iter().for_each(|number| call.shape.write_u32(number.trailing_zeros().min(4)));
     for (&attribute, value) in &description.attributes {
         let plain =
             (kind == OPERATION && POINTERS.contains(&attribute)).then(|| anonymous(value)).transpose()?;
@@ -87,7 +88,11 @@ inputs! {
         call.route(stream.context).and_then(|()| call.put(BlasSettings { stream: stream.id(), ..settings }))
     };
     Lt, |own, _| ensure(own.0 != 0, Error::INVALID_HANDLE).and_then(|()| runtime::enter()).map(drop);
-    Algorithm, |own, call| bytemuck::cast_slice::<_, u8>(own.0.get().ok().as_slice()).send(call, 0);
+    Algorithm, |own, call| {
+        let bytes: Vec<u8> = bytemuck::pod_collect_to_vec(own.0.get().ok().as_slice());
+        call.shape.write(&bytes);
+        call.put_bytes(&bytes)
+    };
     {const KIND: u8} Descriptor<KIND>, |own, call| match own.0 {
         0 => (&[0u8; 0][..]).send(call, 0),
         handle => descriptors::with(handle, KIND, |description| describe(KIND, description, call))?,

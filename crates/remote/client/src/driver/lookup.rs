@@ -39,36 +39,29 @@ fn find(symbol: &str, per_thread: bool) -> Option<usize> {
     })
 }
 
-/// Why the file that called cannot work, and what to do.
-fn explain_private_call() -> String {
+/// The name of the file whose code has called this library.
+fn caller() -> String {
     let mut frames = [std::ptr::null_mut(); 32];
     // SAFETY: the array has that many places.
     let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };
-    let caller = frames[..count as usize]
-        .iter()
-        .filter_map(|&frame| file_of(frame))
-        .find(|&file| Some(file) != own_file());
-    let path = caller.map_or("this program".into(), CStr::to_string_lossy);
-    let file = path.rsplit('/').next().unwrap_or_default();
-    let nvidias = [
-        "cudnn", "cufft", "curand", "cusolver", "cusparse", "nccl", "nvshmem", "cupti", "cufile", "npp",
-        "nvjpeg",
-    ];
-    let advice = match nvidias
-        .into_iter()
-        .find(|name| file.strip_prefix("lib").is_some_and(|rest| rest.starts_with(name)))
-    {
-        Some("cudnn") => "in PyTorch, set torch.backends.cudnn.enabled = False",
-        Some(_) => "gpulane has no replacement for that library",
-        None if file.starts_with("libcudart") || file.starts_with("libcublas") => {
-            "load it by its name, not by its path"
+    let mut files = frames[..count as usize].iter().filter_map(|&frame| file_of(frame));
+    let path =
+        files.find(|&file| Some(file) != own_file()).map_or("this program".into(), CStr::to_string_lossy);
+    path.rsplit('/').next().unwrap_or_default().into()
+}
+
+/// What to do about a file that has asked for a private table, unless it works without one.
+fn advice(file: &str) -> Option<&'static str> {
+    let is = |names: &str| names.split(' ').any(|name| file.starts_with(&format!("lib{name}")));
+    Some(match () {
+        () if is("nvrtc nvJitLink nvvm") => return None,
+        () if is("cudnn") => "in PyTorch, set torch.backends.cudnn.enabled = False",
+        () if is("cudart cublas") => "load it by its name, not by its path",
+        () if is("cufft curand cusolver cusparse nccl nvshmem cupti cufile npp nvjpeg") => {
+            "gpulane has no replacement for that library"
         }
-        None => "rebuild it with `nvcc -cudart shared`",
-    };
-    format!(
-        "{file} cannot use remote GPUs: it has NVIDIA's runtime built in, which needs the private tables \
-         of NVIDIA's driver; {advice}"
-    )
+        () => "rebuild it with `nvcc -cudart shared`",
+    })
 }
 
 driver! {
@@ -95,7 +88,13 @@ driver! {
 
     fn cuGetExportTable(table: Out<usize>) {
         table.set_optional(0);
-        report::say_once(explain_private_call());
+        let file = caller();
+        if let Some(advice) = advice(&file) {
+            report::say_once(format!(
+                "{file} cannot use remote GPUs: it has NVIDIA's runtime built in, which needs the private tables \
+                 of NVIDIA's driver; {advice}"
+            ));
+        }
         Err(Error::NOT_SUPPORTED)
     }
 }

@@ -116,13 +116,13 @@ driver! {
         mode.set(LAZY)
     }
 
-    fn cuLibraryLoadData(place: Out<u64>, image: *const u8, count: u32, names: In<u32>, values: *mut u64) {
+    fn cuLibraryLoadData(place: Out<u64>, image: *const u8, names: In<u32>, values: *mut u64, count: u32) {
         // The library's own options, which follow, only promise things about the image.
         // SAFETY: the caller gives an image.
         add_library(&place, unsafe { image_at(image) }?.into(), &jit_options(count, &names, values)?)
     }
 
-    fn cuLibraryLoadFromFile(place: Out<u64>, path: Text, count: u32, names: In<u32>, values: *mut u64) {
+    fn cuLibraryLoadFromFile(place: Out<u64>, path: Text, names: In<u32>, values: *mut u64, count: u32) {
         add_library(&place, read_file(&path)?, &jit_options(count, &names, values)?)
     }
 

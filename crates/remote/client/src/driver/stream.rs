@@ -1,6 +1,7 @@
 //! Streams, events and host functions.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use gpulane_abi::error::{Error, Result, ensure};
@@ -52,7 +53,7 @@ fn write_value(
     errands::add(queue.context, task, |id| calls::download(stream, Rows::flat(0, 0), id)).map(drop)
 }
 
-/// A wait for a word of the host is a host function that watches it.
+/// A wait for a word of the host is an errand that watches it.
 fn wait_value(
     stream: Stream,
     word: u64,
@@ -63,6 +64,7 @@ fn wait_value(
 ) -> Result {
     let queue = stream.resolve()?;
     if !is_on_host(queue, word, size)? {
+        queue.context.device.link.has_gates.store(true, Relaxed);
         return on_gpu().map(drop);
     }
     // In the top bits, the words of both sizes wrap and compare alike.
@@ -83,11 +85,13 @@ fn wait_value(
             _ => !(seen | value) << shift != 0,
         }
     };
-    run_on_host(queue, false, move |_| {
+    let watch = move |_| {
         while queue.context.check().is_ok() && !is_met() {
             std::thread::sleep(Duration::from_micros(20));
         }
-    })
+    };
+    let task = Task::Run(Arc::new(watch), false);
+    errands::add(queue.context, task, |id| calls::fetch(stream, Rows::flat(0, 0), id)).map(drop)
 }
 
 driver! {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 
 use gpulane_abi::error::{Error, Result, ensure};
 use gpulane_remote_protocol::wire::GRANULE;
@@ -93,7 +92,7 @@ pub fn free(address: u64) -> Result {
     let allocation =
         super::starting_at(address).filter(|found| !found.is_on_host()).ok_or(Error::INVALID_VALUE)?;
     let (context, visitors) = (allocation.context, allocation.context.memo.lock().visitors.clone());
-    if visitors.iter().chain([&context]).any(|user| user.captures.load(Relaxed) > 0) {
+    if context.device.link.is_capturing() {
         return super::take(&allocation).map(|()| context.heap.lock().postponed.push(allocation));
     }
     visitors.into_iter().filter(|visitor| visitor.check().is_ok()).try_for_each(streams::synchronize)?;

@@ -107,7 +107,10 @@ fn take(allocation: &Allocation) -> Result {
 /// The allocation or variable around an address.
 pub fn find(address: u64, claim: Claim) -> Result<Option<Allocation>> {
     client::get()?;
-    listed(address).map_or_else(|| variables::find(address, claim), |found| Ok(Some(found)))
+    match listed(address) {
+        Some(found) if !found.is_on_host() => Ok(Some(found)),
+        on_host => Ok(variables::find(address, claim)?.or(on_host)),
+    }
 }
 
 pub fn is_pinned(address: u64) -> bool {
@@ -132,13 +135,13 @@ pub fn locate(rows: Rows, claim: Claim) -> Result<Place> {
     }
 }
 
-/// For a context that has ended, and whose GPU memory the session has freed. Its pinned memory stays usable.
+/// For a context that has ended, and whose GPU memory the session has freed.
 pub fn forget(context: &'static Context) {
     let mut all = ALLOCATIONS.write();
-    let lost: Vec<_> =
-        all.values().filter(|found| found.context == context && !found.is_on_host()).copied().collect();
+    let lost: Vec<_> = all.values().filter(|found| found.context == context).copied().collect();
     lost.iter().for_each(|allocation| _ = all.remove(&allocation.start));
     drop(all);
+    lost.iter().for_each(pinned::unmap);
     pool::forget(context, &lost);
     std::mem::take(&mut *context.heap.lock()).abandon(context);
 }

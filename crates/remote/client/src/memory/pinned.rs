@@ -33,9 +33,15 @@ fn withdraw(allocation: &Allocation) -> Result {
 pub fn free(address: u64) -> Result {
     let found = super::starting_at(address).filter(|found| matches!(found.kind, Kind::Pinned(_)));
     let allocation = found.ok_or(Error::INVALID_VALUE)?;
-    withdraw(&allocation)?;
-    // SAFETY: `allocate` mapped it, and the program has given it up.
-    Ok(unsafe { mm::munmap(address as _, allocation.len) }?)
+    withdraw(&allocation).map(|()| unmap(&allocation))
+}
+
+/// For any allocation that is no longer listed. One that a stream or a graph would still copy is left mapped.
+pub fn unmap(&Allocation { start, len, kind, .. }: &Allocation) {
+    if matches!(kind, Kind::Pinned(_)) && !errands::will_copy(&Rows::flat(start, len)) {
+        // SAFETY: `allocate` mapped it, and the program has given it up.
+        let _ = unsafe { mm::munmap(start as _, len) };
+    }
 }
 
 pub fn unregister(address: u64) -> Result {

@@ -139,7 +139,7 @@ fn wait_for_frees(chosen: impl Fn(u64, &Pool) -> bool) -> Result {
     contexts.dedup();
     contexts
         .into_iter()
-        .filter(|context| context.captures.load(SeqCst) == 0)
+        .filter(|context| !context.device.link.is_capturing())
         .try_for_each(streams::synchronize)
 }
 

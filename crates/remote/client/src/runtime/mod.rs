@@ -85,7 +85,7 @@ pub fn enter() -> Result<&'static Context> {
 /// It asks no server. It does give the failure of a queued call, if that is known by now.
 fn last_error() -> Result {
     if LAST_ERROR.get() == 0 && client::get().is_ok() {
-        status(CURRENT.get().map_or(Ok(()), Context::take_deferred));
+        status(CURRENT.get().map_or(Ok(()), Context::hint_at_deferred));
     }
     ensure(LAST_ERROR.get() == 0, Error(LAST_ERROR.get()))
 }
