@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         a_download_is_in_place_before_anything_says_so,
         a_blocking_upload_follows_a_host_function_that_fills_its_source,
         a_host_function_holds_up_no_other_streams_upload,
+        late_uploads_go_on_beside_calls_that_wait_for_the_whole_gpu,
         copies_may_exceed_the_servers_staging_memory,
         a_library_loads_with_options_and_launches_its_kernel,
         a_pool_gives_a_block_to_another_stream_only_after_its_free,
@@ -164,6 +165,24 @@ fn a_library_loads_with_options_and_launches_its_kernel() {
         assert_eq!((fill.run(memory, 64, 1), download(memory, 64)), (0, pattern(64, 1)));
         ok!(cuLibraryUnload(library));
         assert_eq!(fill.launch(null_mut(), memory, 64, 1), 400);
+    });
+}
+
+/// Loading a module waits for every stream, and holds up other threads' calls meanwhile.
+fn late_uploads_go_on_beside_calls_that_wait_for_the_whole_gpu() {
+    run(|_| {
+        let copy = || {
+            enter(0);
+            let (stream, page, memory) = (stream(), pinned(8), allocate(16));
+            for byte in 1..60 {
+                ok!(cuMemsetD8Async(memory, byte, 8, stream));
+                ok!(cuMemcpyAsync(page, memory, 8, stream));
+                (0..16).for_each(|_| ok!(cuMemcpyAsync(memory + 8, page, 8, stream)));
+                ok!(cuModuleUnload(load_module()));
+                assert_eq!(download(memory + 8, 8), [byte; 8]);
+            }
+        };
+        [(); 6].map(|()| std::thread::spawn(copy)).into_iter().for_each(|thread| thread.join().unwrap());
     });
 }
 

@@ -85,15 +85,23 @@ fn stage(call: &Call, stream: Stream, rows: Rows, graph: Option<Raw>) -> Result<
     }
 }
 
-fn mark(stream: Stream, block: &Block, word: Word) -> Result {
-    call!(cuStreamWriteValue32_v2(stream.0, block.address_of(word), 1u32, 0u32))
+fn mark(stream: Stream, word: u64) -> Result {
+    call!(cuStreamWriteValue32_v2(stream.0, word, 1u32, 0u32))
 }
 
-/// Has the stream say when it is done with the block. Even if what was `queued` has failed, a part may be using it.
-fn hand_over(call: &Call, stream: Stream, block: Block, need: Need, queued: Result) -> Result {
-    let marked = mark(stream, &block, Word::Done);
+/// Gives the block to the outbox, has `queue` use it, and has the stream say when it is done with it.
+///
+/// In that order: any call may be held up by another thread's, which may be waiting for what the outbox does.
+fn hand_over(
+    call: &Call,
+    stream: Stream,
+    block: Block,
+    need: Need,
+    queue: impl FnOnce() -> Result,
+) -> Result {
+    let done = block.address_of(Word::Done);
     call.session.outbox.expect(block, need);
-    queued.and(marked)
+    queue().and(mark(stream, done))
 }
 
 /// What a host function does.
@@ -182,8 +190,8 @@ pub fn upload(call: &mut Call, stream: Stream, to: Rows, bytes: Bytes) -> Result
     let block = stage(call, stream, to, None)?;
     // SAFETY: the block is new.
     unsafe { block.fill(bytes) };
-    copy_rows(to, packed(&block, to), stream)?;
-    hand_over(call, stream, block, Need::Nothing, Ok(()))
+    let from = packed(&block, to);
+    hand_over(call, stream, block, Need::Nothing, || copy_rows(to, from, stream))
 }
 
 /// An upload that asks for its bytes when the stream comes to it. With no rows, it only waits for the answer.
@@ -197,20 +205,22 @@ pub fn fetch(call: &mut Call, stream: Stream, to: Rows, errand: u32) -> Result {
     if graph.is_some() {
         return Errand::new(call, errand, Task::Fetch(block)).queue(stream, graph).and_then(copy);
     }
-    mark(stream, &block, Word::Asked)?;
-    let queued =
-        call!(cuStreamWaitValue32_v2(stream.0, block.address_of(Word::Answered), 1u32, 0u32)).and_then(copy);
-    hand_over(call, stream, block, Need::Asking(errand), queued)
+    let [asked, answered] = [Word::Asked, Word::Answered].map(|word| block.address_of(word));
+    hand_over(call, stream, block, Need::Asking(errand), || {
+        mark(stream, asked)?;
+        call!(cuStreamWaitValue32_v2(stream.0, answered, 1u32, 0u32)).and_then(copy)
+    })
 }
 
 /// With no rows, it only tells the client that the stream has come so far.
 pub fn download(call: &mut Call, stream: Stream, from: Rows, errand: u32) -> Result {
     let graph = capturing_graph(stream)?;
     let block = stage(call, stream, from, graph)?;
+    // First, as the outbox would send the block even after a failure.
     copy_rows(packed(&block, from), from, stream)?;
     match graph {
         Some(_) => Errand::new(call, errand, Task::Send(block)).queue(stream, graph),
-        None => hand_over(call, stream, block, Need::Sending(errand), Ok(())),
+        None => hand_over(call, stream, block, Need::Sending(errand), || Ok(())),
     }
 }
 
