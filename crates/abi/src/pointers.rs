@@ -12,9 +12,6 @@ use crate::error::{Error, Result, ensure};
 pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
-    /// A place that the caller does not want filled.
-    pub const NONE: Self = Self(std::ptr::null_mut());
-
     /// Runs `call` with a place, and gives what it put there.
     pub fn collect<R>(call: impl FnOnce(Self) -> Result<R>) -> Result<T>
     where
@@ -143,5 +140,28 @@ impl Text {
     /// Fails unless it is UTF-8.
     pub fn get(&self) -> Result<&str> {
         str::from_utf8(self.bytes()?).map_err(|_| Error::INVALID_VALUE)
+    }
+}
+
+/// The buffer in a launch's `extra` list, which is pairs of a key and a value, if it has one.
+///
+/// # Safety
+/// The list is null or goes on until its key for the end, and its values point to what their keys say.
+pub unsafe fn packed_arguments(extra: &In<usize>) -> Result<Option<&[u8]>> {
+    const END: usize = 0;
+    const BUFFER: usize = 1;
+    const BUFFER_SIZE: usize = 2;
+    let (mut buffer, mut size) = (0, 0);
+    // SAFETY: the caller's promise.
+    unsafe {
+        for index in (0..).step_by(2).take_while(|_| !extra.is_null()) {
+            match extra.at(index)? {
+                END => break,
+                BUFFER => buffer = extra.at(index + 1)?,
+                BUFFER_SIZE => size = In(extra.at(index + 1)? as *const usize).get()?,
+                _ => return Err(Error::INVALID_VALUE),
+            }
+        }
+        Ok((buffer != 0).then(|| std::slice::from_raw_parts(buffer as *const u8, size)))
     }
 }

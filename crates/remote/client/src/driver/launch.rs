@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use gpulane_abi::error::{Error, Result, ensure};
-use gpulane_abi::pointers::{In, Out};
+use gpulane_abi::pointers::{In, Out, packed_arguments};
 use gpulane_remote_protocol::wire::{LaunchAttribute, Reader};
 
 use crate::arguments::{Function, Varying};
@@ -49,24 +49,6 @@ impl<Size> Config<Size> {
     }
 }
 
-/// The buffer in a launch's `extra` list, which is pairs of a key and a value, if it has one.
-///
-/// # Safety
-/// The list goes on until its key for the end, and its values point to what their keys say.
-unsafe fn packed<'a>(extra: &In<usize>) -> Result<Option<&'a [u8]>> {
-    let (mut values, mut index) = ([0; 3], 0);
-    // SAFETY: the caller's promise.
-    unsafe {
-        while !extra.is_null() && extra.at(index)? != 0 {
-            *values.get_mut(extra.at(index)?).ok_or(Error::INVALID_VALUE)? = extra.at(index + 1)?;
-            index += 2;
-        }
-        let [_, buffer, size] = values;
-        Ok((buffer != 0 && size != 0)
-            .then(|| std::slice::from_raw_parts(buffer as _, *(size as *const usize))))
-    }
-}
-
 pub fn launch(
     function: Function,
     [grid, block]: [[u32; 3]; 2],
@@ -82,7 +64,7 @@ pub fn launch(
         ensure((1..=device.attribute(limit)? as u32).contains(&side), Error::INVALID_VALUE)?;
     }
     // SAFETY: the caller of the launch vouches for the list.
-    let buffer = extra.map(|extra| unsafe { packed(extra) }).transpose()?.flatten();
+    let buffer = extra.map(|extra| unsafe { packed_arguments(extra) }).transpose()?.flatten();
     let mut bytes =
         vec![0; function.parameters.iter().map(|[offset, size]| offset + size).max().unwrap_or(0)];
     for (index, &[offset, size]) in function.parameters.iter().enumerate() {

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use gpulane_abi::pointers::packed_arguments;
 use parking_lot::Mutex;
 
 use crate::abi::{Handle, In, Out, Text};
@@ -82,35 +83,14 @@ fn function(driver: &Driver, module: &Module, name: &str) -> Result<Handle> {
     Ok(handle)
 }
 
-/// The buffer in a launch's `extra` list, which is pairs of a key and a value.
-fn packed_arguments(extra: &In<usize>) -> Result<&[u8]> {
-    const END: usize = 0;
-    const BUFFER: usize = 1;
-    const BUFFER_SIZE: usize = 2;
-    let (mut buffer, mut size) = (0, 0);
-    // SAFETY: the list goes on until END, and its values point to what their keys say.
-    unsafe {
-        for index in (0..).step_by(2) {
-            match extra.at(index)? {
-                END => break,
-                BUFFER => buffer = extra.at(index + 1)?,
-                BUFFER_SIZE => {
-                    size = *(extra.at(index + 1)? as *const usize).as_ref().ok_or(Error::INVALID_VALUE)?
-                }
-                _ => return Err(Error::INVALID_VALUE),
-            }
-        }
-        ensure(buffer != 0, Error::INVALID_VALUE)?;
-        Ok(std::slice::from_raw_parts(buffer as *const u8, size))
-    }
-}
-
 fn arguments(
     function: &Function,
     pointers: &In<*const u8>,
     extra: Option<&In<usize>>,
 ) -> Result<Vec<Vec<u8>>> {
-    let packed = extra.filter(|extra| !extra.is_null()).map(packed_arguments).transpose()?;
+    // SAFETY: the caller of the launch vouches for the list.
+    let buffer = |extra| unsafe { packed_arguments(extra) }?.ok_or(Error::INVALID_VALUE);
+    let packed = extra.filter(|extra| !extra.is_null()).map(buffer).transpose()?;
     ensure(packed.is_none() || pointers.is_null(), Error::INVALID_VALUE)?;
     let argument = |(index, &Parameter { offset, size })| match packed {
         Some(packed) => packed.get(offset..offset + size).map(<[u8]>::to_vec).ok_or(Error::INVALID_VALUE),
