@@ -4,6 +4,7 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
 #include <cub/cub.cuh>
+#include <cuda.h>
 
 #include "check.h"
 
@@ -31,6 +32,8 @@ __global__ void together() {
 __global__ void clustered() {
     if (blockIdx.x == 0) printf("a cluster has %u blocks\n", cooperative_groups::this_cluster().num_blocks());
 }
+
+__global__ void store(float* place, float value) { *place = value; }
 
 __global__ void fail() { assert(offset < 0); }
 
@@ -62,6 +65,16 @@ static void multiply(float* a) {
     show("sgemm", c);
     OK(cublasSdot(blas, 4, a, 1, c, 1, &dot));
     printf("dot: %g\n", dot);
+    float norm, sum, *list[] = {a, c}, **lists = (float**)(a + 128);
+    int largest;
+    OK(cublasSnrm2(blas, 4, a, 1, &norm));
+    OK(cublasSasum(blas, 4, a, 1, &sum));
+    OK(cublasIsamax(blas, 4, a, 1, &largest));
+    printf("norm, sum and largest: %g %g %d\n", norm, sum, largest);
+    OK(cudaMemcpy(lists, list, sizeof list, cudaMemcpyDefault));
+    OK(cublasSgemmBatched(blas, CUBLAS_OP_N, CUBLAS_OP_N, 2, 2, 2, &alpha, lists, 2, lists, 2, &beta, lists + 1, 2, 1));
+    OK(cublasSscal(blas, 4, &alpha, c, 1));
+    show("a batch, scaled", c);
     OK(cublasSetPointerMode(blas, CUBLAS_POINTER_MODE_DEVICE));
     OK(cublasSaxpy(blas, 4, a + 2, a, 1, c, 1));
     show("axpy by a scalar of the GPU", c);
@@ -76,6 +89,38 @@ static void multiply(float* a) {
     OK(cublasLtMatmul((cublasLtHandle_t)blas, operation, &alpha, a, layout, a, layout, &beta, c, layout, c, layout, nullptr, nullptr, 0, 0));
     show("with a bias", c);
     OK(cublasDestroy(blas));
+}
+
+static void update_a_graph(float* device) {
+    cudaStream_t stream;
+    cudaGraph_t graphs[2];
+    cudaGraphExec_t executable;
+    cudaGraphExecUpdateResultInfo outcome;
+    OK(cudaStreamCreate(&stream));
+    for (int index : {0, 1}) {
+        OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+        store<<<1, 1, 0, stream>>>(device, 5 + index);
+        OK(cudaStreamEndCapture(stream, &graphs[index]));
+    }
+    OK(cudaGraphInstantiate(&executable, graphs[0]));
+    OK(cudaGraphExecUpdate(executable, graphs[1], &outcome));
+    OK(cudaGraphLaunch(executable, stream));
+    OK(cudaStreamAddCallback(stream, [](cudaStream_t, cudaError_t status, void*) { printf("a callback gets %d\n", status); }, nullptr, 0));
+    show("after the updated graph", device);
+}
+
+// A map holds its address, which differs between the two runs, so that is not shown.
+static void encode_a_tensor_map(float* device) {
+    decltype(&cuTensorMapEncodeTiled) encode;
+    OK(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void**)&encode, 12000, cudaEnableDefault));
+    CUtensorMap map;
+    cuuint64_t sides[] = {64, 32}, stride = 256;
+    cuuint32_t tile[] = {16, 8}, steps[] = {1, 1};
+    OK(encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2, device, sides, &stride, tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+              CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+    printf("a tensor map: %d", map.opaque[0] == (cuuint64_t)device);
+    for (int word = 1; word < 8; word++) printf(" %lx", (unsigned long)map.opaque[word]);
+    puts("");
 }
 
 int main() {
@@ -103,6 +148,8 @@ int main() {
     OK(cub::DeviceScan::InclusiveSum(device + 1024, room, device, device + 64, 4));
     show("CUB's sums", device + 64);
     multiply(device);
+    update_a_graph(device + 64);
+    encode_a_tensor_map(device);
 
     fail<<<1, 1>>>();
     SHOW(cudaDeviceSynchronize());
