@@ -7,7 +7,7 @@ use gpulane_testkit::{Network, Test, program, run, skip};
 use serde_json::{Value, json};
 
 const TESTS: &str = "tag_lat tag_bw tag_cold put put_bw get get_bw am_lat am_bw stream_lat stream_bw atomic \
-                     tag_bibw put_bibw get_bibw";
+                     tag_bibw put_bibw get_bibw put_batch get_batch";
 
 macro_rules! tests {
     ($constructor:ident $arguments:tt: $($body:ident),* $(,)?) => { [$(tests!(@one $constructor $arguments $body)),*] };

@@ -1,6 +1,7 @@
 //! What to measure.
 
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -42,6 +43,10 @@ pub enum Test {
     PutBibw,
     /// A window of gets each way at once
     GetBibw,
+    /// One batch at a time, which writes --pieces blocks in each of 4 regions
+    PutBatch,
+    /// One batch at a time, which reads --pieces blocks in each of 4 regions
+    GetBatch,
     /// Ping-pong of a plan's messages, replayed from a CUDA graph
     GraphLat,
     /// A plan's message each way at once, as in a halo swap, replayed from a CUDA graph
@@ -77,6 +82,11 @@ impl Test {
     /// Whether the GPU starts its transfers.
     pub fn is_on_gpu(self) -> bool {
         matches!(self, Self::GraphLat | Self::GraphSwap | Self::KernelLat)
+    }
+
+    /// Whether an iteration is a batch over several regions.
+    pub fn is_batch(self) -> bool {
+        matches!(self, Self::PutBatch | Self::GetBatch)
     }
 
     /// Whether it keeps many requests in flight by default.
@@ -162,6 +172,9 @@ pub struct Case {
     pub gpus: [usize; 2],
     /// The CPUs to pin the two measuring threads to.
     pub cpus: [Option<usize>; 2],
+    /// How long a plan or a team waits for the other side, if not the library's default.
+    #[serde(default)]
+    pub timeout: Option<Duration>,
 }
 
 impl Case {
@@ -185,12 +198,18 @@ impl Case {
             copy_engines_only: false,
             gpus: [0; 2],
             cpus: [None; 2],
+            timeout: None,
         }
     }
 
     /// The bytes that one operation moves.
     pub fn bytes(&self) -> usize {
-        self.size.saturating_mul(self.pieces)
+        self.size.saturating_mul(self.pieces).saturating_mul(self.layers())
+    }
+
+    /// The regions that one operation spans.
+    pub(crate) fn layers(&self) -> usize {
+        if self.test.is_batch() { 4 } else { 1 }
     }
 
     /// The requests in flight.
@@ -224,12 +243,13 @@ impl Case {
             Self::MAX_WINDOW
         );
         ensure!(
-            self.extent().saturating_mul(window) <= Self::MAX_FOOTPRINT,
+            self.extent().saturating_mul(window * self.layers()) <= Self::MAX_FOOTPRINT,
             "the buffers would take more than 1 TiB; lower the size, the pieces or the window"
         );
         ensure!(
-            window == 1 || !(test.is_ping_pong() || test.is_on_gpu() || test == Test::TagCold),
-            "{test} sends one message at a time, so it takes no window"
+            window == 1
+                || !(test.is_ping_pong() || test.is_on_gpu() || test.is_batch() || test == Test::TagCold),
+            "{test} does one transfer at a time, so it takes no window"
         );
         ensure!(
             test != Test::Atomic || (self.size, self.pieces) == (8, 1),

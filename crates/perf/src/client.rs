@@ -7,7 +7,9 @@ use gpulane::{Address, Endpoint};
 
 use crate::case::Case;
 use crate::clock::Clock;
+use crate::collective::measure_between;
 use crate::exercise::{self, Exercise, Tally};
+use crate::measure::{Effort, Measurement};
 use crate::peer::Helper;
 use crate::server::{Answer, HELLO, Order, Plan, VERSION};
 use crate::side::{Role, Seat, Side, hear, say};
@@ -26,6 +28,26 @@ impl Client {
 
     /// Sets both sides up for `case`.
     pub fn start(&mut self, case: &Case) -> Result<Session<'_>> {
+        let (control, side) = (&self.control, self.join(case)?);
+        let prepared = exercise::prepare(&side).map(|exercise| (exercise, side));
+        let running = Some(prepared.map_err(|error| blame(control, error))?);
+        Ok(Session { control, running, tally: Tally::default() })
+    }
+
+    /// Measures a collective in a team of the two sides.
+    pub(crate) fn measure_as_team(&mut self, case: &Case, effort: Effort) -> Result<Measurement> {
+        let side = self.join(case)?;
+        match say(&side.peer, &effort).and_then(|()| measure_between(&side, effort)) {
+            Ok(measurement) => answer::<()>(&self.control).map(|()| measurement),
+            Err(error) => {
+                drop(side);
+                Err(blame(&self.control, error))
+            }
+        }
+    }
+
+    /// Tells the server of `case`, and connects to its worker for that.
+    fn join(&self, case: &Case) -> Result<Side> {
         let (control, seat, seed) = (&self.control, Seat::take(case, Role::Client)?, fastrand::u64(..));
         say(control, &Some(Plan { version: VERSION, case: case.clone(), seed }))?;
         let len = answer::<usize>(control)?.min(Address::MAX_BYTES);
@@ -34,10 +56,7 @@ impl Client {
             control.send(HELLO, ()).wait()?;
             answer::<()>(control).and(Err(error))
         })?;
-        let mut session = Session { control, running: None, tally: Tally::default() };
-        let prepared = seat.join(peer, case, seed).and_then(|side| Ok((exercise::prepare(&side)?, side)));
-        session.running = Some(prepared.map_err(|error| blame(control, error))?);
-        Ok(session)
+        seat.join(peer, case, seed).map_err(|error| blame(control, error))
     }
 }
 
@@ -68,10 +87,13 @@ fn answer<T: serde::de::DeserializeOwned>(control: &Endpoint) -> Result<T> {
 
 /// The cause of a failed case, whose connection has been ended. A side that only saw that end does not know it.
 fn blame(control: &Endpoint, ours: Error) -> Error {
-    use gpulane::Error::{Aborted, Closed, PeerLost};
+    use gpulane::Error::{Aborted, Closed, PeerLost, RankFailed, RankLost};
     let cause =
         ours.downcast_ref().or_else(|| ours.downcast_ref::<gpulane::Failure<()>>().map(|f| f.error()));
-    match (matches!(cause, Some(Aborted | Closed | PeerLost { .. })), answer::<()>(control)) {
+    match (
+        matches!(cause, Some(Aborted | Closed | PeerLost { .. } | RankFailed { .. } | RankLost { .. })),
+        answer::<()>(control),
+    ) {
         (true, Err(theirs)) => theirs,
         _ => ours,
     }

@@ -14,12 +14,15 @@ use crate::clock::Clock;
 use crate::exercise::wait;
 use crate::measure::{WARM_UP, main_protocol};
 use crate::memory::{Bytes, boxed_zeros};
+use crate::side::{Role, Side};
 use crate::{Case, Effort, Measurement, Test};
 
 /// The collectives in one graph.
 const CAPTURED: u64 = 16;
 /// The inputs repeat after this many elements. It is prime, so that a part in the wrong place shows.
 const PERIOD: usize = 1021;
+/// The tag by which a client and a server form a team.
+const MEETING: u64 = 1;
 
 /// How each collective is started.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
@@ -57,6 +60,18 @@ pub struct CollectiveCase<'a> {
     pub start: Start,
     /// In place of the one that the team would choose.
     pub algorithm: Option<Algorithm>,
+}
+
+/// One side's part in measuring its case in a team of the two, in which the client is rank 0.
+pub(crate) fn measure_between(side: &Side, effort: Effort) -> Result<Measurement> {
+    let all_gather = |own: &[u8]| -> Result<_> {
+        let sent = side.peer.send(MEETING, own.to_vec());
+        let (theirs, _) = wait(side.peer.recv_vec(MEETING))?;
+        let own = wait(sent)?;
+        Ok(if side.role == Role::Client { vec![own, theirs] } else { vec![theirs, own] })
+    };
+    let team = Team::builder().context(&side.allocator).from_all_gather(side.role as usize, 2, all_gather)?;
+    CollectiveCase { team: &team, case: &side.case, start: Start::Request, algorithm: None }.measure(effort)
 }
 
 impl CollectiveCase<'_> {

@@ -50,6 +50,11 @@ impl Data {
         Ok(Layout::pieces(starts.map(|start| start..start + self.size))?)
     }
 
+    /// The same pieces, as the indices of blocks.
+    pub fn block_indices(&self, owner: Role) -> Vec<u32> {
+        self.places[owner as usize].iter().map(|&place| place as u32).collect()
+    }
+
     fn extent(&self) -> usize {
         self.pitch * self.places[0].len()
     }

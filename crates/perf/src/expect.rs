@@ -60,7 +60,7 @@ impl<'a> Expectation<'a> {
             () if case.test == Test::Atomic => "the estimate is for a copy, not an atomic",
             () if case.compute => "the estimate leaves out the kernels, and a GPU's switch between processes",
             () if case.test.is_both_ways() => "the estimate is for one direction",
-            () if case.pieces > 1 => "the estimate is for one piece",
+            () if case.pieces > 1 || case.test.is_batch() => "the estimate is for one piece",
             () if self.lane == Lane::Ucx => {
                 "the estimate is the NIC's; UCX's transport and the far end decide too"
             }

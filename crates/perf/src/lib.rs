@@ -1,7 +1,8 @@
 //! The measurements behind `gpulane perf` and gpulane's benchmarks. They use only gpulane's public API.
 //!
 //! A [`Client`] sends a [`Case`] to a peer that [`serve`]s. Each side then makes its half of an exercise, and the
-//! client asks for rounds of it. A collective has no client: every rank measures a [`CollectiveCase`].
+//! client asks for rounds of it. A collective has no rounds: every rank measures a [`CollectiveCase`], be
+//! the ranks those two sides or a launcher's.
 
 mod case;
 mod client;

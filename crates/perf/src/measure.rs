@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use gpulane::Counters;
 use gpulane::topology::Protocol;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::clock::Clock;
 use crate::expect::Expectation;
@@ -18,7 +18,7 @@ pub(crate) const WARM_UP: Duration = Duration::from_millis(20);
 const COLD_ITERATIONS: usize = 32;
 
 /// How a case is measured.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Effort {
     /// The timed iterations. If unset, as many as take about `time`.
     pub iterations: Option<u64>,
@@ -67,6 +67,9 @@ impl Client {
         effort: Effort,
         mut progress: impl FnMut(f64),
     ) -> Result<Measurement> {
+        if case.test.is_collective() {
+            return self.measure_as_team(case, effort);
+        }
         // Its thread starts before this one is pinned.
         let matmul = effort.matmul.map(|side| Matmul::new(case.gpus[0], side)).transpose()?;
         let (mut session, window) = (self.start(case)?, case.window() as u64);

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::case::Case;
 use crate::clock::Clock;
+use crate::collective::measure_between;
 use crate::exercise::{self, Tally};
 use crate::side::{Role, Seat, hear, say};
 
@@ -64,6 +65,9 @@ fn follow(control: &Endpoint, Plan { version, case, seed }: &Plan) -> Result<()>
     }
     let peer = seat.worker.reply_to(&hello.wait()?.1).context("cannot answer the client")?;
     let side = seat.join(peer, case, *seed)?;
+    if case.test.is_collective() {
+        return measure_between(&side, hear(&side.peer)?).map(drop);
+    }
     let mut exercise = exercise::prepare(&side)?;
     loop {
         match hear(&side.peer)? {

@@ -71,6 +71,9 @@ impl Seat {
         if let Some(lane) = &case.lane {
             builder = builder.lanes([lane.parse::<Lane>()?]);
         }
+        if let Some(timeout) = case.timeout {
+            builder = builder.stream_timeout(timeout).team_timeout(timeout);
+        }
         let allocator =
             if case.memory.needs_gpu() { builder.open(case.gpus[role as usize])? } else { builder.host()? };
         // The worker's context decides what the lane and the estimate are about.

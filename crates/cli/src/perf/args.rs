@@ -207,6 +207,7 @@ impl What {
             copy_engines_only: self.copy_engines_only,
             gpus,
             cpus: [self.cpu, self.peer_cpu],
+            timeout: None,
         };
         let cases =
             pairs.into_iter().flat_map(|gpus| self.size.all.iter().map(move |&size| case(gpus, size)));

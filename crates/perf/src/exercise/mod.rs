@@ -1,5 +1,6 @@
 //! The timed loops. Each is compiled for its buffer type, allocates nothing, and reuses the buffers that come back.
 
+mod batch;
 mod both_ways;
 mod channel;
 mod cold;
@@ -12,6 +13,7 @@ mod window;
 use anyhow::Result;
 pub use window::Window;
 
+use self::batch::Cache;
 use self::both_ways::{Mutual, Swap};
 use self::channel::{Active, Stream, Tagged};
 use self::cold::Cold;
@@ -72,8 +74,9 @@ fn prepare_with<P: Payload>(side: &Side) -> Result<Box<dyn Exercise>> {
         Test::TagCold => Box::new(Cold::<P>::new()),
         Test::TagBibw => Box::new(Swap::<P>::new(side)?),
         Test::PutBibw | Test::GetBibw => Box::new(Mutual::<P>::new(side)?),
+        Test::PutBatch | Test::GetBatch => Box::new(Cache::new(side)?),
         Test::AllReduce | Test::Broadcast | Test::AllGather | Test::ReduceScatter | Test::AllToAll => {
-            anyhow::bail!("a collective has no server")
+            anyhow::bail!("a collective is timed by its team, not in rounds")
         }
         _ if side.role == Role::Server => Box::new(Target::new(side)?),
         Test::Put | Test::PutBw | Test::Get | Test::GetBw => Box::new(Access::<P>::new(side)?),
