@@ -1,5 +1,6 @@
 //! `gpulane doctor`, the completions and the help.
 
+use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::time::Duration;
 
@@ -13,6 +14,11 @@ fn main() {
         Test::simulated("pairs_without_peer_access_are_explained", "no-p2p-2", staged_pairs_are_explained),
         Test::simulated("a_failed_transfer_fails_the_validation", "no-p2p-2", a_failed_transfer_fails)
             .env("GPULANE_STRICT", "1"),
+        Test::simulated("the_report_has_the_machine_and_no_key", "no-p2p-2", the_report_has_the_machine)
+            .env("GPULANE_KEY", "a secret of thirty-two bytes ....")
+            .env("GPULANE_SPIN", "1ms"),
+        Test::simulated("every_feature_is_tried_over_nvlink", "hgx-h100", every_feature_is_tried)
+            .env("CUDA_VISIBLE_DEVICES", "0,1"),
         Test::simulated("a_lane_that_is_off_is_named", "h100-1", a_lane_that_is_off_is_named)
             .env("GPULANE_LANES", "cuda_copy,shm"),
         Test::simulated("a_link_that_measured_slow_is_named", "h100-1", a_link_that_measured_slow_is_named),
@@ -25,7 +31,7 @@ fn main() {
 }
 
 fn gpulane(words: &str) -> Output {
-    Command::new(program("gpulane")).args(words.split_whitespace()).output().unwrap()
+    Command::new(program("gpulane")).args(words.split_whitespace()).current_dir(scratch()).output().unwrap()
 }
 
 #[track_caller]
@@ -57,6 +63,47 @@ fn validation_passes_on_this_machine() {
         assert!(lines.iter().any(|line| line.starts_with(start)), "no line starts with {start}");
     }
     assert_eq!(table.contains("simulated"), simulated);
+    assert!(lines.iter().any(|line| line.starts_with("all_to_all 2 ok")));
+    let [file] = &reports()[..] else { panic!("it writes one report") };
+    let report: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    assert_eq!(report["simulated"], simulated);
+}
+
+fn reports() -> Vec<PathBuf> {
+    let files = std::fs::read_dir(scratch()).unwrap().map(|entry| entry.unwrap().path());
+    files.filter(|file| file.to_str().unwrap().contains("report")).collect()
+}
+
+fn the_report_has_the_machine() {
+    assert_eq!(text("doctor --validate --report no/such/folder.json", 1), "", "it is refused at once");
+    text("doctor --validate --size 1001 --report report.json", 0);
+    assert_eq!(reports(), [scratch().join("report.json")]);
+    let written = std::fs::read_to_string(&reports()[0]).unwrap();
+    let report: Value = serde_json::from_str(&written).unwrap();
+    assert!(report["variables"]["GPULANE_SPIN"] == "1ms" && !written.contains("a secret"), "{written}");
+    std::fs::write(scratch().join("machine.json"), report["topology"].to_string()).unwrap();
+    assert_eq!(text("topo --from machine.json --format json", 0), text("topo --format json", 0));
+}
+
+fn every_feature_is_tried() {
+    let report = report("--validate --size 64KiB", 0);
+    assert!(reports().is_empty(), "the JSON is the report");
+    for transfer in report["transfers"].as_array().unwrap() {
+        let passed =
+            |test| transfer["results"].as_array().unwrap().iter().find(|result| result["test"] == test);
+        assert!(
+            ["put_batch", "get_batch", "all_reduce"].map(passed).iter().all(Option::is_some),
+            "{transfer}"
+        );
+        if transfer["from"] != transfer["to"] {
+            assert_eq!(passed("graph_swap").unwrap()["protocol"], "device bounce buffers");
+            assert_eq!(passed("kernel_lat").unwrap()["protocol"], "zero copy");
+            assert_eq!(passed("all_reduce").unwrap()["is_kernel"], true);
+        }
+    }
+    let collectives = report["collectives"].as_array().unwrap();
+    assert_eq!(collectives.len(), 5);
+    assert!(collectives.iter().all(|each| each["error"].is_null() && each["results"][1]["size"] == 32 << 10));
 }
 
 fn staged_pairs_are_explained() {
@@ -78,6 +125,8 @@ fn a_failed_transfer_fails() {
     assert_eq!(transfers.len(), 8, "it goes on after a failure");
     for transfer in transfers.iter().filter(|transfer| transfer["from"] != transfer["to"]) {
         assert!(transfer["error"].as_str().unwrap().contains("strict mode"), "{transfer}");
+        let failed = transfer["failed"].as_array().unwrap();
+        assert!(failed.contains(&"transfers".into()) && failed.contains(&"plans".into()), "{transfer}");
     }
 }
 

@@ -1,16 +1,18 @@
 //! `gpulane doctor`.
 
 mod checks;
+mod report;
+mod team;
 mod trial;
 mod validate;
+
+use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, ensure};
 use gpulane::Context;
 use gpulane_simulate::SIMULATED_VARIABLE;
-use serde::Serialize;
 
-use self::checks::{Check, Status};
-use self::validate::Transfer;
+use self::report::{Report, ReportFile, Validation};
 use crate::output::{self, Format};
 use crate::values::binary_size;
 
@@ -19,35 +21,32 @@ use crate::values::binary_size;
 #[command(after_help = "Examples:
   gpulane doctor
   gpulane doctor --validate
-  gpulane doctor --validate --format json > report.json
+  gpulane doctor --validate --report report.json
 
 The status is 1 if a transfer fails. What is only missing or slow leaves it 0.")]
 pub struct Args {
-    /// Also verify and time transfers between every pair of GPUs, in one process and between two
+    /// Also verify and time transfers, batches, plans, kernels' puts and collectives on every pair of GPUs, and write a
+    /// report
     #[arg(long)]
     validate: bool,
     /// The size of the large transfers (1M is 1MiB). Each side holds four
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = binary_size, requires = "validate")]
     size: u64,
-    /// How to write the report
+    /// Where to write the report, as JSON [default: a new gpulane-report-*.json here, unless --format is json]
+    #[arg(long, value_name = "FILE", requires = "validate")]
+    report: Option<PathBuf>,
+    /// How to print the findings
     #[arg(long, value_enum, default_value = "table")]
     format: Format,
 }
 
-#[derive(Serialize)]
-struct Report {
-    version: u32,
-    gpulane: &'static str,
-    simulated: bool,
-    checks: Vec<Check>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    transfers: Option<Vec<Transfer>>,
-}
-
 pub fn run(args: Args) -> Result<()> {
-    let simulated = std::env::var_os(SIMULATED_VARIABLE).is_some();
+    let (simulated, is_table) =
+        (std::env::var_os(SIMULATED_VARIABLE).is_some(), args.format == Format::Table);
+    // A wrong path is refused before the minutes that a validation can take.
+    let named = args.report.as_deref().map(ReportFile::at).transpose()?;
     let (checks, gpus) = (checks::all()?, Context::open_all());
-    if args.format == Format::Table {
+    if is_table {
         let label =
             if simulated { ", on simulated GPUs: the figures say nothing about real ones" } else { "" };
         output::print(&format!(
@@ -56,24 +55,28 @@ pub fn run(args: Args) -> Result<()> {
             checks::table(&checks)
         ))?;
     }
-    let transfers = match (args.validate, &gpus) {
-        (true, Ok(gpus)) => Some(validate::all(gpus.len(), args.size as usize)?),
-        _ => None,
-    };
-    let failures = checks.iter().filter(|check| check.status == Status::Failed).count()
-        + transfers.iter().flatten().filter(|transfer| transfer.error.is_some()).count();
-    match (args.format, transfers) {
-        (Format::Table, None) => {}
-        (Format::Table, Some(transfers)) => output::print(&validate::table(&transfers))?,
-        (Format::Json, transfers) => {
-            let report =
-                Report { version: 1, gpulane: env!("CARGO_PKG_VERSION"), simulated, checks, transfers };
-            output::print(&serde_json::to_string_pretty(&report)?)?;
+    let mut report = Report::new(simulated, checks);
+    if let (true, Ok(gpus)) = (args.validate, &gpus) {
+        report.validation = Some(Validation::of(gpus, args.size as usize)?);
+    }
+    match (is_table, &report.validation) {
+        (true, None) => {}
+        (true, Some(Validation { transfers, collectives, .. })) => {
+            output::print(&format!("{}\n{}\n", validate::table(transfers), team::table(collectives)))?
+        }
+        (false, _) => output::print(&report.json()?)?,
+    }
+    if let Some(file) = named {
+        file.write(&report)?;
+    } else if is_table && report.validation.is_some() {
+        // Nobody asked for this file, so the status stays the machine's.
+        if let Err(error) = ReportFile::anew().and_then(|file| file.write(&report)) {
+            eprintln!("gpulane: {error:#}");
         }
     }
     if args.validate {
         gpus.context("there is no GPU to validate")?;
     }
-    ensure!(failures == 0, "{failures} of the checks and transfers failed");
+    ensure!(report.failures() == 0, "{} of the checks and transfers failed", report.failures());
     Ok(())
 }

@@ -29,10 +29,10 @@ impl Trials {
     /// Times `case` for about `time`, and checks every byte that arrived.
     pub fn run(&mut self, case: &Case, time: Duration) -> Result<Measurement> {
         let name = format!("{} of {} bytes on {} memory", case.test, case.bytes(), case.memory);
-        self.within_limit(case.clone(), time).context(name)
+        self.measure(case.clone(), time).context(name)
     }
 
-    fn within_limit(&mut self, case: Case, time: Duration) -> Result<Measurement> {
+    fn measure(&mut self, case: Case, time: Duration) -> Result<Measurement> {
         case.check()?;
         let (client, in_process) = (self.client.take(), self.in_process);
         let measure = move || -> Result<_> {
@@ -40,18 +40,26 @@ impl Trials {
             let result = client.measure(&case, Effort { iterations: None, time, matmul: None }, drop)?;
             Ok((client, result))
         };
+        let (client, measurement) = self.within_limit(measure)?;
+        self.client = Some(client);
+        Ok(measurement)
+    }
+
+    /// Does `work` on a thread, which is left behind if it hangs.
+    pub fn within_limit<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let (sender, receiver) = mpsc::channel();
-        std::thread::Builder::new().spawn(move || drop(sender.send(measure())))?;
-        let (client, measurement) = match receiver.recv_timeout(LIMIT) {
-            Ok(result) => result?,
+        std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;
+        match receiver.recv_timeout(LIMIT) {
+            Ok(result) => result,
             Err(RecvTimeoutError::Disconnected) => bail!("the measuring thread panicked"),
             Err(RecvTimeoutError::Timeout) => {
                 self.hung = true;
                 bail!("it did not end in {} s", LIMIT.as_secs())
             }
-        };
-        self.client = Some(client);
-        Ok(measurement)
+        }
     }
 }
 
