@@ -103,9 +103,9 @@ pub enum Error {
     #[error("remote access refused: {0}")]
     Refused(Refusal),
     /// A [`Batch`](crate::Batch) or its [`BlockTable`](crate::BlockTable) is wrong at one entry, so no byte has moved.
-    #[error("{end} entry {entry} of the batch: {fault}")]
+    #[error("{side} entry {entry} of the batch: {fault}")]
     #[non_exhaustive]
-    Batch { end: BatchEnd, entry: usize, fault: BatchFault },
+    Batch { side: BatchSide, entry: usize, fault: BatchFault },
     /// Strict mode is on, and the transfer needed a slow fallback.
     #[error("strict mode forbids a staged transfer: {reason}")]
     #[non_exhaustive]
@@ -144,15 +144,19 @@ pub enum Refusal {
     Mixed,
 }
 
-/// An end of a batch.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum BatchEnd {
+/// One of the two tables of a batch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BatchSide {
     /// This worker's regions.
-    #[error("local")]
     Local,
     /// The peer's.
-    #[error("remote")]
     Remote,
+}
+
+impl std::fmt::Display for BatchSide {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if *self == Self::Local { "local" } else { "remote" })
+    }
 }
 
 /// What is wrong with an entry of a batch. Entries count from 0.
@@ -169,9 +173,11 @@ pub enum BatchFault {
     #[non_exhaustive]
     Unpaired { local: usize, remote: usize },
     /// The entries of the two lists choose blocks of different sizes.
-    #[error("the local block has {} x {} bytes, but the remote one {} x {}", local.0, local.1, remote.0, remote.1)]
+    #[error(
+        "the local block has {local_pieces} x {local_len} bytes, but the remote one {remote_pieces} x {remote_len}"
+    )]
     #[non_exhaustive]
-    Size { local: (usize, usize), remote: (usize, usize) },
+    Size { local_pieces: usize, local_len: usize, remote_pieces: usize, remote_len: usize },
     /// The entry of a table names a region that cannot be used so.
     #[error(transparent)]
     Refused(Refusal),
@@ -195,8 +201,8 @@ impl Error {
         Self::InvalidArgument { reason: reason.into() }
     }
 
-    pub(crate) fn batch(end: BatchEnd, entry: usize, fault: BatchFault) -> Self {
-        Self::Batch { end, entry, fault }
+    pub(crate) fn batch(side: BatchSide, entry: usize, fault: BatchFault) -> Self {
+        Self::Batch { side, entry, fault }
     }
 
     pub(crate) fn check_limit(what: &'static str, got: usize, limit: usize) -> Result<()> {

@@ -61,10 +61,12 @@ mod transport;
 pub use collective::*;
 pub use cuda::CudaError;
 pub use cudarc;
-pub use error::{BatchEnd, BatchFault, Error, Refusal, Result};
+pub use error::{BatchFault, BatchSide, Error, Refusal, Result};
+#[doc(hidden)]
+pub use memory::RawHostBuffer;
 pub use memory::{
-    After, DeviceBuffer, GpuBuffer, Layout, Loan, LoanMut, MemoryKind, PinnedBuffer, RawBuffer,
-    RawHostBuffer, RecvBuffer, Scattered, Scope, SendBuffer, SharedBuffer, scope,
+    After, DeviceBuffer, GpuBuffer, Layout, Loan, LoanMut, MemoryKind, PinnedBuffer, RawBuffer, RecvBuffer,
+    Scattered, Scope, SendBuffer, SharedBuffer, scope,
 };
 #[doc(hidden)]
 pub use process::finalize;

@@ -72,7 +72,7 @@ pub fn run(criterion: &mut Criterion, context: &Context) {
     let mut command = Command::new(std::env::current_exe().unwrap());
     let mut server = command.args([SERVE, &listener.local_addr().to_string()]).spawn().unwrap();
     let (peer, memory) = (listener.accept().wait().unwrap(), Memory::new(listener.worker()).unwrap());
-    let metadata = Metadata::from_bytes(&peer.recv_vec(0).wait().unwrap().0).unwrap();
+    let metadata = Metadata::from_bytes(&peer.recv_bytes(0).wait().unwrap().0).unwrap();
     let mut group = group(criterion, "blocks");
     batches(&mut group, &peer, &memory, &metadata);
     layouts(&mut group, &peer, &memory, &metadata);
@@ -87,10 +87,8 @@ fn batches(group: &mut Group, peer: &Endpoint, memory: &Memory, metadata: &Metad
     let driver = bench(group, "100000/driver", |iterations| {
         timed(iterations, |_| stream.memcpy_dtod(&from, &mut to).and_then(|()| stream.synchronize()).unwrap())
     });
-    let (slices, keys) = (
-        || memory.layers.iter().map(Region::as_slice),
-        || metadata.regions().take(LAYERS).map(|(_, key)| key),
-    );
+    let (slices, keys) =
+        (|| memory.layers.iter().map(Region::as_slice), || metadata.keys().take(LAYERS).map(|(_, key)| key));
     let blocks = Blocks::new(per_layer(), BLOCK);
     let flat = (BlockTable::flat(slices(), blocks).unwrap(), BlockTable::flat(keys(), blocks).unwrap());
     let layers = (BlockTable::layers(slices(), blocks).unwrap(), BlockTable::layers(keys(), blocks).unwrap());

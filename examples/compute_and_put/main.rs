@@ -39,7 +39,7 @@ fn run(rank: u32, peer: &Endpoint) -> Result<()> {
     let inbox =
         worker.register(context.alloc::<u32>((2 * BLOCKS + NUMBERS) as usize)?, Rights::READ_WRITE)?;
     peer.send(1, inbox.key().to_bytes()).wait()?;
-    let key = RemoteKey::from_bytes(&peer.recv_vec(1).wait()?.0)?;
+    let key = RemoteKey::from_bytes(&peer.recv_bytes(1).wait()?.0)?;
     let plan = Plan::builder(worker).window(peer, &key).build()?;
 
     let (handle, view, first) = (plan.device_handle(&stream)?, inbox.view(), rank * NUMBERS);

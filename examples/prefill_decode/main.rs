@@ -34,7 +34,7 @@ fn prefill() -> Result<()> {
     let name = |all: Metadata, (number, layer)| all.region(format!("layer {number}"), layer);
     let metadata = cache.layers.iter().enumerate().try_fold(Metadata::new(worker)?, name)?.to_bytes();
     let message =
-        || async { worker.recv_vec(TagFilter::ANY).await.map(|(text, from)| Event::Message(text, from)) };
+        || async { worker.recv_bytes(TagFilter::ANY).await.map(|(text, from)| Event::Message(text, from)) };
     let peer_event = || {
         let event = worker.peer_event();
         async { event.await.map(Event::Peer) }
@@ -47,7 +47,7 @@ fn prefill() -> Result<()> {
     let (mut free, mut held) = (Vec::from_iter(0..BLOCKS as u32), HashMap::new());
     let (mut killed, mut finished) = (None, 0);
     while finished < decoders.len() || !held.is_empty() {
-        match events.wait_timeout(PATIENCE).context("the decoders are silent")?? {
+        match events.test_for(PATIENCE).context("the decoders are silent")?? {
             Event::Message(text, from) => {
                 events.push(message());
                 let (request, decoder) = (from.tag(), worker.reply_to(&from));
@@ -71,7 +71,7 @@ fn prefill() -> Result<()> {
             }
             Event::Peer(event) => {
                 events.push(peer_event());
-                let (PeerEvent::Closed(peer) | PeerEvent::Lost(peer, _)) = event else { continue };
+                let (PeerEvent::Closed { peer, .. } | PeerEvent::Lost { peer, .. }) = event else { continue };
                 free.extend(
                     held.extract_if(|(holder, _), _| *holder == peer.worker()).flat_map(|(_, blocks)| blocks),
                 );
@@ -94,7 +94,7 @@ fn decode(rank: usize, metadata: &[u8]) -> Result<()> {
     let (cache, prefill) = (Cache::new(&worker, Rights::NONE)?, &worker.connect(metadata.address())?);
     let blocks = Blocks::new(BLOCKS, WORDS * size_of::<u32>());
     let local = &BlockTable::layers(cache.layers.iter().map(|layer| layer.as_slice()), blocks)?;
-    let remote = &BlockTable::layers(metadata.regions().map(|(_, key)| key), blocks)?;
+    let remote = &BlockTable::layers(metadata.keys().map(|(_, key)| key), blocks)?;
 
     // An earlier request is being decoded in the last block of every layer. No transfer waits for those kernels.
     let mut requests = vec![(0, vec![BLOCKS as u32 - 1])];

@@ -38,7 +38,7 @@ impl std::str::FromStr for Algorithm {
 /// The algorithm of a collective, and why it was chosen. It displays as one sentence.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
-pub struct Choice {
+pub struct AlgorithmChoice {
     /// The algorithm.
     pub algorithm: Algorithm,
     /// Whether the collective is one kernel, in which no CPU takes part. If not, the hosts move it by messages.
@@ -49,7 +49,7 @@ pub struct Choice {
     pub reason: String,
 }
 
-impl fmt::Display for Choice {
+impl fmt::Display for AlgorithmChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let how = if self.is_kernel { "in one kernel" } else { "by messages" };
         write!(f, "{} {how}, about {:.1?}: {}", self.algorithm, self.estimate, self.reason)

@@ -23,8 +23,8 @@ pub struct Side {
 pub type Owner = Option<Box<dyn Send>>;
 
 /// Memory that a collective reads: any [`SendBuffer`], or a reference to a `Vec`, an array or one of cudarc's or gpulane's
-/// buffers.
-pub trait Input {
+/// buffers. Only gpulane can implement it.
+pub trait CollectiveInput {
     #[doc(hidden)]
     fn input<'a>(&'a mut self, timing: &mut Timing<'a>) -> Result<Side>;
     #[doc(hidden)]
@@ -32,17 +32,18 @@ pub trait Input {
 }
 
 /// Memory that a collective writes: any [`RecvBuffer`], or a mutable reference to a slice, a `Vec`, an array or one of
-/// cudarc's or gpulane's buffers.
-pub trait Output {
+/// cudarc's or gpulane's buffers. Only gpulane can implement it.
+pub trait CollectiveOutput {
     #[doc(hidden)]
     fn output<'a>(&'a mut self, timing: &mut Timing<'a>) -> Result<Side>;
     #[doc(hidden)]
     fn into_owner(self) -> Owner;
 }
 
-/// The memory of a collective: one [`Output`], to work in place, or a pair of an [`Input`] and an `Output`.
+/// The memory of a collective: one [`CollectiveOutput`], to work in place, or a pair of a [`CollectiveInput`] and a
+/// `CollectiveOutput`.
 ///
-/// It must be contiguous, and either on the host at all ranks or on each rank's own GPU.
+/// It must be contiguous, and either on the host at all ranks or on each rank's own GPU. Only gpulane can implement it.
 pub trait Buffers {
     /// The input, unless it works in place, and the output.
     #[doc(hidden)]
@@ -51,7 +52,7 @@ pub trait Buffers {
     fn into_owners(self) -> [Owner; 2];
 }
 
-impl<O: Output> Buffers for O {
+impl<O: CollectiveOutput> Buffers for O {
     fn sides<'a>(&'a mut self, timing: &mut Timing<'a>) -> Result<(Option<Side>, Side)> {
         Ok((None, self.output(timing)?))
     }
@@ -61,7 +62,7 @@ impl<O: Output> Buffers for O {
     }
 }
 
-impl<I: Input, O: Output> Buffers for (I, O) {
+impl<I: CollectiveInput, O: CollectiveOutput> Buffers for (I, O) {
     fn sides<'a>(&'a mut self, timing: &mut Timing<'a>) -> Result<(Option<Side>, Side)> {
         Ok((Some(self.0.input(timing)?), self.1.output(timing)?))
     }
@@ -71,7 +72,7 @@ impl<I: Input, O: Output> Buffers for (I, O) {
     }
 }
 
-impl<B: SendBuffer> Input for B {
+impl<B: SendBuffer> CollectiveInput for B {
     fn input<'a>(&'a mut self, _: &mut Timing<'a>) -> Result<Side> {
         Ok(Side { memory: self.source_exclusive()?, items: self.items() })
     }
@@ -81,7 +82,7 @@ impl<B: SendBuffer> Input for B {
     }
 }
 
-impl<B: RecvBuffer> Output for B {
+impl<B: RecvBuffer> CollectiveOutput for B {
     fn output<'a>(&'a mut self, _: &mut Timing<'a>) -> Result<Side> {
         Ok(Side { memory: self.sink()?, items: self.items() })
     }
@@ -145,8 +146,8 @@ macro_rules! references {
 }
 
 // `&'static [T]` is a `SendBuffer`, so no other `&[T]` can be here.
-references!(Input::input, read_host: => &Vec<T>, const N => &[T; N], => &PinnedBuffer<T>, => &SharedBuffer<T>);
-references!(Input::input, read_gpu: => &CudaSlice<T>, => &CudaView<'_, T>, => &DeviceBuffer<T>);
-references!(Output::output, write_host:
+references!(CollectiveInput::input, read_host: => &Vec<T>, const N => &[T; N], => &PinnedBuffer<T>, => &SharedBuffer<T>);
+references!(CollectiveInput::input, read_gpu: => &CudaSlice<T>, => &CudaView<'_, T>, => &DeviceBuffer<T>);
+references!(CollectiveOutput::output, write_host:
     => &mut [T], => &mut Vec<T>, const N => &mut [T; N], => &mut PinnedBuffer<T>, => &mut SharedBuffer<T>);
-references!(Output::output, write_gpu: => &mut CudaSlice<T>, => &mut CudaViewMut<'_, T>, => &mut DeviceBuffer<T>);
+references!(CollectiveOutput::output, write_gpu: => &mut CudaSlice<T>, => &mut CudaViewMut<'_, T>, => &mut DeviceBuffer<T>);

@@ -43,7 +43,7 @@ impl<B: Buffers> Collective<'_, B> {
         self
     }
 
-    /// Whether, on GPU memory of any size, it is one kernel rather than [moved by messages](crate::Choice). Only then does
+    /// Whether, on GPU memory of any size, it is one kernel rather than [moved by messages](crate::AlgorithmChoice). Only then does
     /// [`start_on`](Self::start_on) need no more of the CPU, so it tells whether to prefer that to [`start`](Self::start).
     pub fn is_kernel(&self) -> bool {
         !process::is_fork() && self.team.caller.lock().planner.is_kernel(&self.call)
@@ -102,7 +102,7 @@ impl<B: Buffers> Collective<'_, B> {
 
     /// Starts it after the work on `stream`. Later work there follows it, and the host waits for neither.
     ///
-    /// The exception is a collective that is [moved by messages](crate::Choice) on the default stream, or on any stream that is not
+    /// The exception is a collective that is [moved by messages](crate::AlgorithmChoice) on the default stream, or on any stream that is not
     /// non-blocking. The call then returns when it has ended, as a later copy to the host on such a stream could stop it.
     ///
     /// If it fails the stream goes on, and **later kernels see whatever the output holds**. So check [`Team::status`] before

@@ -39,8 +39,8 @@ mod watch;
 mod work;
 mod world;
 
-pub use algorithm::{Algorithm, Choice};
-pub use buffers::{Buffers, Input, Output};
+pub use algorithm::{Algorithm, AlgorithmChoice};
+pub use buffers::{Buffers, CollectiveInput, CollectiveOutput};
 pub use builder::Collective;
 pub use data_type::{DataType, ReduceOp};
 pub use half;

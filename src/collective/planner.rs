@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use super::algorithm::{Algorithm, Choice};
+use super::algorithm::{Algorithm, AlgorithmChoice};
 use super::call::{Call, Kind};
 use super::fabric::Fabric;
 use super::pattern::Pattern;
@@ -73,7 +73,7 @@ impl Planner {
         self.last = None;
     }
 
-    pub fn last_choice(&self) -> Option<Choice> {
+    pub fn last_choice(&self) -> Option<AlgorithmChoice> {
         let (call, len, best, candidates) = self.last.as_ref()?;
         let time = |pattern: &Pattern| Duration::from_nanos(pattern.nanoseconds(*len) as u64);
         let mut reason = if call.on_gpu { self.gpu.as_ref()? } else { &self.host }.describe();
@@ -89,6 +89,11 @@ impl Planner {
                 algorithm => format!("; {algorithm} would take {:.1?}", time(other)),
             };
         }
-        Some(Choice { algorithm: best.algorithm, is_kernel: best.is_kernel, estimate: time(best), reason })
+        Some(AlgorithmChoice {
+            algorithm: best.algorithm,
+            is_kernel: best.is_kernel,
+            estimate: time(best),
+            reason,
+        })
     }
 }

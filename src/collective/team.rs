@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::algorithm::Choice;
+use super::algorithm::AlgorithmChoice;
 use super::caller::Caller;
 use super::data_type::ReduceOp;
 use super::engine::Engine;
@@ -173,7 +173,7 @@ impl Team {
     }
 
     /// The algorithm of the latest collective that this rank has started, and why it was chosen.
-    pub fn last_choice(&self) -> Option<Choice> {
+    pub fn last_choice(&self) -> Option<AlgorithmChoice> {
         process::refuse_fork().ok().and_then(|()| self.caller.lock().planner.last_choice())
     }
 

@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) gpulane_collective(cons
     Mapping window = job.windows[peer];
     theirs = (Workspace *)window.base, gone = window.gone;
     number = peek(&ours->ended) + 1, sent = queue->sent, received = queue->received;
-    if (GPULANE_RARELY(window.closed)) code = report(job.state, ours, job.report, peer, {}, {}, window.closed);
+    if (GPULANE_DETAIL_RARELY(window.closed)) code = report(job.state, ours, job.report, peer, {}, {}, window.closed);
   }
   if (threadIdx.x == 64 && block == 0 && atomicExch(&ours->is_running, 1)) code = fail(job.state, OVERLAP);
   if (__syncthreads_or(code)) return;

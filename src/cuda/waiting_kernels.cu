@@ -101,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(256, 3) gpulane_plan(const Phase ph
     u32 failed = peek(&state->failed);
     u64 turn = atomicAdd(&phase.turns[index], 1ull);
     shared_start = turn / 2 + 1;
-    if (GPULANE_RARELY(failed | turn % 2 | phase.flags | (u64)phase.last_turns))
+    if (GPULANE_DETAIL_RARELY(failed | turn % 2 | phase.flags | (u64)phase.last_turns))
       code = obstacle(state, failed, turn, phase.last_turns, phase.flags);
   }
   if (__syncthreads_or(code)) return;
@@ -110,12 +110,12 @@ extern "C" __global__ void __launch_bounds__(256, 3) gpulane_plan(const Phase ph
 #pragma unroll 1
   for (;;) {
     if (threadIdx.x == 0) {
-      if (GPULANE_RARELY(task.closed && task.needs_peer)) code = fail(state, task.closed);
+      if (GPULANE_DETAIL_RARELY(task.closed && task.needs_peer)) code = fail(state, task.closed);
       else if (task.awaited) code = await(state, task.awaited, start - task.lag, task.gone);
     }
     if (__syncthreads_or(code)) return;
     const Run &run = task.first;
-    if (GPULANE_RARELY(task.more_count || run.rows > 1)) copy_runs(phase.tasks + index, slot);
+    if (GPULANE_DETAIL_RARELY(task.more_count || run.rows > 1)) copy_runs(phase.tasks + index, slot);
     else copy((char *)run.dst + slot * task.dst_slot, (const char *)run.src + slot * task.src_slot, run.width, threadIdx.x, 256);
     __syncthreads();
     if (threadIdx.x == 0 && task.signal && !task.closed) store_release(task.signal, start);
@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(256, 3) gpulane_plan(const Phase ph
     task = phase.tasks[index];
   }
   if (threadIdx.x == 0) phase.turns[blockIdx.x] = 2 * start;
-  if (GPULANE_RARELY(phase.flags & PAUSES)) pause(state, start);
+  if (GPULANE_DETAIL_RARELY(phase.flags & PAUSES)) pause(state, start);
 }
 
 struct Resident {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use crate::{BatchEnd, BatchFault, Error, Result};
+use crate::{BatchFault, BatchSide, Error, Result};
 
 /// Keeps a region's buffer until its last clone is dropped, which must be with no worker locked.
 pub(crate) type RegionHold = Arc<dyn Send + Sync>;
@@ -66,7 +66,7 @@ impl Lender {
     /// Notes that `borrower` is about to use the memory. It must not be able to give it back meanwhile.
     pub fn lend_to(&self, borrower: &Arc<impl Borrower + 'static>) -> Result<()> {
         let address = Arc::as_ptr(borrower).addr();
-        let gone = |entry| Error::batch(BatchEnd::Local, entry, BatchFault::Deregistered);
+        let gone = |entry| Error::batch(BatchSide::Local, entry, BatchFault::Deregistered);
         match &self.kind {
             Kind::Scope => self.add(borrower).ok_or_else(|| Error::invalid("the loan's scope has ended")),
             Kind::Region(_) => {

@@ -108,7 +108,9 @@ impl fmt::Debug for RawBuffer {
     }
 }
 
-/// Host memory named by a pointer. Unlike a [`RawBuffer`] it asks the driver nothing, so a small message is as quick as a `Vec`'s.
+/// For the C interface: host memory named by a pointer. Unlike a [`RawBuffer`] it asks the driver nothing, so a small message is
+/// as quick as a `Vec`'s. Rust programs lend a slice instead.
+#[doc(hidden)]
 #[derive(Debug)]
 pub struct RawHostBuffer {
     ptr: u64,

@@ -24,7 +24,7 @@ static ATOMICS: Mutex<()> = Mutex::new(());
 pub enum Status {
     Ok,
     PeerLost,
-    TimedOut,
+    Timeout,
     OutOfBounds,
     NoRight,
     Revoked,
@@ -160,7 +160,7 @@ impl Window<'_> {
         }
         Ok(match code & 0xff {
             code::PEER_LOST => Status::PeerLost,
-            code::TIMED_OUT => Status::TimedOut,
+            code::TIMED_OUT => Status::Timeout,
             code::OUT_OF_BOUNDS => Status::OutOfBounds,
             code::NO_RIGHT => Status::NoRight,
             code::REVOKED => Status::Revoked,

@@ -12,7 +12,7 @@ use super::region_slice::RegionSlice;
 use super::request::Request;
 use super::worker::give_back;
 use crate::memory::{Description, Layout, SendBuffer};
-use crate::{BatchEnd, BatchFault, Error, Result};
+use crate::{BatchFault, BatchSide, Error, Result};
 
 /// Blocks of a local table, each paired with a block of a remote one, for one put or get with one request.
 ///
@@ -32,7 +32,7 @@ use crate::{BatchEnd, BatchFault, Error, Result};
 /// let remote = BlockTable::layers(theirs.iter().map(|layer| layer.key()), Blocks::new(3, 2))?;
 ///
 /// peer.get_batch(&Batch::new(&local, &[0, 2], &remote, &[2, 1])?.notify(7, b"done")).wait()?;
-/// assert_eq!(owner.recv_vec(7).wait()?.0, b"done");
+/// assert_eq!(owner.recv_bytes(7).wait()?.0, b"done");
 /// let [first, second] = ours.map(|layer| layer.deregister().wait());
 /// assert_eq!([first?, second?], [b"cc..bb", b"CC..BB"]);
 /// # Ok::<(), gpulane::Error>(())
@@ -58,9 +58,9 @@ impl Batch {
     ) -> Result<Self> {
         let (ours, theirs) = (local_blocks.len(), remote_blocks.len());
         if ours != theirs {
-            let end = if ours > theirs { BatchEnd::Local } else { BatchEnd::Remote };
+            let side = if ours > theirs { BatchSide::Local } else { BatchSide::Remote };
             return Err(Error::batch(
-                end,
+                side,
                 ours.min(theirs),
                 BatchFault::Unpaired { local: ours, remote: theirs },
             ));
@@ -71,7 +71,9 @@ impl Batch {
         for (entry, (&ours, &theirs)) in local_blocks.iter().zip(remote_blocks).take(to_compare).enumerate() {
             let (local, remote) = (local.size_of(ours), remote.size_of(theirs));
             if local != remote {
-                return Err(Error::batch(BatchEnd::Local, entry, BatchFault::Size { local, remote }));
+                let ((local_pieces, local_len), (remote_pieces, remote_len)) = (local, remote);
+                let fault = BatchFault::Size { local_pieces, local_len, remote_pieces, remote_len };
+                return Err(Error::batch(BatchSide::Local, entry, fault));
             }
         }
         let (local, remote) = ((local.clone(), local_layout), (remote.clone(), remote_layout));

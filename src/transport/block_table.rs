@@ -12,7 +12,7 @@ use super::key::RemoteKey;
 use super::region_slice::RegionSlice;
 use crate::cuda::Grid;
 use crate::memory::{Layout, Lender, MAX_PARTS, PART, Parts};
-use crate::{BatchEnd, BatchFault, Error, Refusal, Result};
+use crate::{BatchFault, BatchSide, Error, Refusal, Result};
 
 /// Where the blocks of a [`BlockTable`] lie in each of its regions. All sizes are in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,7 +64,7 @@ mod sealed {
 
     pub trait Region: Sized {
         type Prepared: Send + Sync;
-        const END: BatchEnd;
+        const END: BatchSide;
 
         /// The region's id, and the range of it that the table may use.
         fn bytes(&self) -> (u64, Range<usize>);
@@ -98,7 +98,7 @@ fn refused<R: sealed::Region>(entry: usize, refusal: Refusal) -> Error {
 
 impl sealed::Region for RegionSlice {
     type Prepared = LocalRegions;
-    const END: BatchEnd = BatchEnd::Local;
+    const END: BatchSide = BatchSide::Local;
 
     fn bytes(&self) -> (u64, Range<usize>) {
         (self.key().region, self.offset()..self.offset() + self.len())
@@ -115,7 +115,7 @@ impl sealed::Region for RegionSlice {
 
 impl sealed::Region for RemoteKey {
     type Prepared = RemoteRegions;
-    const END: BatchEnd = BatchEnd::Remote;
+    const END: BatchSide = BatchSide::Remote;
 
     fn bytes(&self) -> (u64, Range<usize>) {
         (self.region, 0..self.len)

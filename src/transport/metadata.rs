@@ -75,7 +75,7 @@ impl Metadata {
     }
 
     /// Each region's name and key, in the order that they were added.
-    pub fn regions(&self) -> impl Iterator<Item = (&str, RemoteKey)> {
+    pub fn keys(&self) -> impl Iterator<Item = (&str, RemoteKey)> {
         self.regions.iter().map(|(name, _, key)| (name.as_str(), *key))
     }
 
@@ -128,7 +128,7 @@ mod tests {
         assert_eq!(metadata.address().to_string(), "process 4242 on node7, GPU 10000:86:00.0");
         assert!(
             metadata
-                .regions()
+                .keys()
                 .map(|(name, key)| (name, key.region, key.len()))
                 .eq([("k", 9, 4096), ("v", 10, 4096)])
         );

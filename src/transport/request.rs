@@ -212,9 +212,8 @@ impl<B: Send + 'static, T> Request<B, T> {
         self.block(Some(deadline_after(timeout)))
     }
 
-    /// As [`test_for`](Self::test_for), but a request that has failed goes on until no peer and no GPU can touch its buffer, so that
-    /// [`wait`](Self::wait) then gives that back. It is for memory that gpulane cannot keep. A stopped peer delays it for as long
-    /// as it is stopped.
+    /// For the C interface: `wait_released` with a timeout, after which the request goes on.
+    #[doc(hidden)]
     pub fn test_released(&mut self, timeout: Duration) -> bool {
         self.advance(|worker, op| {
             if timeout.is_zero() {
@@ -228,7 +227,8 @@ impl<B: Send + 'static, T> Request<B, T> {
         })
     }
 
-    /// Whether it is known to have ended, as one is that could not be posted. Unlike [`test`](Self::test), it makes no progress.
+    /// For the C interface: whether it is known to have ended, as one is that could not be posted. It makes no progress.
+    #[doc(hidden)]
     #[inline]
     pub fn has_ended(&self) -> bool {
         !matches!(self.0, Stage::Running { .. })
@@ -240,7 +240,8 @@ impl<B: Send + 'static, T> Request<B, T> {
         self.wait_or(Self::wait_in_place)
     }
 
-    /// As [`wait`](Self::wait), but a failure always has its buffer. See [`test_released`](Self::test_released).
+    /// As [`wait`](Self::wait), but a failure always has its buffer: it waits until no peer and no GPU can touch that. It is
+    /// for memory that gpulane cannot keep. A stopped peer delays it for as long as it is stopped.
     #[inline(always)]
     pub fn wait_released(self) -> Result<T, Failure<B>> {
         self.wait_or(|this| {

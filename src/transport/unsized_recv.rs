@@ -63,7 +63,7 @@ impl Worker {
     ///
     /// If there is no memory for that, it fails with [`Error::TooShort`](crate::Error) and the message stays. To choose
     /// the memory or to bound the length, [`claim`](Self::claim) the message.
-    pub fn recv_vec(&self, tag: impl Into<TagFilter>) -> Request<(), (Vec<u8>, Received)> {
+    pub fn recv_bytes(&self, tag: impl Into<TagFilter>) -> Request<(), (Vec<u8>, Received)> {
         self.recv_vec_from(tag.into(), None)
     }
 
@@ -101,8 +101,8 @@ impl Worker {
 }
 
 impl Endpoint {
-    /// As [`Worker::recv_vec`], for the messages that [`recv`](Self::recv) can take.
-    pub fn recv_vec(&self, tag: impl Into<TagFilter>) -> Request<(), (Vec<u8>, Received)> {
+    /// As [`Worker::recv_bytes`], for the messages that [`recv`](Self::recv) can take.
+    pub fn recv_bytes(&self, tag: impl Into<TagFilter>) -> Request<(), (Vec<u8>, Received)> {
         self.worker().recv_vec_from(tag.into(), Some(self.conn()))
     }
 

@@ -162,11 +162,11 @@ impl<'a, T> CompletionQueue<'a, T> {
 
     /// Waits for the next result. It gives `None` if the queue is empty.
     pub fn wait(&mut self) -> Option<T> {
-        self.wait_timeout(Duration::MAX)
+        self.test_for(Duration::MAX)
     }
 
     /// As [`wait`](Self::wait), but also gives `None` after `timeout`. The requests go on.
-    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<T> {
+    pub fn test_for(&mut self, timeout: Duration) -> Option<T> {
         let (deadline, mut in_time) = (deadline_after(timeout), true);
         loop {
             let result = self.poll();

@@ -1,6 +1,6 @@
 //! Which algorithm the topology map chooses, and the way that the bytes then take.
 
-use gpulane::{Algorithm, Choice, ReduceOp, Team};
+use gpulane::{Algorithm, AlgorithmChoice, ReduceOp, Team};
 use gpulane_testkit::{Channel, Network, Peer, Test};
 
 use crate::{as_rank, new_stream, place, run, team};
@@ -19,7 +19,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// Sums this many bytes on the GPU, and checks that.
-fn sum(team: &Team, bytes: usize) -> Choice {
+fn sum(team: &Team, bytes: usize) -> AlgorithmChoice {
     let (stream, mut numbers) = (new_stream(team), team.context().alloc::<u64>(bytes / 8).unwrap());
     stream.memcpy_htod(&vec![1 << team.rank(); bytes / 8], &mut numbers).unwrap();
     let collective = team.all_reduce(numbers, ReduceOp::Sum);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpulane::{
-    Batch, BatchEnd, BatchFault, BlockTable, Blocks, Error, Refusal, Region, RegionSlice, RemoteKey, Rights,
+    Batch, BatchFault, BatchSide, BlockTable, Blocks, Error, Refusal, Region, RegionSlice, RemoteKey, Rights,
 };
 use gpulane_testkit::Test;
 
@@ -86,7 +86,7 @@ fn layers_move_between_every_kind(side: &Side) {
         let get =
             side.peer.get_batch(&Batch::new(&local, &get_to, &remote, &sources).unwrap().notify(2, b"get"));
         put.wait().and(get.wait()).unwrap();
-        assert_eq!([1, 2].map(|tag| side.peer.recv_vec(tag).wait().unwrap().0), [b"put", b"get"]);
+        assert_eq!([1, 2].map(|tag| side.peer.recv_bytes(tag).wait().unwrap().0), [b"put", b"get"]);
 
         let ((ours, theirs), at) = (side.seeds(0), |block: u32| 5 + block as usize * STRIDE);
         for (layer, bytes) in layers.finish(side).into_iter().enumerate() {
@@ -157,15 +157,15 @@ fn flat_tables_lists_and_single_allocations_pair_up(side: &Side) {
 }
 
 #[track_caller]
-fn fault<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>) -> (BatchEnd, usize, BatchFault) {
+fn fault<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>) -> (BatchSide, usize, BatchFault) {
     match result.map_err(Into::into) {
-        Err(Error::Batch { end, entry, fault, .. }) => (end, entry, fault),
+        Err(Error::Batch { side, entry, fault, .. }) => (side, entry, fault),
         other => panic!("{other:?}"),
     }
 }
 
 fn bad_input_names_its_entry(side: &Side) {
-    use BatchEnd::{Local, Remote};
+    use BatchSide::{Local, Remote};
     let (layers, blocks) = (Layers::new(side, &[Kind::CUDA, Kind::CUDA, Kind::Host], 64), Blocks::new(8, 8));
     let (slices, keys) = (Vec::from_iter(layers.slices()), &layers.theirs);
     let (local, remote) = (
@@ -257,7 +257,7 @@ fn a_revoked_key_moves_nothing_and_notifies_nobody(side: &Side) {
         for request in [side.peer.put_batch(&batch), side.peer.get_batch(&batch)] {
             assert_eq!(
                 fault(request.wait()),
-                (BatchEnd::Remote, 2, BatchFault::Refused(Refusal::UnknownKey))
+                (BatchSide::Remote, 2, BatchFault::Refused(Refusal::UnknownKey))
             );
         }
         let untouched = |layer| content(side.seeds(0).0, layer, REGION);
@@ -283,7 +283,7 @@ fn a_batch_that_waits_for_its_stream_holds_up_no_other(side: &Side) {
         let late = side.peer.put_batch(&batch(0).after(&gpu.stream));
         side.peer.put_batch(&batch(1)).wait().and(late.wait()).unwrap();
     } else {
-        assert_eq!([(); 2].map(|()| side.peer.recv_vec(1).wait().unwrap().0), [[1], [0]]);
+        assert_eq!([(); 2].map(|()| side.peer.recv_bytes(1).wait().unwrap().0), [[1], [0]]);
         assert_same(
             &gpu.stream.clone_dtoh(&cache.view()).unwrap()[..HALF],
             &kernel_pattern(HALF, 5),
@@ -300,7 +300,7 @@ fn a_get_notifies_after_its_data_and_never_after_a_failure(side: &Side) {
         let key = side.swap_keys(region.key());
         let get = side.peer.get_notify(side.zeros(Kind::CUDA, len), &key, 0, 1, b"read");
         // The owner reuses its memory as soon as it is told.
-        assert_eq!(side.peer.recv_vec(1).wait().unwrap().0, b"read");
+        assert_eq!(side.peer.recv_bytes(1).wait().unwrap().0, b"read");
         drop(region.deregister().wait().unwrap());
         assert_same(&get.wait().unwrap().bytes(), &pattern(len, theirs), (kind, len));
         side.barrier();

@@ -119,7 +119,7 @@ fn a_group_notifies_after_its_data_and_never_after_a_failure(side: &Side) {
     // With no transfer, it tells that the stream's work is done.
     gpu.fill(&mut source.view_mut(), ours + 2, DELAY);
     let committed = group().notify(&side.peer, 1, b"written").commit().unwrap();
-    assert_eq!(side.peer.recv_vec(1).wait().unwrap().0, b"written");
+    assert_eq!(side.peer.recv_bytes(1).wait().unwrap().0, b"written");
     let got = side.peer.get(vec![0u8; LEN], &source_key, 0).wait().unwrap();
     assert_same(&got, &kernel_pattern(LEN, theirs + 2), "after the kernel");
     committed.wait().unwrap();
@@ -129,7 +129,7 @@ fn a_group_notifies_after_its_data_and_never_after_a_failure(side: &Side) {
     gpu.fill(&mut source.view_mut(), ours + 4, DELAY);
     let empty = group().send_buffer(&side.peer, 5, ()).recv_buffer(&side.peer, 5, ());
     let committed = empty.notify(&side.peer, 1, b"again").commit().unwrap();
-    assert_eq!(side.peer.recv_vec(1).wait().unwrap().0, b"again");
+    assert_eq!(side.peer.recv_bytes(1).wait().unwrap().0, b"again");
     let got = side.peer.get(vec![0u8; LEN], &source_key, 0).wait().unwrap();
     assert_same(&got, &kernel_pattern(LEN, theirs + 4), "after empty transfers");
     committed.wait().unwrap();
@@ -137,7 +137,7 @@ fn a_group_notifies_after_its_data_and_never_after_a_failure(side: &Side) {
 
     gpu.fill(&mut source.view_mut(), ours, DELAY);
     let committed = group().put_batch(&side.peer, &batch).notify(&side.peer, 2, b"landed").commit().unwrap();
-    assert_eq!(side.peer.recv_vec(2).wait().unwrap().0, b"landed");
+    assert_eq!(side.peer.recv_bytes(2).wait().unwrap().0, b"landed");
     let sink = sink.deregister().wait().unwrap();
     committed.wait().unwrap();
     side.barrier();

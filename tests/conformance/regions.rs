@@ -84,7 +84,7 @@ fn a_slice_follows_only_the_stream_that_it_names(side: &Side) {
         let bytes = gpu.stream.clone_dtoh(&cache.view()).unwrap();
         assert_same(&bytes[LEN..], &pattern(LEN, theirs).repeat(2), "the gets");
     } else {
-        assert_same(&side.peer.recv_vec(1).wait().unwrap().0, &kernel_pattern(LEN, 7), "the send");
+        assert_same(&side.peer.recv_bytes(1).wait().unwrap().0, &kernel_pattern(LEN, 7), "the send");
     }
     side.barrier();
 }
@@ -119,7 +119,7 @@ fn deregistering_cancels_waiting_receives_and_waits_for_the_rest(side: &Side) {
         assert_eq!(stale.to_string(), "the slice's region has been deregistered");
         assert!(!deregistering.test_for(Duration::from_millis(20)), "the send still reads it");
         side.barrier();
-        assert_same(&side.peer.recv_vec(1).wait().unwrap().0, &pattern(LEN, theirs), kind);
+        assert_same(&side.peer.recv_bytes(1).wait().unwrap().0, &pattern(LEN, theirs), kind);
         assert_eq!(deregistering.wait_timeout(PATIENCE).unwrap().bytes()[LEN], 0);
         send.wait().and(ended.wait()).unwrap();
     }
@@ -136,7 +136,7 @@ fn a_dropped_receive_keeps_its_message_although_the_slice_is_reused(side: &Side)
         // Once the region is back, nothing of gpulane's reads it any more.
         drop(region.deregister().wait().unwrap());
         eventually("the message is back", || side.peer.probe(1).is_some());
-        assert_same(&side.peer.recv_vec(1).wait().unwrap().0, &pattern(len, theirs), (kind, len));
+        assert_same(&side.peer.recv_bytes(1).wait().unwrap().0, &pattern(len, theirs), (kind, len));
     }
 }
 

@@ -23,12 +23,12 @@ const LENS: [usize; 3] = [0, 9, 300_000];
 fn a_receive_allocates_whether_it_comes_first_or_last(side: &Side) {
     let (ours, theirs) = side.seeds(0);
     for (kind, len) in Kind::FEW.into_iter().flat_map(|kind| LENS.map(|len| (kind, len))) {
-        let (early, dropped) = (side.peer.recv_vec(1), side.worker.recv_vec(2));
+        let (early, dropped) = (side.peer.recv_bytes(1), side.worker.recv_bytes(2));
         side.barrier();
         let sends = [1, 2, 3].map(|tag| side.peer.send(tag, side.holding(kind, &pattern(len, ours))));
         side.barrier();
         drop(dropped);
-        for receive in [early, side.peer.recv_vec(2), side.worker.recv_vec(3)] {
+        for receive in [early, side.peer.recv_bytes(2), side.worker.recv_bytes(3)] {
             let (bytes, message) = receive.wait().unwrap();
             assert_same(&bytes, &pattern(len, theirs), (kind, message));
         }
@@ -73,9 +73,9 @@ fn both_get_past_a_full_window(side: &Side) {
         [1, 2].into_iter().for_each(|tag| drop(side.peer.send(tag, vec![sends.len()]).wait().unwrap()));
         sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
     } else {
-        let (count, _) = side.peer.recv_vec(1).wait().unwrap();
+        let (count, _) = side.peer.recv_bytes(1).wait().unwrap();
         let (again, _) = side.peer.claim(2).wait().unwrap().receive(vec![0usize]).wait().unwrap();
         assert_eq!(count, again[0].to_ne_bytes());
-        (0..again[0]).for_each(|_| assert_eq!(side.peer.recv_vec(0).wait().unwrap().0.len(), 8000));
+        (0..again[0]).for_each(|_| assert_eq!(side.peer.recv_bytes(0).wait().unwrap().0.len(), 8000));
     }
 }

@@ -76,7 +76,7 @@ fn a_kernel_s_wait_times_out(side: &Side) {
     plans.iter().for_each(|plan| plan.ready().unwrap());
     side.barrier();
     for (group, plan) in GROUPS.into_iter().zip(&plans).filter(|_| side.first) {
-        assert_eq!(gpu.call(plan, group, Call::Wait(&ours.as_slice(), 1)), Status::TimedOut as u32);
+        assert_eq!(gpu.call(plan, group, Call::Wait(&ours.as_slice(), 1)), Status::Timeout as u32);
         assert_error!(plan.status().unwrap_err(), Error::Timeout);
     }
     side.barrier();

@@ -72,7 +72,7 @@ fn wait_all_gives_each_result_and_gives_up_the_late() {
 
 fn an_empty_message_takes_no_other_receives_vector() {
     let worker = worker();
-    let (first, second, peer) = (worker.recv_vec(1), worker.recv_vec(2), endpoint_to(&worker));
+    let (first, second, peer) = (worker.recv_bytes(1), worker.recv_bytes(2), endpoint_to(&worker));
     peer.send(1, vec![7u8; 100]).wait().unwrap();
     peer.send(2, ()).wait().unwrap();
     assert_eq!([second, first].map(|request| request.wait().unwrap().0), [vec![], vec![7; 100]]);
@@ -88,7 +88,7 @@ fn a_queue_never_looks_at_idle_requests() {
             std::pin::Pin::new(&mut receive).poll(context)
         }));
     }
-    assert!(queue.wait_timeout(BRIEF).is_none() && queue.test().is_none());
+    assert!(queue.test_for(BRIEF).is_none() && queue.test().is_none());
     assert_eq!(polls.swap(0, Ordering::Relaxed), 10_000);
     for tag in (0..10_000).step_by(100) {
         peer.send(tag, vec![tag]).wait().unwrap();
@@ -112,9 +112,9 @@ fn a_queue_wakes_for_other_workers_and_in_async_code() {
 #[track_caller]
 fn next_event(worker: &Worker) -> (&'static str, WorkerId) {
     match worker.peer_event().wait_timeout(PATIENCE).unwrap() {
-        PeerEvent::Connected(peer) => ("connected", peer.worker()),
-        PeerEvent::Closed(peer) => ("closed", peer.worker()),
-        PeerEvent::Lost(peer, Error::PeerLost { .. }) => ("lost", peer.worker()),
+        PeerEvent::Connected { peer, .. } => ("connected", peer.worker()),
+        PeerEvent::Closed { peer, .. } => ("closed", peer.worker()),
+        PeerEvent::Lost { peer, error: Error::PeerLost { .. }, .. } => ("lost", peer.worker()),
         other => panic!("{other:?}"),
     }
 }
@@ -134,7 +134,7 @@ fn a_pair_has_one_event_at_each_end_of_its_life() {
     assert_eq!(next_event(&worker), ("lost", ids[1]));
     let waiting = worker.peer_event();
     early.close().wait().unwrap();
-    assert_error!(waiting.wait_timeout(PATIENCE).unwrap(), PeerEvent::Closed(_));
+    assert_error!(waiting.wait_timeout(PATIENCE).unwrap(), PeerEvent::Closed { .. });
     assert_error!(worker.peer_event().wait_timeout(BRIEF).unwrap_err().error(), Error::Timeout);
 }
 
@@ -159,7 +159,10 @@ fn a_killed_peer_is_reported_to_a_worker_with_no_request_on_it() {
     assert_eq!(next_event(&worker), ("connected", id));
     let event = worker.peer_event();
     victim.kill();
-    assert_error!(event.wait_timeout(PATIENCE).unwrap(), PeerEvent::Lost(_, Error::PeerLost { .. }));
+    assert_error!(
+        event.wait_timeout(PATIENCE).unwrap(),
+        PeerEvent::Lost { error: Error::PeerLost { .. }, .. }
+    );
 }
 
 /// A waiter looks at idle endpoints only in turn.

@@ -13,7 +13,7 @@ Examples:
   gpulane devices --devices \"0 3 2\"
   gpulane devices --devices \"@ node7:7070/@\" --key-file gpu.key --estimates";
 
-/// Lists the virtual devices of a device map, local and remote
+/// Lists the local and remote GPUs that a device map selects, with their virtual numbers
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {

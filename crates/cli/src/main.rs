@@ -21,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Maps, measures and simulates GPU transfers.
+/// Inspects, measures and simulates GPUs, and runs programs on them.
 #[derive(Parser)]
 #[command(
     name = "gpulane",
@@ -35,7 +35,7 @@ use clap::{CommandFactory, Parser, Subcommand};
   gpulane help run
 
 A size is 4096, 64KiB (binary) or 1.5GB (decimal). A time is 500ms, 2m or a number of seconds.
-A place is HOST, HOST:PORT or [IPV6]:PORT."
+A server is HOST, HOST:PORT or [IPV6]:PORT."
 )]
 struct Cli {
     #[command(subcommand)]

@@ -105,13 +105,13 @@ impl Test {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Memory {
-    /// A Vec
+    /// Pageable host memory, such as a Vec
     Host,
     /// Pinned host memory
     HostPinned,
     /// From cuMemAlloc
     Cuda,
-    /// An ordinary CudaSlice. It comes from the default pool, which peers cannot map unless GPULANE_SHARE_POOL=1
+    /// From the default pool, as an ordinary CudaSlice or cudaMallocAsync's memory is, which peers cannot map unless GPULANE_SHARE_POOL=1
     CudaAsync,
     /// From gpulane's stream-ordered pool, which peers can map
     CudaPool,

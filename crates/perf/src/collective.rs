@@ -32,7 +32,7 @@ pub enum Start {
     Request,
     /// On a stream, which is then synchronised
     Stream,
-    /// By a CUDA graph that holds 16
+    /// By a CUDA graph of 16 collectives
     Graph,
 }
 
@@ -66,7 +66,7 @@ pub struct CollectiveCase<'a> {
 pub(crate) fn measure_between(side: &Side, effort: Effort) -> Result<Measurement> {
     let all_gather = |own: &[u8]| -> Result<_> {
         let sent = side.peer.send(MEETING, own.to_vec());
-        let (theirs, _) = wait(side.peer.recv_vec(MEETING))?;
+        let (theirs, _) = wait(side.peer.recv_bytes(MEETING))?;
         let own = wait(sent)?;
         Ok(if side.role == Role::Client { vec![own, theirs] } else { vec![theirs, own] })
     };

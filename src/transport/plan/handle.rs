@@ -11,7 +11,7 @@ use crate::cuda::Stream;
 use crate::cuda::plan_abi::RawHandle;
 use crate::{Result, process};
 
-/// What a kernel takes as a `gpulane::Handle` of [`gpulane_device.cuh`](crate::DEVICE_HEADER), to put, get, signal and wait.
+/// What a kernel takes as a `gpulane::DeviceHandle` of [`gpulane_device.cuh`](crate::DEVICE_HEADER), to put, get, signal and wait.
 ///
 /// Make it with [`Plan::device_handle`](crate::Plan::device_handle), launch on that stream, and drop it. The plan's
 /// mappings then last until those kernels have ended. If a launch is captured, they last as long as the graph. While the
@@ -25,7 +25,7 @@ pub struct DeviceHandle<'a> {
     _token: Token,
 }
 
-// SAFETY: it is plain words, laid out as the header's `Handle`.
+// SAFETY: it is plain words, laid out as the header's `DeviceHandle`.
 unsafe impl DeviceRepr for RawHandle {}
 
 // SAFETY: it pushes what the kernel's parameter consists of, which outlives the launch's arguments.

@@ -173,11 +173,9 @@ impl Plan {
     }
 
     /// Whether the starts so far have ended, and the kernels whose handles were dropped, with their puts. Launches of
-    /// graphs do not count. Once they have, it fails as [`status`](Self::status) does.
+    /// graphs do not count. Once they have, it fails as [`status`](Self::status) does. It is false until the plan is matched.
     pub fn test(&self) -> Result<bool> {
-        let live = self.live()?;
-        let events = live.owned().uses.events();
-        has_ended(live, &events)
+        self.test_for(Duration::ZERO)
     }
 
     /// Waits until [`test`](Self::test) would be true for the work so far. The plan's timeout bounds each start's part in that.

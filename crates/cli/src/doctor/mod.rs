@@ -29,7 +29,7 @@ pub struct Args {
     /// report
     #[arg(long)]
     validate: bool,
-    /// The size of the large transfers (1M is 1MiB). Each side holds four
+    /// The size of the large transfers (1M is 1MiB). Each side allocates four buffers of this size
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = binary_size, requires = "validate")]
     size: u64,
     /// Where to write the report, as JSON [default: a new gpulane-report-*.json here, unless --format is json]

@@ -9,7 +9,7 @@ use gpulane_perf::{Case, Effort, Memory, Start, Test};
 
 use crate::values::{self, HostPort};
 
-/// Measures latency, bandwidth and message rate. With neither HOST nor --local, it serves a client
+/// Measures latency, bandwidth and message rate. Without HOST, --local or --team, it serves a client
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("client").args(["host", "local", "team"]), after_help = "Examples:
   gpulane perf --local -t tag_lat -m cuda -s 8
@@ -89,16 +89,16 @@ pub struct What {
     /// In a ping-pong or graph_swap, both sides run a kernel on each message before they send it
     #[arg(long)]
     compute: bool,
-    /// Multiply N x N matrices on this side's GPU meanwhile, and report what that loses
+    /// Multiply N x N matrices on this side's GPU meanwhile, and report how much the transfers slow that
     #[arg(long, value_name = "N")]
     matmul: Option<u32>,
     /// Pin this side's measuring thread to a CPU
     #[arg(short, long, value_name = "N")]
     cpu: Option<usize>,
-    /// Pin the peer's
+    /// Pin the peer's measuring thread to a CPU
     #[arg(long, value_name = "N")]
     peer_cpu: Option<usize>,
-    /// The ranks of a collective [default: 2]
+    /// How many ranks --local starts for a collective [default: 2]
     #[arg(long, value_name = "N", value_parser = crate::launch::count)]
     pub ranks: Option<usize>,
     /// How each collective is started [default: request]

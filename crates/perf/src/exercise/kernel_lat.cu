@@ -13,7 +13,7 @@ struct PingPong {
     u64 signal_at, first, count, leads;
 };
 
-extern "C" __global__ void __launch_bounds__(1024) perf_ping_pong(gpulane::Handle handle, PingPong work) {
+extern "C" __global__ void __launch_bounds__(1024) perf_ping_pong(gpulane::DeviceHandle handle, PingPong work) {
     const gpulane::Block block;
     const gpulane::Status ok = gpulane::Status::Ok;
     gpulane::Window peer = handle.window(0);

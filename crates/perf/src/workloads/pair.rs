@@ -69,7 +69,7 @@ impl Pair {
     /// Sends these bytes, and returns the other side's.
     fn swap(&self, bytes: Vec<u8>) -> Result<Vec<u8>> {
         let sent = self.peer.send(TALK, bytes);
-        let (theirs, _) = wait(self.peer.recv_vec(TALK))?;
+        let (theirs, _) = wait(self.peer.recv_bytes(TALK))?;
         wait(sent).map(|_| theirs)
     }
 

@@ -15,15 +15,20 @@ const MAX_EVENTS: usize = 4096;
 /// What has become of a connection, or of a pair of them. See [`Worker::peer_event`](crate::Worker::peer_event).
 #[derive(Debug, Clone)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "each variant says what its fields are")]
 pub enum PeerEvent {
     /// One side has connected to the other. `Closed` or `Lost` follows once.
-    Connected(Address),
+    #[non_exhaustive]
+    Connected { peer: Address },
     /// The peer has closed or dropped its endpoint, or this side has ended the connection.
-    Closed(Address),
+    #[non_exhaustive]
+    Closed { peer: Address },
     /// The peer has died, aborted or broken the protocol, or the link to it has broken.
-    Lost(Address, Error),
+    #[non_exhaustive]
+    Lost { peer: Address, error: Error },
     /// This many events were dropped, because 4,096 later ones were waiting.
-    Missed(usize),
+    #[non_exhaustive]
+    Missed { count: usize },
 }
 
 #[derive(Default)]
@@ -43,15 +48,15 @@ impl PeerEvents {
 
     pub fn connected(&mut self, source: Source, peer: &Address) {
         if self.open.as_mut().is_some_and(|open| open.insert(source)) {
-            self.add(PeerEvent::Connected(peer.clone()));
+            self.add(PeerEvent::Connected { peer: peer.clone() });
         }
     }
 
     pub fn ended(&mut self, source: Source, peer: &Address, error: &Error) {
         if self.open.as_mut().is_some_and(|open| open.remove(&source)) {
             self.add(match error {
-                Error::Closed => PeerEvent::Closed(peer.clone()),
-                _ => PeerEvent::Lost(peer.clone(), error.clone()),
+                Error::Closed => PeerEvent::Closed { peer: peer.clone() },
+                _ => PeerEvent::Lost { peer: peer.clone(), error: error.clone() },
             });
         }
     }
@@ -67,7 +72,7 @@ impl PeerEvents {
     /// Takes back the event of a request that was dropped.
     pub fn put_back(&mut self, event: PeerEvent) {
         match event {
-            PeerEvent::Missed(count) => self.missed += count,
+            PeerEvent::Missed { count } => self.missed += count,
             event => self.events.push_front(event),
         }
     }
@@ -83,7 +88,7 @@ impl PeerEvents {
         self.requests.front()?;
         let event = match std::mem::take(&mut self.missed) {
             0 => self.events.pop_front()?,
-            count => PeerEvent::Missed(count),
+            count => PeerEvent::Missed { count },
         };
         self.requests.pop_front().zip(Some(event))
     }
@@ -97,6 +102,6 @@ fn events_that_nobody_takes_are_bounded_and_counted() {
     (0..MAX_EVENTS as u64 + 3)
         .for_each(|pair| events.connected(Source::new(address.worker(), pair), &address));
     events.add_request(OpId::default(), |_| true);
-    assert!(matches!(events.next_match(|_| true), Some((_, PeerEvent::Missed(3)))));
+    assert!(matches!(events.next_match(|_| true), Some((_, PeerEvent::Missed { count: 3 }))));
     assert_eq!(events.events.len(), MAX_EVENTS);
 }

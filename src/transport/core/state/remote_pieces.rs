@@ -5,7 +5,7 @@ use std::sync::Arc;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::memory::{LONGEST_ENCODING, Layout, MAX_PARTS};
-use crate::{BatchEnd, BatchFault, Error, Refusal};
+use crate::{BatchFault, BatchSide, Error, Refusal};
 
 /// A region of a batch, and the entry of the user's table that named it.
 #[derive(Debug, Clone, Copy)]
@@ -50,7 +50,7 @@ impl RemotePieces {
     /// The error for a refusal by the region that is this part of the layout. A batch's names its entry.
     pub fn refused(this: Option<&Self>, part: usize, refusal: Refusal) -> Error {
         match this.and_then(|pieces| pieces.regions.as_ref()?.get(part)) {
-            Some(region) => Error::batch(BatchEnd::Remote, region.entry, BatchFault::Refused(refusal)),
+            Some(region) => Error::batch(BatchSide::Remote, region.entry, BatchFault::Refused(refusal)),
             None => Error::Refused(refusal),
         }
     }
