@@ -25,7 +25,7 @@ from ._native import (
     Request,
     Team,
     Topology,
-    UnownedMemory,
+    RawBuffer,
     Worker,
 )
 
@@ -59,7 +59,7 @@ __all__ = [
     "Team",
     "TimeoutError",
     "Topology",
-    "UnownedMemory",
+    "RawBuffer",
     "Worker",
     "WrongTypeError",
 ]

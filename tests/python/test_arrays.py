@@ -110,7 +110,7 @@ def test_a_false_array_interface_is_an_error(link, gpu, change):
 
 def test_an_address_with_no_memory_is_an_error(link):
     with pytest.raises(gpulane.InvalidArgumentError, match="no memory of 8 bytes at 0x1000"):
-        link[0].send(1, gpulane.UnownedMemory(4096, 8, None))
+        link[0].send(1, gpulane.RawBuffer(4096, 8, None))
 
 
 def test_a_request_keeps_its_array_until_it_ends_even_if_it_is_dropped(link):

@@ -78,8 +78,8 @@ def test_a_cuda_graph_replays_a_plan_and_an_all_reduce(torch_cuda):
     for _ in range(5):
         graph.replay()
     torch.cuda.synchronize()
-    plan.check()
-    team.check()
+    plan.status()
+    team.status()
     assert total.tolist() == [5.0] * 64 and not grid[:, 1:-1].any()
 
 

@@ -27,7 +27,7 @@ def test_puts_gets_atomics_and_notifications(link):
     assert (metadata.address, key.nbytes) == (far.address, 32)
     peer.put(np.array([40, 7], np.uint64), key, 8, notify=(3, b"put"))
     assert far.recv_bytes(3).wait()[0] == b"put" and words.tolist() == [0, 40, 7, 0]
-    assert [peer.atomic(key, 8, "add", 2).wait(), peer.atomic(key, 16, "swap", 1, expected=6).wait()] == [40, 7]
+    assert [peer.atomic(key, 8, "add", 2).wait(), peer.atomic(key, 16, "compare_swap", 1, expected=6).wait()] == [40, 7]
     peer.get(copy := np.zeros(2, np.uint64), key, 8).wait()
     assert copy.tolist() == [42, 7]
 
@@ -120,7 +120,7 @@ def _swap_halos(me):
         grid.set(10 * step + me.rank)
         start()
         stream.synchronize()
-        plan.check()
+        plan.status()
         seen.append(np.unique(grid.get()[:, 0]).tolist())
     me.swap(None)
     return seen

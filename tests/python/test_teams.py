@@ -46,7 +46,7 @@ def _every_collective(me):
     nothing = own[:0]
     check(team.all_reduce, own, everyones.sum(0))
     check(lambda x, out: team.all_reduce(x, "average", out=out, algorithm="two-shot"), own, everyones.mean(0))
-    check(lambda x, out: team.reduce(x, 1, "max", out=out), own, everyones[2] if rank == 1 else nothing)
+    check(lambda x, out: team.reduce(x, "max", root=1, out=out), own, everyones[2] if rank == 1 else nothing)
     check(lambda x, out: team.broadcast(x, 2, out=out), own > 12, everyones[2] > 12)
     check(team.all_gather, own, everyones)
     check(team.reduce_scatter, own, everyones.sum(0)[2 * rank :][:2])
@@ -57,6 +57,7 @@ def _every_collective(me):
     counts = [1, 1, 0] if rank < 2 else [0, 0, 0]
     sent, received = (values.astype(np.complex64)[: sum(counts)] for values in (own, everyones[:, rank]))
     check(lambda x, out: team.all_to_all_v(x, counts, counts, out=out), sent, received)
+    assert team.context.gpu == team.worker.context.gpu
     half = team.split(rank % 2)
     team.barrier().wait()
     return half.job_ranks
@@ -80,7 +81,7 @@ def _in_stream_order(me):
     replay = stream.capture(lambda: team.all_reduce(values, stream_ordered=True).wait())
     replay()
     stream.synchronize()
-    team.check()
+    team.status()
     return np.unique(values.get()).tolist()
 
 

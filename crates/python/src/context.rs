@@ -60,10 +60,10 @@ pub struct Context(pub Native<gpulane::Context>);
 #[pymethods]
 impl Context {
     #[new]
-    #[pyo3(signature = (device=None, **settings))]
+    #[pyo3(signature = (cuda_ordinal=None, **settings))]
     fn new(
         py: Python<'_>,
-        device: Option<crate::integers::Natural>,
+        cuda_ordinal: Option<crate::integers::Natural>,
         settings: Option<&Bound<'_, PyDict>>,
     ) -> Result<Self> {
         let mut builder = gpulane::Context::builder();
@@ -76,7 +76,7 @@ impl Context {
             };
         }
         note_process();
-        let open = || device.map_or_else(|| builder.host(), |ordinal| builder.open(ordinal.0 as usize));
+        let open = || cuda_ordinal.map_or_else(|| builder.host(), |ordinal| builder.open(ordinal.0 as usize));
         Ok(Self(detached(py, open)?.into()))
     }
 

@@ -79,7 +79,7 @@ impl Endpoint {
 
     #[pyo3(signature = (tag, *, mask=None))]
     fn recv_bytes(&self, py: Python<'_>, tag: Option<Natural>, mask: Option<Natural>) -> Request {
-        detached(py, || messages::into_bytes(self.0.recv_vec(filter(tag, mask))))
+        detached(py, || messages::into_bytes(self.0.recv_bytes(filter(tag, mask))))
     }
 
     #[pyo3(signature = (tag, *, mask=None))]
@@ -137,10 +137,10 @@ impl Endpoint {
             ("or", None) => Atomic::Or(value.0),
             ("xor", None) => Atomic::Xor(value.0),
             ("swap", None) => Atomic::Swap(value.0),
-            ("swap", Some(expected)) => Atomic::CompareSwap { expected: expected.0, new: value.0 },
+            ("compare_swap", Some(expected)) => Atomic::CompareSwap { expected: expected.0, new: value.0 },
             _ => {
                 return Err(invalid(
-                    "an atomic is add, and, or, xor or swap, and only swap takes `expected`",
+                    "an atomic is add, and, or, xor, swap or compare_swap. The last needs `expected`, and no other takes it",
                 ));
             }
         };
@@ -185,7 +185,7 @@ impl Endpoint {
         detached(py, || self.0.abort());
     }
 
-    fn check(&self, py: Python<'_>) -> Result<()> {
+    fn status(&self, py: Python<'_>) -> Result<()> {
         Ok(detached(py, || self.0.status())?)
     }
 

@@ -24,7 +24,7 @@ mod worker;
 mod native {
     #[pymodule_export]
     use crate::{
-        array::UnownedMemory,
+        array::RawBuffer,
         batch::{Batch, BlockTable, Blocks},
         context::Context,
         deferred::prepare_for_exit,

@@ -36,8 +36,8 @@ impl Received {
     }
 
     #[getter]
-    fn sender(&self) -> String {
-        self.0.sender().to_string()
+    fn sender(&self) -> u64 {
+        self.0.sender().into()
     }
 
     #[getter]

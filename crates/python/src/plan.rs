@@ -1,7 +1,6 @@
 //! Plans. Each array of one is registered for it, so that its memory lives as long as the plan's starts and graphs.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use gpulane::{RawBuffer, Rights};
 use parking_lot::Mutex;
@@ -59,45 +58,45 @@ impl PlanBuilder {
 impl PlanBuilder {
     fn send<'py>(
         this: Bound<'py, Self>,
-        to: &Endpoint,
+        endpoint: &Endpoint,
         tag: Natural,
         array: &Bound<'_, PyAny>,
     ) -> Result<Bound<'py, Self>> {
-        Self::add(this, (array, Access::Read), |plan, buffer| plan.send(&to.0, tag.0, buffer))
+        Self::add(this, (array, Access::Read), |plan, buffer| plan.send(&endpoint.0, tag.0, buffer))
     }
 
     fn recv<'py>(
         this: Bound<'py, Self>,
-        source: &Endpoint,
+        endpoint: &Endpoint,
         tag: Natural,
         array: &Bound<'_, PyAny>,
     ) -> Result<Bound<'py, Self>> {
-        Self::add(this, (array, Access::Write), |plan, buffer| plan.recv(&source.0, tag.0, buffer))
+        Self::add(this, (array, Access::Write), |plan, buffer| plan.recv(&endpoint.0, tag.0, buffer))
     }
 
-    #[pyo3(signature = (to, array, key, offset=Natural(0)))]
+    #[pyo3(signature = (endpoint, array, key, offset=Natural(0)))]
     fn put<'py>(
         this: Bound<'py, Self>,
-        to: &Endpoint,
+        endpoint: &Endpoint,
         array: &Bound<'_, PyAny>,
         key: &RemoteKey,
         offset: Natural,
     ) -> Result<Bound<'py, Self>> {
         Self::add(this, (array, Access::Read), |plan, buffer| {
-            plan.put(&to.0, buffer, &key.0, offset.0 as usize)
+            plan.put(&endpoint.0, buffer, &key.0, offset.0 as usize)
         })
     }
 
-    #[pyo3(signature = (source, array, key, offset=Natural(0)))]
+    #[pyo3(signature = (endpoint, array, key, offset=Natural(0)))]
     fn get<'py>(
         this: Bound<'py, Self>,
-        source: &Endpoint,
+        endpoint: &Endpoint,
         array: &Bound<'_, PyAny>,
         key: &RemoteKey,
         offset: Natural,
     ) -> Result<Bound<'py, Self>> {
         Self::add(this, (array, Access::Write), |plan, buffer| {
-            plan.get(&source.0, buffer, &key.0, offset.0 as usize)
+            plan.get(&endpoint.0, buffer, &key.0, offset.0 as usize)
         })
     }
 
@@ -149,7 +148,7 @@ impl Plan {
     }
 
     fn test(&self, py: Python<'_>) -> Result<bool> {
-        Ok(detached(py, || self.plan.test_for(Duration::ZERO))?)
+        Ok(detached(py, || self.plan.test())?)
     }
 
     #[pyo3(signature = (timeout=None))]
@@ -157,7 +156,7 @@ impl Plan {
         wait_until(py, timeout, |slice| Ok(self.plan.test_for(slice)?))
     }
 
-    fn check(&self) -> Result<()> {
+    fn status(&self) -> Result<()> {
         Ok(self.plan.status()?)
     }
 }

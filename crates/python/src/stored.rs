@@ -37,8 +37,8 @@ macro_rules! stored {
 
 stored!(Address {
     #[getter]
-    fn worker_id(&self) -> String {
-        self.0.worker().to_string()
+    fn worker_id(&self) -> u64 {
+        self.0.worker().into()
     }
 
     #[getter]
@@ -76,6 +76,6 @@ stored!(Metadata {
 
     #[getter]
     fn keys<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        pyo3::types::IntoPyDict::into_py_dict(self.0.regions().map(|(name, key)| (name, RemoteKey(key))), py)
+        pyo3::types::IntoPyDict::into_py_dict(self.0.keys().map(|(name, key)| (name, RemoteKey(key))), py)
     }
 });

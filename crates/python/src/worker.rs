@@ -63,7 +63,7 @@ impl Worker {
 
     #[pyo3(signature = (tag, *, mask=None))]
     fn recv_bytes(&self, py: Python<'_>, tag: Option<Natural>, mask: Option<Natural>) -> Request {
-        detached(py, || messages::into_bytes(self.0.recv_vec(filter(tag, mask))))
+        detached(py, || messages::into_bytes(self.0.recv_bytes(filter(tag, mask))))
     }
 
     #[pyo3(signature = (tag, *, mask=None))]

@@ -13,6 +13,41 @@ from numpy.typing import NDArray
 
 from .._errors import Error
 
+__all__ = [
+    "nixl_mem_t",
+    "nixl_xfer_op_t",
+    "nixlBackendError",
+    "nixlCancelledError",
+    "nixlInvalidParamError",
+    "nixlMismatchError",
+    "nixlNoTelemetryError",
+    "nixlNotAllowedError",
+    "nixlNotFoundError",
+    "nixlNotPostedError",
+    "nixlNotSupportedError",
+    "nixlRemoteDisconnectError",
+    "nixlRepostActiveError",
+    "nixlUnknownError",
+    "nixlXferTelemetry",
+    "nixlXferDList",
+    "nixlRegDList",
+    "nixlRemoteDList",
+    "DEFAULT_COMM_PORT",
+    "NIXL_INIT_AGENT",
+    "HAVE_UCX_GPU_DEVICE_API",
+    "DRAM_SEG",
+    "VRAM_SEG",
+    "BLK_SEG",
+    "OBJ_SEG",
+    "FILE_SEG",
+    "NIXL_READ",
+    "NIXL_WRITE",
+    "NIXL_THREAD_SYNC_NONE",
+    "NIXL_THREAD_SYNC_STRICT",
+    "NIXL_THREAD_SYNC_RW",
+    "NIXL_THREAD_SYNC_DEFAULT",
+]
+
 DEFAULT_COMM_PORT = 8888
 NIXL_INIT_AGENT = ""
 HAVE_UCX_GPU_DEVICE_API = False

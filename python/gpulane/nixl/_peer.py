@@ -28,7 +28,7 @@ class _Lost(nixlRemoteDisconnectError, nixlNotFoundError):
 
 
 class Peer:
-    def __init__(self, name: str, endpoint: Endpoint, worker_id: str) -> None:
+    def __init__(self, name: str, endpoint: Endpoint, worker_id: int) -> None:
         self.name, self.worker_id = name, worker_id
         self.memory = Memory(f"agent {name!r}")
         self._endpoint: Endpoint | None = endpoint

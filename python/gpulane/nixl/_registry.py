@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from .. import _errors
-from .._native import Context, Region, UnownedMemory
+from .._native import Context, Region, RawBuffer
 from ._bindings import DRAM_SEG, VRAM_SEG, nixlBackendError, nixlNotFoundError, nixlRegDList
 from ._directory import HOST, Entry, Memory
 from ._metadata import AgentMetadata
@@ -61,7 +61,7 @@ class Registry:
 
     def _region(self, address: int, length: int, is_on_gpu: bool) -> Region:
         try:
-            region = self.worker.register(UnownedMemory(address, length, None))
+            region = self.worker.register(RawBuffer(address, length, None))
         except _errors.Error as error:
             raise nixlBackendError(f"cannot register {length} bytes at {address:#x}: {error}") from error
         if is_on_gpu and length and region.cuda_ordinal is None:

@@ -129,7 +129,7 @@ class Runner:
             for stream in filter(None, (self._streams.get(device), torch.cuda.current_stream(device))):
                 stream.synchronize()
             try:
-                team.check()
+                team.status()
             except _errors.Error as error:
                 raise as_torch_error(error) from error
 

@@ -56,7 +56,7 @@ class Teams:
         if device not in self.gpus:
             with self._lock:
                 if device not in self.gpus:
-                    self.host.check()
+                    self.host.status()
                     self.gpus[device] = self._form(device)
         return self.gpus[device]
 

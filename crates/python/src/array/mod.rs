@@ -8,7 +8,7 @@ pub mod torch;
 
 use std::sync::Arc;
 
-use gpulane::{After, DataType, Layout, MemoryKind, RawBuffer, RecvBuffer};
+use gpulane::{After, DataType, Layout, MemoryKind, RecvBuffer};
 use pyo3::prelude::*;
 use rustix::mm::{MsyncFlags, msync};
 pub use strides::Strided;
@@ -64,8 +64,8 @@ pub fn describe<'py>(object: &Bound<'py, PyAny>) -> Result<Described<'py>> {
     let read = || {
         if let Some(tensor) = torch::describe(object)? {
             return Ok(tensor);
-        } else if let Ok(memory) = object.cast::<UnownedMemory>() {
-            return Ok(UnownedMemory::describe(memory));
+        } else if let Ok(memory) = object.cast::<RawBuffer>() {
+            return Ok(RawBuffer::describe(memory));
         }
         // A JAX array has every protocol, and each fails for some arrays.
         let mut failure = None;
@@ -136,9 +136,9 @@ impl Array {
     }
 
     /// All the bytes from its first to its last, gaps included.
-    pub fn whole(&self) -> Result<RawBuffer> {
+    pub fn whole(&self) -> Result<gpulane::RawBuffer> {
         // SAFETY: the owner keeps the memory, or else the order of its stream does. As with any array library, the program orders its own uses of it.
-        let raw = unsafe { RawBuffer::with_owner(self.start, self.extent, self.owner.clone()) }?;
+        let raw = unsafe { gpulane::RawBuffer::with_owner(self.start, self.extent, self.owner.clone()) }?;
         if self.extent == 0 || raw.kind() != MemoryKind::Host {
             return Ok(raw);
         }
@@ -191,7 +191,7 @@ impl Array {
 }
 
 #[pyclass(frozen, module = "gpulane")]
-pub struct UnownedMemory {
+pub struct RawBuffer {
     #[pyo3(get)]
     ptr: u64,
     #[pyo3(get)]
@@ -199,7 +199,7 @@ pub struct UnownedMemory {
     _owner: Option<Py<PyAny>>,
 }
 
-impl UnownedMemory {
+impl RawBuffer {
     fn describe<'py>(this: &Bound<'py, Self>) -> Described<'py> {
         Described {
             items: Strided::contiguous(this.get().ptr, this.get().nbytes, 1),
@@ -213,7 +213,7 @@ impl UnownedMemory {
 }
 
 #[pymethods]
-impl UnownedMemory {
+impl RawBuffer {
     #[new]
     fn new(ptr: u64, nbytes: usize, owner: Option<Py<PyAny>>) -> Self {
         Self { ptr, nbytes, _owner: owner }

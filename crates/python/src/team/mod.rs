@@ -120,6 +120,11 @@ impl Team {
     }
 
     #[getter]
+    fn context(&self) -> Result<Context> {
+        Ok(Context(self.open()?.context().clone().into()))
+    }
+
+    #[getter]
     fn worker(&self) -> Result<Worker> {
         Ok(Worker(self.open()?.worker().clone().into()))
     }
@@ -138,7 +143,7 @@ impl Team {
         Ok(peer)
     }
 
-    fn check(&self, py: Python<'_>) -> Result<()> {
+    fn status(&self, py: Python<'_>) -> Result<()> {
         let team = self.open()?;
         Ok(detached(py, move || team.status())?)
     }
@@ -169,12 +174,12 @@ impl Team {
         Kind::Broadcast(root).start(self.open()?, array, Options::new(options)?)
     }
 
-    #[pyo3(signature = (array, root, op="sum", **options))]
+    #[pyo3(signature = (array, op="sum", *, root, **options))]
     fn reduce(
         &self,
         array: Object<'_, '_>,
-        root: usize,
         op: &str,
+        root: usize,
         options: Option<Keywords<'_, '_>>,
     ) -> Result<Request> {
         Kind::Reduce(reduce_op(op)?, root).start(self.open()?, array, Options::new(options)?)
