@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use gpulane_machine::BusId;
+use gpulane_abi::names::parse_bus_id;
 
 use crate::abi::{Out, Status, answer, answer_text, read_text, status};
 use crate::inventory::{Handle, inventory, start, stop};
@@ -82,12 +82,4 @@ unsafe extern "C" fn nvmlDeviceGetHandleByPciBusId_v2(text: *const c_char, out: 
         let bus_id = parse_bus_id(&text?).ok_or(Status::InvalidArgument)?;
         inventory()?.find(|device| device.gpu.bus_id == bus_id)
     })
-}
-
-fn parse_bus_id(text: &str) -> Option<BusId> {
-    let (rest, function) = text.split_once('.')?;
-    let mut parts = rest.rsplitn(3, ':');
-    let byte = |digits| u8::from_str_radix(digits, 16).ok();
-    let (device, bus) = (byte(parts.next()?)?, byte(parts.next()?)?);
-    Some((u32::from_str_radix(parts.next().unwrap_or("0"), 16).ok()?, bus, device, byte(function)?))
 }

@@ -1,8 +1,5 @@
 //! What a twin sees of its launch: the shape, the parameters and checked memory.
 
-// This is a toolbox for twins, and the present ones need not use all of it.
-#![allow(dead_code)]
-
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
