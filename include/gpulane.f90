@@ -37,8 +37,8 @@ module gpulane
   integer(c_int), parameter :: GPULANE_ERROR_INTERNAL = 21
 
   integer(c_int), parameter :: GPULANE_MEMORY_CUDA = 0
-  integer(c_int), parameter :: GPULANE_MEMORY_PINNED = 1
-  integer(c_int), parameter :: GPULANE_MEMORY_SHARED = 2
+  integer(c_int), parameter :: GPULANE_MEMORY_HOST_PINNED = 1
+  integer(c_int), parameter :: GPULANE_MEMORY_HOST_SHARED = 2
 
   integer(c_int), parameter :: GPULANE_RIGHTS_NONE = 0
   integer(c_int), parameter :: GPULANE_RIGHTS_READ = 1
@@ -81,6 +81,10 @@ module gpulane
   integer(c_int), parameter :: GPULANE_MIN = 3
   integer(c_int), parameter :: GPULANE_AVERAGE = 4
 
+  type, bind(C) :: gpulane_block_table_t
+    type(c_ptr) :: ptr = c_null_ptr
+  end type
+
   type, bind(C) :: gpulane_context_t
     type(c_ptr) :: ptr = c_null_ptr
   end type
@@ -114,10 +118,6 @@ module gpulane
   end type
 
   type, bind(C) :: gpulane_request_t
-    type(c_ptr) :: ptr = c_null_ptr
-  end type
-
-  type, bind(C) :: gpulane_table_t
     type(c_ptr) :: ptr = c_null_ptr
   end type
 
@@ -184,7 +184,7 @@ module gpulane
 
   type, bind(C) :: gpulane_rkey_t
     integer(c_int32_t) :: size = 0
-    integer(c_int8_t) :: bytes(60) = 0
+    integer(c_int8_t) :: bytes(124) = 0
   end type
 
   type, bind(C) :: gpulane_blocks_t
@@ -217,7 +217,7 @@ module gpulane
     integer(c_size_t) :: struct_size = 32
     integer(c_int) :: rank = 0
     integer(c_int) :: size = 0
-    integer(c_int) :: gpu = 0
+    integer(c_int) :: cuda_ordinal = 0
     type(c_ptr) :: job_ranks = c_null_ptr
   end type
 
@@ -232,10 +232,10 @@ module gpulane
       type(c_ptr) :: gpulane_last_error
     end function
 
-    function gpulane_context_create(gpu, config, context) bind(C)
+    function gpulane_context_create(cuda_ordinal, config, context) bind(C)
       import
       integer(c_int) :: gpulane_context_create
-      integer(c_int), value :: gpu
+      integer(c_int), value :: cuda_ordinal
       type(gpulane_config_t), intent(in), optional :: config
       type(gpulane_context_t), intent(inout), optional :: context
     end function
@@ -525,9 +525,9 @@ module gpulane
       type(gpulane_message_t), intent(inout), optional :: message
     end function
 
-    function gpulane_message_sender(message, endpoint) bind(C)
+    function gpulane_message_reply_endpoint(message, endpoint) bind(C)
       import
-      integer(c_int) :: gpulane_message_sender
+      integer(c_int) :: gpulane_message_reply_endpoint
       type(gpulane_message_t), value :: message
       type(gpulane_endpoint_t), intent(inout), optional :: endpoint
     end function
@@ -606,28 +606,28 @@ module gpulane
       type(gpulane_request_t), intent(inout), optional :: request
     end function
 
-    function gpulane_table_local(regions, count, blocks, table) bind(C)
+    function gpulane_block_table_local(regions, count, blocks, table) bind(C)
       import
-      integer(c_int) :: gpulane_table_local
+      integer(c_int) :: gpulane_block_table_local
       type(gpulane_region_t), intent(in) :: regions(*)
       integer(c_size_t), value :: count
       type(gpulane_blocks_t), intent(in), optional :: blocks
-      type(gpulane_table_t), intent(inout), optional :: table
+      type(gpulane_block_table_t), intent(inout), optional :: table
     end function
 
-    function gpulane_table_remote(rkeys, count, blocks, table) bind(C)
+    function gpulane_block_table_remote(rkeys, count, blocks, table) bind(C)
       import
-      integer(c_int) :: gpulane_table_remote
+      integer(c_int) :: gpulane_block_table_remote
       type(gpulane_rkey_t), intent(in) :: rkeys(*)
       integer(c_size_t), value :: count
       type(gpulane_blocks_t), intent(in), optional :: blocks
-      type(gpulane_table_t), intent(inout), optional :: table
+      type(gpulane_block_table_t), intent(inout), optional :: table
     end function
 
-    function gpulane_table_destroy(table) bind(C)
+    function gpulane_block_table_destroy(table) bind(C)
       import
-      integer(c_int) :: gpulane_table_destroy
-      type(gpulane_table_t), value :: table
+      integer(c_int) :: gpulane_block_table_destroy
+      type(gpulane_block_table_t), value :: table
     end function
 
     function gpulane_put_batch(endpoint, local, local_blocks, remote, remote_blocks, count, stream, options, &
@@ -635,9 +635,9 @@ module gpulane
       import
       integer(c_int) :: gpulane_put_batch
       type(gpulane_endpoint_t), value :: endpoint
-      type(gpulane_table_t), value :: local
+      type(gpulane_block_table_t), value :: local
       integer(c_int32_t), intent(in) :: local_blocks(*)
-      type(gpulane_table_t), value :: remote
+      type(gpulane_block_table_t), value :: remote
       integer(c_int32_t), intent(in) :: remote_blocks(*)
       integer(c_size_t), value :: count
       integer(c_intptr_t), value :: stream
@@ -650,9 +650,9 @@ module gpulane
       import
       integer(c_int) :: gpulane_get_batch
       type(gpulane_endpoint_t), value :: endpoint
-      type(gpulane_table_t), value :: local
+      type(gpulane_block_table_t), value :: local
       integer(c_int32_t), intent(in) :: local_blocks(*)
-      type(gpulane_table_t), value :: remote
+      type(gpulane_block_table_t), value :: remote
       integer(c_int32_t), intent(in) :: remote_blocks(*)
       integer(c_size_t), value :: count
       integer(c_intptr_t), value :: stream

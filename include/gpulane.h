@@ -19,7 +19,8 @@
 //           and `output` be equal, or the smaller be this rank's part of the larger. A side that a rank does not use may be NULL.
 // Structs   Zero one, and set its `struct_size` to its sizeof, also if the call fills it. Zeros are the defaults.
 //           `options` is optional.
-// Units     Sizes and offsets count bytes, and timeouts seconds. A timeout of 0 only tests.
+// Units     Sizes and offsets count bytes, and timeouts seconds. A wait with a timeout of 0 only tests. In a config or
+//           a plan, 0 is the default.
 // Threads   Any threads may use a handle at once, but only one at a time a request or a message.
 
 #ifndef GPULANE_H
@@ -100,9 +101,9 @@ typedef enum {
 typedef enum {
   // On the context's GPU, in arenas that peers keep mapped.
   GPULANE_MEMORY_CUDA = 0,
-  GPULANE_MEMORY_PINNED = 1,
+  GPULANE_MEMORY_HOST_PINNED = 1,
   // Host memory that this host's other processes can map.
-  GPULANE_MEMORY_SHARED = 2,
+  GPULANE_MEMORY_HOST_SHARED = 2,
 } gpulane_memory_t;
 
 // What a region allows its peers.
@@ -157,7 +158,7 @@ typedef enum {
   GPULANE_BFLOAT16 = 9,
   GPULANE_INT16 = 10,
   GPULANE_UINT16 = 11,
-} gpulane_type_t;
+} gpulane_data_type_t;
 
 typedef enum {
   GPULANE_SUM = 0,
@@ -166,6 +167,9 @@ typedef enum {
   GPULANE_MIN = 3,
   GPULANE_AVERAGE = 4,
 } gpulane_reduce_op_t;
+
+// Numbered blocks of many regions, which are all on one GPU or all on the host.
+typedef struct gpulane_block_table_t gpulane_block_table_t;
 
 // One GPU's entry to the library, or the host's.
 typedef struct gpulane_context_t gpulane_context_t;
@@ -193,9 +197,6 @@ typedef struct gpulane_region_t gpulane_region_t;
 
 // An operation in flight.
 typedef struct gpulane_request_t gpulane_request_t;
-
-// Numbered blocks of many regions, which are all on one GPU or all on the host.
-typedef struct gpulane_table_t gpulane_table_t;
 
 // Ranks that do collectives together. All must make the same calls in the same order. One that is refused for
 // this rank's arguments has not been made: the others still wait for it, and would take its next call for that.
@@ -282,7 +283,7 @@ typedef struct {
 // those of a key in Rust or Python.
 typedef struct {
   uint32_t size;
-  uint8_t bytes[60];
+  uint8_t bytes[124];
 } gpulane_rkey_t;
 
 // Where a table's blocks lie.
@@ -326,8 +327,8 @@ typedef struct {
   size_t struct_size;
   int rank;
   int size;
-  // Its CUDA ordinal, for cudaSetDevice, or GPULANE_NO_GPU.
-  int gpu;
+  // Its GPU, for cudaSetDevice, or GPULANE_NO_GPU.
+  int cuda_ordinal;
   // Each rank's number in the job's first team. The array is gpulane's, and lasts as long as this team.
   const int *job_ranks;
 } gpulane_team_info_t;
@@ -345,7 +346,8 @@ const char *gpulane_last_error(void);
 
 // Opens the GPU with this CUDA ordinal, or GPULANE_NO_GPU, which needs no driver. `config` is optional. The first
 // call for a GPU loads gpulane's kernels, which waits for the kernels that are running there.
-gpulane_status_t gpulane_context_create(int gpu, const gpulane_config_t *config, gpulane_context_t **context);
+gpulane_status_t gpulane_context_create(int cuda_ordinal, const gpulane_config_t *config,
+    gpulane_context_t **context);
 
 // Its workers, teams and memory stay valid.
 gpulane_status_t gpulane_context_destroy(gpulane_context_t *context);
@@ -480,7 +482,7 @@ gpulane_status_t gpulane_claim_am(const gpulane_worker_t *worker, const gpulane_
     const gpulane_options_t *options, double timeout, gpulane_result_t *result, gpulane_message_t **message);
 
 // Gives an endpoint to the message's sender.
-gpulane_status_t gpulane_message_sender(const gpulane_message_t *message, gpulane_endpoint_t **endpoint);
+gpulane_status_t gpulane_message_reply_endpoint(const gpulane_message_t *message, gpulane_endpoint_t **endpoint);
 
 // Receives the data of `*message`. It frees that, with its header, and sets it to NULL, unless it finds an argument
 // wrong before.
@@ -514,25 +516,25 @@ gpulane_status_t gpulane_atomic(const gpulane_endpoint_t *endpoint, gpulane_atom
     uint64_t expected, size_t size, const gpulane_rkey_t *rkey, size_t offset, gpulane_request_t **request);
 
 // Makes a table of your regions, of which up to 2,048 may differ. Once one is deregistered, the table's batches fail.
-gpulane_status_t gpulane_table_local(gpulane_region_t *const *regions, size_t count, const gpulane_blocks_t *blocks,
-    gpulane_table_t **table);
+gpulane_status_t gpulane_block_table_local(gpulane_region_t *const *regions, size_t count,
+    const gpulane_blocks_t *blocks, gpulane_block_table_t **table);
 
 // The same for the regions of one peer.
-gpulane_status_t gpulane_table_remote(const gpulane_rkey_t *rkeys, size_t count, const gpulane_blocks_t *blocks,
-    gpulane_table_t **table);
+gpulane_status_t gpulane_block_table_remote(const gpulane_rkey_t *rkeys, size_t count,
+    const gpulane_blocks_t *blocks, gpulane_block_table_t **table);
 
 // The batches that use it go on.
-gpulane_status_t gpulane_table_destroy(gpulane_table_t *table);
+gpulane_status_t gpulane_block_table_destroy(gpulane_block_table_t *table);
 
 // Writes block `local_blocks[i]` into block `remote_blocks[i]`, for up to 1,048,576 pairs. All are checked before a byte
 // moves. The local blocks are its buffer, and the two lists are yours again when the call returns.
-gpulane_status_t gpulane_put_batch(const gpulane_endpoint_t *endpoint, const gpulane_table_t *local,
-    const uint32_t *local_blocks, const gpulane_table_t *remote, const uint32_t *remote_blocks, size_t count,
+gpulane_status_t gpulane_put_batch(const gpulane_endpoint_t *endpoint, const gpulane_block_table_t *local,
+    const uint32_t *local_blocks, const gpulane_block_table_t *remote, const uint32_t *remote_blocks, size_t count,
     gpulane_stream_t stream, const gpulane_options_t *options, gpulane_request_t **request);
 
 // The same the other way.
-gpulane_status_t gpulane_get_batch(const gpulane_endpoint_t *endpoint, const gpulane_table_t *local,
-    const uint32_t *local_blocks, const gpulane_table_t *remote, const uint32_t *remote_blocks, size_t count,
+gpulane_status_t gpulane_get_batch(const gpulane_endpoint_t *endpoint, const gpulane_block_table_t *local,
+    const uint32_t *local_blocks, const gpulane_block_table_t *remote, const uint32_t *remote_blocks, size_t count,
     gpulane_stream_t stream, const gpulane_options_t *options, gpulane_request_t **request);
 
 // Makes a plan of up to 1,024 items, and does not wait for its peers. `timeout` bounds the matching and each wait on the
@@ -557,7 +559,7 @@ gpulane_status_t gpulane_plan_status(const gpulane_plan_t *plan);
 // First waits as gpulane_plan_wait does, if it has been started. Graphs that have captured it go on working.
 gpulane_status_t gpulane_plan_destroy(gpulane_plan_t *plan);
 
-// Fills your `argument`, a gpulane::Handle of gpulane_device.cuh, for kernels on `stream`. Launch them, and then destroy
+// Fills your `argument`, a gpulane::DeviceHandle of gpulane_device.cuh, for kernels on `stream`. Launch them, and then destroy
 // `handle`, with no capture beginning or ending in between. The stream must last until then.
 gpulane_status_t gpulane_device_handle_create(const gpulane_plan_t *plan, gpulane_stream_t stream, void *argument,
     size_t size, gpulane_device_handle_t **handle);
@@ -611,40 +613,41 @@ gpulane_status_t gpulane_barrier(const gpulane_team_t *team, gpulane_stream_t st
 
 // Copies the root's `count` elements of input to every rank's output.
 gpulane_status_t gpulane_broadcast(const gpulane_team_t *team, const void *input, void *output, size_t count,
-    gpulane_type_t type, int root, gpulane_stream_t stream, gpulane_request_t **request);
+    gpulane_data_type_t type, int root, gpulane_stream_t stream, gpulane_request_t **request);
 
 // Combines the ranks' inputs, element by element, into the root's output.
 gpulane_status_t gpulane_reduce(const gpulane_team_t *team, const void *input, void *output, size_t count,
-    gpulane_type_t type, gpulane_reduce_op_t op, int root, gpulane_stream_t stream, gpulane_request_t **request);
+    gpulane_data_type_t type, gpulane_reduce_op_t op, int root, gpulane_stream_t stream,
+    gpulane_request_t **request);
 
 // The same into every rank's output. All get the same bits.
 gpulane_status_t gpulane_all_reduce(const gpulane_team_t *team, const void *input, void *output, size_t count,
-    gpulane_type_t type, gpulane_reduce_op_t op, gpulane_stream_t stream, gpulane_request_t **request);
+    gpulane_data_type_t type, gpulane_reduce_op_t op, gpulane_stream_t stream, gpulane_request_t **request);
 
 // Combines inputs that have a part of `count` elements for each rank, and gives each rank its part of the result.
 gpulane_status_t gpulane_reduce_scatter(const gpulane_team_t *team, const void *input, void *output, size_t count,
-    gpulane_type_t type, gpulane_reduce_op_t op, gpulane_stream_t stream, gpulane_request_t **request);
+    gpulane_data_type_t type, gpulane_reduce_op_t op, gpulane_stream_t stream, gpulane_request_t **request);
 
 // Copies each rank's `count` elements to its part of every rank's output.
 gpulane_status_t gpulane_all_gather(const gpulane_team_t *team, const void *input, void *output, size_t count,
-    gpulane_type_t type, gpulane_stream_t stream, gpulane_request_t **request);
+    gpulane_data_type_t type, gpulane_stream_t stream, gpulane_request_t **request);
 
 // The same into the root's output alone.
 gpulane_status_t gpulane_gather(const gpulane_team_t *team, const void *input, void *output, size_t count,
-    gpulane_type_t type, int root, gpulane_stream_t stream, gpulane_request_t **request);
+    gpulane_data_type_t type, int root, gpulane_stream_t stream, gpulane_request_t **request);
 
 // Copies each part of `count` elements in the root's input to its rank's output.
 gpulane_status_t gpulane_scatter(const gpulane_team_t *team, const void *input, void *output, size_t count,
-    gpulane_type_t type, int root, gpulane_stream_t stream, gpulane_request_t **request);
+    gpulane_data_type_t type, int root, gpulane_stream_t stream, gpulane_request_t **request);
 
 // Copies part `j` of rank `i`'s input to part `i` of rank `j`'s output. A part has `count` elements.
 gpulane_status_t gpulane_all_to_all(const gpulane_team_t *team, const void *input, void *output, size_t count,
-    gpulane_type_t type, gpulane_stream_t stream, gpulane_request_t **request);
+    gpulane_data_type_t type, gpulane_stream_t stream, gpulane_request_t **request);
 
 // The same with unequal parts, which lie back to back. Each list has a number of elements for each rank. A rank that
 // moves nothing must still show where the others' data is: by a pointer, or if both are NULL, by GPULANE_NO_STREAM for the host.
 gpulane_status_t gpulane_all_to_all_v(const gpulane_team_t *team, const void *input, const size_t *send_counts,
-    void *output, const size_t *recv_counts, gpulane_type_t type, gpulane_stream_t stream,
+    void *output, const size_t *recv_counts, gpulane_data_type_t type, gpulane_stream_t stream,
     gpulane_request_t **request);
 
 #ifdef __cplusplus

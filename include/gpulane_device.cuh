@@ -1,6 +1,6 @@
 // Puts, gets and signals from inside a kernel. It needs no other header, and builds with nvcc and NVRTC as C++11 or later.
 //
-//   __global__ void step(gpulane::Handle handle, const float *edge, const unsigned long long *arrived, unsigned step) {
+//   __global__ void step(gpulane::DeviceHandle handle, const float *edge, const unsigned long long *arrived, unsigned step) {
 //     gpulane::Window peer = handle.window(0);
 //     peer.put_signal(gpulane::Block(), HALO_AT, edge, EDGE_BYTES, SIGNAL_AT, step);
 //     if (peer.wait(gpulane::Block(), arrived, step) != gpulane::Status::Ok) return;
@@ -14,7 +14,7 @@
 #define GPULANE_DEVICE_CUH
 
 // Rare paths stay out of line: a call that succeeds then runs through few cache lines and spills no register.
-#define GPULANE_RARELY(condition) __builtin_expect(!!(condition), 0)
+#define GPULANE_DETAIL_RARELY(condition) __builtin_expect(!!(condition), 0)
 
 namespace gpulane {
 
@@ -22,7 +22,7 @@ namespace gpulane {
 enum class Status : unsigned {
   Ok = 0,
   PeerLost = 1,     // it died, or the connection ended
-  TimedOut = 2,
+  Timeout = 2,
   OutOfBounds = 3,  // also a window that the plan does not have
   NoRight = 4,
   Revoked = 5,      // a region was dropped or deregistered
@@ -125,7 +125,7 @@ __device__ __noinline__ inline u32 await_longer(State *state, const u64 *word, u
   for (u64 start = nanoseconds();;) {
     u32 code = peek(&state->board->failed);
     if (!code && gone) code = peek(gone);
-    if (!code && nanoseconds() - start > state->timeout_ns) code = (u32)Status::TimedOut;
+    if (!code && nanoseconds() - start > state->timeout_ns) code = (u32)Status::Timeout;
     // What a peer wrote before it left still counts, so the word is read after the news of that.
     if (code) fence();
     if (reaches(word, value, 64)) return 0;
@@ -135,7 +135,7 @@ __device__ __noinline__ inline u32 await_longer(State *state, const u64 *word, u
 
 // Waits until `word` is at least `value`, and gives 0 or a code. A short wait reads neither the clock nor host memory.
 __device__ __forceinline__ u32 await(State *state, const u64 *word, u64 value, const u32 *gone) {
-  return GPULANE_RARELY(!reaches(word, value, 128)) ? await_longer(state, word, value, gone) : 0;
+  return GPULANE_DETAIL_RARELY(!reaches(word, value, 128)) ? await_longer(state, word, value, gone) : 0;
 }
 
 // The addresses are aligned alike for `Word`. The loops step pointers, which takes fewer registers than indices.
@@ -223,6 +223,7 @@ __device__ __noinline__ u32 delegate(Group group, State *state, u32 window, u32 
 }  // namespace detail
 
 // The threads that make a call together, all with the same arguments: one, the 32 of a whole warp, or a block's.
+// These three are the only groups. Their members are for this header, and may change.
 struct Thread {
   __device__ unsigned rank() const { return 0; }
   __device__ unsigned size() const { return 1; }
@@ -246,7 +247,7 @@ struct Block {
     return value;
   }
 
-  __device__ unsigned agree(unsigned code) const { return GPULANE_RARELY(__syncthreads_or(code)) ? (unsigned)share(code) : 0; }
+  __device__ unsigned agree(unsigned code) const { return GPULANE_DETAIL_RARELY(__syncthreads_or(code)) ? (unsigned)share(code) : 0; }
 };
 
 struct Warp {
@@ -269,20 +270,20 @@ class Window {
   // window after a later `signal` or `flush`.
   template <class Group> __device__ Status put(Group group, u64 offset, const void *source, u64 len) const {
     u32 code = agreed(group, check(offset, len, detail::WRITE, 1));
-    return status(GPULANE_RARELY(code) ? code : move(group, detail::PUT, offset, (char *)source, len));
+    return status(GPULANE_DETAIL_RARELY(code) ? code : move(group, detail::PUT, offset, (char *)source, len));
   }
 
   // Reads `len` bytes, which are in `destination` when it returns.
   template <class Group> __device__ Status get(Group group, void *destination, u64 offset, u64 len) const {
     u32 code = agreed(group, check(offset, len, detail::READ, 1));
-    return status(GPULANE_RARELY(code) ? code : move(group, detail::GET, offset, (char *)destination, len));
+    return status(GPULANE_DETAIL_RARELY(code) ? code : move(group, detail::GET, offset, (char *)destination, len));
   }
 
   // Stores `value` in the aligned 64-bit word at `offset`, after the group's earlier puts and stores to this window.
   // The region must allow both reading and writing.
   template <class Group> __device__ Status signal(Group group, u64 offset, u64 value) const {
     u32 code = agreed(group, check_signal(offset));
-    return status(GPULANE_RARELY(code) ? code : store(group, offset, value));
+    return status(GPULANE_DETAIL_RARELY(code) ? code : store(group, offset, value));
   }
 
   // A `put`, and then a `signal`.
@@ -290,7 +291,7 @@ class Window {
   __device__ Status put_signal(Group group, u64 offset, const void *source, u64 len, u64 signal_offset, u64 value) const {
     u32 code = check(offset, len, detail::WRITE, 1);
     code = agreed(group, code ? code : check_signal(signal_offset));
-    if (GPULANE_RARELY(code || (code = move(group, detail::PUT, offset, (char *)source, len)))) return status(code);
+    if (GPULANE_DETAIL_RARELY(code || (code = move(group, detail::PUT, offset, (char *)source, len)))) return status(code);
     return status(store(group, signal_offset, value));
   }
 
@@ -298,7 +299,7 @@ class Window {
   // then sees all that was put before that signal. It ends at the plan's timeout, or when that peer is lost.
   template <class Group> __device__ Status wait(Group group, const void *word, u64 value) const {
     u32 code = 0;
-    if (group.rank() == 0) code = GPULANE_RARELY(failed) ? detail::fail(state, failed) : detail::await(state, (const u64 *)word, value, mapping.gone);
+    if (group.rank() == 0) code = GPULANE_DETAIL_RARELY(failed) ? detail::fail(state, failed) : detail::await(state, (const u64 *)word, value, mapping.gone);
     return status(group.agree(code));
   }
 
@@ -328,7 +329,7 @@ class Window {
   __device__ u64 size() const { return mapping.len; }
 
  private:
-  friend struct Handle;
+  friend struct DeviceHandle;
 
   template <class T> __device__ static bool is_const(T *) { return false; }
   template <class T> __device__ static bool is_const(const T *) { return true; }
@@ -338,7 +339,7 @@ class Window {
   // reach the same barriers, so rank 0 decides.
   template <class Group> __device__ u32 agreed(Group group, u32 code) const {
     if (group.rank() != 0) code = 0;
-    if (GPULANE_RARELY(code)) detail::fail(state, code);
+    if (GPULANE_DETAIL_RARELY(code)) detail::fail(state, code);
     return group.agree(code);
   }
 
@@ -355,13 +356,13 @@ class Window {
   __device__ u32 check_signal(u64 offset) const { return check(offset, 8, detail::READ | detail::WRITE, 8); }
 
   template <class Group> __device__ u32 store(Group group, u64 offset, u64 value) const {
-    if (GPULANE_RARELY(!mapping.base)) return detail::delegate(group, state, index, detail::SIGNAL, offset, nullptr, value);
+    if (GPULANE_DETAIL_RARELY(!mapping.base)) return detail::delegate(group, state, index, detail::SIGNAL, offset, nullptr, value);
     if (group.rank() == 0) detail::store_release((u64 *)(mapping.base + offset), value);
     return 0;
   }
 
   template <class Group> __device__ u32 move(Group group, u32 operation, u64 offset, char *local, u64 len) const {
-    if (GPULANE_RARELY(!mapping.base)) return detail::delegate(group, state, index, operation, offset, local, len);
+    if (GPULANE_DETAIL_RARELY(!mapping.base)) return detail::delegate(group, state, index, operation, offset, local, len);
     char *remote = mapping.base + offset;
     bool is_put = operation == detail::PUT;
     detail::copy(is_put ? remote : local, is_put ? local : remote, len, group.rank(), group.size());
@@ -375,7 +376,7 @@ class Window {
 };
 
 // A plan's windows, as a kernel's argument.
-struct Handle {
+struct DeviceHandle {
   // The window that was added to the plan in this place, from 0. If there is none, every call on the result fails.
   __device__ Window window(unsigned index) const {
     Window window = {};
@@ -386,7 +387,7 @@ struct Handle {
     return window;
   }
 
-  __device__ unsigned windows() const { return count; }
+  __device__ unsigned window_count() const { return count; }
 
  private:
   detail::State *state;

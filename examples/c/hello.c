@@ -19,7 +19,7 @@ int main(void) {
   gpulane_status_t opened = gpulane_context_create(0, NULL, &context);
   if (opened == GPULANE_ERROR_NO_GPU) {
     printf("Using host memory: %s\n", gpulane_last_error());
-    memory = GPULANE_MEMORY_SHARED;
+    memory = GPULANE_MEMORY_HOST_SHARED;
     opened = gpulane_context_create(GPULANE_NO_GPU, NULL, &context);
   }
   check(opened);

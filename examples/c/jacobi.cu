@@ -94,8 +94,8 @@ int main() {
   we.struct_size = sizeof we;
   check(gpulane_team_from_env(nullptr, &team));
   check(gpulane_team_query(team, &we));
-  if (we.gpu == GPULANE_NO_GPU) return std::fprintf(stderr, "Rank %d has no GPU.\n", we.rank), 1;
-  check(cudaSetDevice(we.gpu));
+  if (we.cuda_ordinal == GPULANE_NO_GPU) return std::fprintf(stderr, "Rank %d has no GPU.\n", we.rank), 1;
+  check(cudaSetDevice(we.cuda_ordinal));
 
   std::vector<double> whole = first_grid(we.size * ROWS_PER_RANK), ours((ROWS_PER_RANK + 2) * WIDTH);
   const size_t first = size_t{ROWS_PER_RANK} * WIDTH * we.rank, bytes = ours.size() * sizeof(double);

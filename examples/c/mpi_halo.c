@@ -81,7 +81,7 @@ int main(int argc, char **argv) {
   size_t reach = BYTES - sizeof(int) * (PITCH - 1);
 
   void *memory;
-  check(gpulane_alloc(context, we.gpu == GPULANE_NO_GPU ? GPULANE_MEMORY_SHARED : GPULANE_MEMORY_CUDA, BYTES, &memory));
+  check(gpulane_alloc(context, we.cuda_ordinal == GPULANE_NO_GPU ? GPULANE_MEMORY_HOST_SHARED : GPULANE_MEMORY_CUDA, BYTES, &memory));
   int *grid = memory, *cells = first_cells(we.rank * COLUMNS, PITCH);
   for (int nth = 0; nth < STEPS; nth++) {
     copy(worker, self, grid, cells);
@@ -97,7 +97,7 @@ int main(int argc, char **argv) {
 
   gpulane_path_t path = {.struct_size = sizeof path};
   check(gpulane_endpoint_query(right, &path));
-  printf("rank %d has GPU %d, and reaches its right by %s\n", we.rank, we.gpu, path.lane);
+  printf("rank %d has GPU %d, and reaches its right by %s\n", we.rank, we.cuda_ordinal, path.lane);
   int matching = matches_a_serial_run(cells, we.rank, we.size);
   check(gpulane_all_reduce(team, &matching, &matching, 1, GPULANE_INT32, GPULANE_SUM, GPULANE_NO_STREAM, NULL));
   if (we.rank == 0) printf("%d of %d ranks match the serial run after %d steps\n", matching, we.size, STEPS);

@@ -12,7 +12,7 @@ struct Inbox {
 };
 
 // Each block squares its numbers, puts them straight from shared memory, and adds up what the peer's block has put.
-extern "C" __global__ void square(gpulane::Handle handle, const Inbox* inbox, unsigned first, unsigned* sum) {
+extern "C" __global__ void square(gpulane::DeviceHandle handle, const Inbox* inbox, unsigned first, unsigned* sum) {
     __shared__ unsigned squares[THREADS];
     unsigned number = first + blockIdx.x * THREADS + threadIdx.x;
     squares[threadIdx.x] = number * number;

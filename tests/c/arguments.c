@@ -46,12 +46,12 @@ TEST(a_null_handle_is_named) {
   NULL_IS_NAMED(gpulane_get_batch(NULL, NULL, &block, NULL, &block, 1, NONE, NULL, NULL), "endpoint");
   NULL_IS_NAMED(gpulane_wait(NULL, 0, NULL), "request");
   NULL_IS_NAMED(gpulane_wait_all(NULL, 1, 0), "requests");
-  NULL_IS_NAMED(gpulane_message_sender(NULL, (void *)&out), "message");
+  NULL_IS_NAMED(gpulane_message_reply_endpoint(NULL, (void *)&out), "message");
   NULL_IS_NAMED(gpulane_message_recv(NULL, bytes, 1, NONE, NULL, NULL), "message");
   NULL_IS_NAMED(gpulane_message_recv(&(gpulane_message_t *){NULL}, bytes, 1, NONE, NULL, NULL), "*message");
-  NULL_IS_NAMED(gpulane_table_local(NULL, 1, &SIZED(blocks), (void *)&out), "regions");
-  NULL_IS_NAMED(gpulane_table_local(&(gpulane_region_t *){NULL}, 1, &SIZED(blocks), (void *)&out), "regions[0]");
-  NULL_IS_NAMED(gpulane_table_remote(NULL, 1, &SIZED(blocks), (void *)&out), "rkeys");
+  NULL_IS_NAMED(gpulane_block_table_local(NULL, 1, &SIZED(blocks), (void *)&out), "regions");
+  NULL_IS_NAMED(gpulane_block_table_local(&(gpulane_region_t *){NULL}, 1, &SIZED(blocks), (void *)&out), "regions[0]");
+  NULL_IS_NAMED(gpulane_block_table_remote(NULL, 1, &SIZED(blocks), (void *)&out), "rkeys");
   NULL_IS_NAMED(gpulane_plan_start(NULL, NONE), "plan");
   NULL_IS_NAMED(gpulane_plan_wait(NULL, 0), "plan");
   NULL_IS_NAMED(gpulane_plan_status(NULL), "plan");
@@ -68,7 +68,7 @@ TEST(a_null_handle_is_named) {
 
   OK(gpulane_context_destroy(NULL) | gpulane_worker_destroy(NULL) | gpulane_listener_destroy(NULL) |
      gpulane_endpoint_destroy(NULL) | gpulane_layout_destroy(NULL) | gpulane_message_destroy(NULL) |
-     gpulane_table_destroy(NULL) | gpulane_plan_destroy(NULL) | gpulane_device_handle_destroy(NULL) |
+     gpulane_block_table_destroy(NULL) | gpulane_plan_destroy(NULL) | gpulane_device_handle_destroy(NULL) |
      gpulane_team_destroy(NULL) | gpulane_deregister(NULL, NULL) | gpulane_free(NULL) | gpulane_cancel(NULL));
 }
 
@@ -84,7 +84,7 @@ TEST(any_other_null_pointer_is_named) {
   NULL_IS_NAMED(gpulane_worker_create(job.context, NULL), "worker");
   NULL_IS_NAMED(gpulane_gpu_count(job.context, NULL), "count");
   NULL_IS_NAMED(gpulane_endpoint_query(job.peer, NULL), "path");
-  NULL_IS_NAMED(gpulane_alloc(job.context, GPULANE_MEMORY_SHARED, 1, NULL), "buffer");
+  NULL_IS_NAMED(gpulane_alloc(job.context, GPULANE_MEMORY_HOST_SHARED, 1, NULL), "buffer");
   NULL_IS_NAMED(gpulane_connect(job.worker, NULL, 9, (void *)&out), "address");
   NULL_IS_NAMED(gpulane_send(job.peer, 0, NULL, 1, NONE, NULL, NULL), "buffer");
   NULL_IS_NAMED(gpulane_send(job.peer, 0, NULL, 1, NONE, &SIZED(options, GPULANE_OPTION_HOST_MEMORY), NULL), "buffer");
@@ -110,7 +110,7 @@ TEST(a_wrong_enum_or_flag_is_named) {
   INVALID(gpulane_alloc(job.context, 3, 1, &out), "`kind` is 3, which is no gpulane_memory_t");
   INVALID(gpulane_register(job.worker, &word, 8, -1, NULL, (void *)&out), "`rights` is -1");
   INVALID(gpulane_atomic(job.peer, 6, 1, 0, 8, &key, 0, NULL), "`op` is 6");
-  INVALID(gpulane_table_remote(&key, 1, &SIZED(blocks, .numbering = 9), (void *)&out), "`numbering` is 9");
+  INVALID(gpulane_block_table_remote(&key, 1, &SIZED(blocks, .numbering = 9), (void *)&out), "`numbering` is 9");
   INVALID(gpulane_plan_create(job.worker, &SIZED(item), 1, 0, (void *)&out), "item 0: `kind` is 0");
   INVALID(gpulane_all_reduce(job.team, &word, &word, 1, 12, GPULANE_SUM, NONE, NULL), "`type` is 12");
   INVALID(gpulane_all_reduce(job.team, &word, &word, 1, GPULANE_INT8, 1 << 30, NONE, NULL), "gpulane_reduce_op_t");
@@ -128,7 +128,7 @@ TEST(a_wrong_number_is_refused_before_anything_is_read) {
   void *out, *gpu = gpu_memory(64);
   gpulane_request_t *none = NULL;
   FAILS(gpulane_context_create(999, NULL, (void *)&out), ERROR_NO_GPU, "999");
-  INVALID(gpulane_context_create(-2, NULL, (void *)&out), "`gpu` is -2");
+  INVALID(gpulane_context_create(-2, NULL, (void *)&out), "`cuda_ordinal` is -2");
   INVALID(gpulane_context_create(0, &SIZED(config, .key = "short", .key_size = 5), (void *)&out), "16 to 4096");
   FAILS(gpulane_gpu_query(job.context, -1, &SIZED(gpu)), ERROR_NO_GPU, "sys_device -1");
   FAILS(gpulane_alloc(job.context, GPULANE_MEMORY_CUDA, huge, &out), ERROR_LIMIT, "bytes");
@@ -146,7 +146,7 @@ TEST(a_wrong_number_is_refused_before_anything_is_read) {
   ASSERT(gpulane_layout_strided(huge, huge, huge, huge, huge, huge, (void *)&out) > GPULANE_NOT_READY);
   INVALID(gpulane_layout_strided(0, 4, 9, 1, 1, 0, (void *)&out), "overlap");
   INVALID(gpulane_layout_strided(0, 4, 9, 8, 2, 0, (void *)&out), "overlap");
-  INVALID(gpulane_table_remote(NULL, 0, &SIZED(blocks, .count = 1, .size = 4, .repeats = 4), (void *)&out), "`pitch`");
+  INVALID(gpulane_block_table_remote(NULL, 0, &SIZED(blocks, .count = 1, .size = 4, .repeats = 4), (void *)&out), "`pitch`");
   FAILS(gpulane_plan_create(job.worker, &SIZED(item), huge, 0, (void *)&out), ERROR_LIMIT, "1024");
   INVALID(gpulane_team_peer(job.team, -1, (void *)&out), "`rank` is -1");
   INVALID(gpulane_team_peer(job.team, 1, (void *)&out), "no rank 1");

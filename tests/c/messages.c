@@ -11,7 +11,7 @@ enum { LARGE = 1 << 20, KINDS = 7 };
 static void *memory_of_kind(const job_t *job, int kind) {
   static char pageable[LARGE];
   void *memory = pageable;
-  if (kind <= GPULANE_MEMORY_SHARED) OK(gpulane_alloc(job->context, kind, LARGE, &memory));
+  if (kind <= GPULANE_MEMORY_HOST_SHARED) OK(gpulane_alloc(job->context, kind, LARGE, &memory));
   if (kind == 3) memory = gpu_memory(LARGE);
   if (kind == 4) CU(cuMemAllocAsync, &memory, (size_t)LARGE, NULL);
   if (kind == 5) CU(cuMemHostAlloc, &memory, (size_t)LARGE, 0);
@@ -30,7 +30,7 @@ TEST(every_kind_of_memory_goes_to_every_other) {
                 : gpulane_send(job.peer, pair, ours, size, NULL, NULL, NULL));
     ASSERT(holds(ours, size, pair + 1));
   }
-  for (int kind = 0; kind <= GPULANE_MEMORY_SHARED; kind++) OK(gpulane_free(memory[kind]));
+  for (int kind = 0; kind <= GPULANE_MEMORY_HOST_SHARED; kind++) OK(gpulane_free(memory[kind]));
   FAILS(gpulane_free(memory[0]), ERROR_INVALID_ARGUMENT, "has been freed");
   OK(gpulane_unmap(job.worker, memory[3], LARGE, NULL));
   CU(cuMemFree_v2, memory[3]);
@@ -71,7 +71,7 @@ TEST(a_send_follows_its_stream) {
   job_t job = start_job(2, 0);
   load_kernels();
   gpulane_stream_t streams[] = {new_stream(), NULL, (gpulane_stream_t)1, (gpulane_stream_t)2};
-  void *memory[] = {gpu_memory(LARGE), memory_of_kind(&job, GPULANE_MEMORY_PINNED)};
+  void *memory[] = {gpu_memory(LARGE), memory_of_kind(&job, GPULANE_MEMORY_HOST_PINNED)};
   for (unsigned nth = 0; nth < 8; nth++) {
     if (job.rank == 0) {
       fill_later(streams[nth / 2], memory[nth % 2], LARGE, nth);
@@ -181,7 +181,7 @@ TEST(an_active_message_is_received_answered_or_declined) {
     gpulane_endpoint_t *sender;
     OK(gpulane_claim_am(job.worker, NULL, 3, NULL, PATIENCE, &found, &message));
     ASSERT(found.size == LARGE && found.header_size == 8 && !memcmp(found.header, "layer 12", 8));
-    OK(gpulane_message_sender(message, &sender));
+    OK(gpulane_message_reply_endpoint(message, &sender));
     OK(gpulane_message_recv(&message, payload, found.size, NULL, NULL, NULL));
     ASSERT(holds(payload, LARGE, 9));
     OK(gpulane_send(sender, 4, "ok", 2, NONE, NULL, NULL) | gpulane_endpoint_destroy(sender));

@@ -63,7 +63,7 @@ TEST(each_atomic_gives_the_earlier_value) {
                {GPULANE_ATOMIC_COMPARE_SWAP, 2, 9, 9}, {GPULANE_ATOMIC_ADD, 0, 0, 2}};
   void *words;
   gpulane_rkey_t key;
-  OK(gpulane_alloc(job.context, job.rank ? GPULANE_MEMORY_CUDA : GPULANE_MEMORY_SHARED, 16, &words));
+  OK(gpulane_alloc(job.context, job.rank ? GPULANE_MEMORY_CUDA : GPULANE_MEMORY_HOST_SHARED, 16, &words));
   gpulane_region_t *region = share(&job, words, 16, GPULANE_RIGHTS_READ_WRITE, &key);
   for (size_t size = 4; size <= 8; size += 4)
     for (int nth = 0; nth < 8; nth++) {
@@ -98,10 +98,10 @@ TEST(a_batch_moves_the_blocks_of_each_kind_of_table) {
   gpulane_rkey_t keys[2];
   for (int nth = 0; nth < 2; nth++) regions[nth] = share(&job, memory + 8 * nth, 8, GPULANE_RIGHTS_READ_WRITE, &keys[nth]);
   for (int nth = 0; nth < 8; nth++) {
-    gpulane_table_t *local, *remote;
+    gpulane_block_table_t *local, *remote;
     const uint32_t ours[] = {0, 1}, theirs[] = {1, 0};
-    OK(gpulane_table_local(regions, 2, &cases[nth / 2].blocks, &local));
-    OK(gpulane_table_remote(keys, 2, &cases[nth / 2].blocks, &remote));
+    OK(gpulane_block_table_local(regions, 2, &cases[nth / 2].blocks, &local));
+    OK(gpulane_block_table_remote(keys, 2, &cases[nth / 2].blocks, &remote));
     for (int layer = 0; layer < 2; layer++) copy(memory + 8 * layer, job.rank ? "........" : layers[layer], 8);
     barrier(&job);
     gpulane_options_t notify = SIZED(options, GPULANE_OPTION_NOTIFY, .notification_tag = 5);
@@ -114,7 +114,7 @@ TEST(a_batch_moves_the_blocks_of_each_kind_of_table) {
     FAILS(gpulane_put_batch(job.peer, remote, ours, local, theirs, 2, NONE, NULL, NULL), ERROR_INVALID_ARGUMENT, "`local`");
     FAILS(gpulane_put_batch(job.peer, local, ours, remote, (uint32_t[]){0, 9}, 2, NONE, NULL, NULL),
           ERROR_INVALID_ARGUMENT, "remote entry 1");
-    OK(gpulane_table_destroy(local) | gpulane_table_destroy(remote));
+    OK(gpulane_block_table_destroy(local) | gpulane_block_table_destroy(remote));
   }
   OK(gpulane_deregister(regions[0], NULL) | gpulane_deregister(regions[1], NULL));
   end_job(&job);
@@ -124,7 +124,7 @@ TEST(a_batch_follows_its_stream_and_fails_once_its_region_is_gone) {
   job_t job = start_job(1, 0);
   char *from = gpu_memory(SIZE), *to = gpu_memory(SIZE);
   gpulane_region_t *source, *target;
-  gpulane_table_t *local, *remote;
+  gpulane_block_table_t *local, *remote;
   gpulane_rkey_t key;
   gpulane_blocks_t blocks = SIZED(blocks, .count = 1, .size = SIZE);
   gpulane_stream_t stream = new_stream();
@@ -132,12 +132,12 @@ TEST(a_batch_follows_its_stream_and_fails_once_its_region_is_gone) {
   load_kernels();
   OK(gpulane_register(job.worker, from, SIZE, GPULANE_RIGHTS_NONE, NULL, &source));
   OK(gpulane_register(job.worker, to, SIZE, GPULANE_RIGHTS_WRITE, &key, &target));
-  OK(gpulane_table_local(&source, 1, &blocks, &local) | gpulane_table_remote(&key, 1, &blocks, &remote));
+  OK(gpulane_block_table_local(&source, 1, &blocks, &local) | gpulane_block_table_remote(&key, 1, &blocks, &remote));
   fill_later(stream, from, SIZE, 6);
   OK(gpulane_put_batch(job.peer, local, &first, remote, &first, 1, stream, NULL, NULL));
   ASSERT(holds(to, SIZE, 6));
   OK(gpulane_deregister(source, NULL));
   FAILS(gpulane_put_batch(job.peer, local, &first, remote, &first, 1, NONE, NULL, NULL), ERROR_REFUSED, "deregistered");
-  OK(gpulane_deregister(target, NULL) | gpulane_table_destroy(local) | gpulane_table_destroy(remote));
+  OK(gpulane_deregister(target, NULL) | gpulane_block_table_destroy(local) | gpulane_block_table_destroy(remote));
   end_job(&job);
 }

@@ -23,7 +23,7 @@ struct Mailbox {
 };
 
 // Each rank adds up the numbers of the other's rounds.
-__global__ void exchange(gpulane::Handle handle, Mailbox *ours) {
+__global__ void exchange(gpulane::DeviceHandle handle, Mailbox *ours) {
   gpulane::Window peer = handle.window(0);
   gpulane::Thread thread;
   unsigned long long round = ++ours->round, slot = offsetof(Mailbox, slots) + round % 2 * sizeof round;
@@ -32,7 +32,7 @@ __global__ void exchange(gpulane::Handle handle, Mailbox *ours) {
 }
 
 static void launch(gpulane_plan_t *plan, cudaStream_t stream, Mailbox *mailbox) {
-  gpulane::Handle argument;
+  gpulane::DeviceHandle argument;
   gpulane_device_handle_t *handle;
   OK(gpulane_device_handle_create(plan, stream, &argument, sizeof argument, &handle));
   exchange<<<1, 1, 0, stream>>>(argument, mailbox);
@@ -46,7 +46,7 @@ int main(int argc, char **argv) {
   gpulane_endpoint_t *peer;
   gpulane_team_info_t we = {sizeof we};
   OK(gpulane_team_from_env(nullptr, &team));
-  OK(gpulane_team_query(team, &we) || we.size != 2 || cudaSetDevice(we.gpu));
+  OK(gpulane_team_query(team, &we) || we.size != 2 || cudaSetDevice(we.cuda_ordinal));
   OK(gpulane_team_worker(team, &worker) || gpulane_team_peer(team, 1 - we.rank, &peer));
 
   Mailbox *mailbox, found;

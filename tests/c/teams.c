@@ -150,7 +150,7 @@ TEST(a_team_splits_and_shrinks_after_kills) {
   ASSERT(!part == (job.rank == 1));
   if (part) {
     OK(gpulane_team_query(part, &info));
-    ASSERT(info.gpu == GPULANE_NO_GPU && info.size == 2 && info.job_ranks[info.rank] == job.rank);
+    ASSERT(info.cuda_ordinal == GPULANE_NO_GPU && info.size == 2 && info.job_ranks[info.rank] == job.rank);
     ASSERT(info.rank == (job.rank == 0));
   }
   OK(gpulane_team_destroy(part));

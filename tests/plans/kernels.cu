@@ -48,7 +48,7 @@ template <class Group> __device__ u32 make(Group group, gpulane::Window peer, Ca
 }
 
 // Makes one call, by the one thread, warp or block that is launched. Every thread must get the same status.
-extern "C" __global__ void call(gpulane::Handle handle, Call call) {
+extern "C" __global__ void call(gpulane::DeviceHandle handle, Call call) {
     gpulane::Window peer = handle.window(call.window);
     u32 status = call.group == 0   ? make(gpulane::Thread(), peer, call)
                  : call.group == 1 ? make(gpulane::Warp(), peer, call)
@@ -80,7 +80,7 @@ template <class Group> __device__ void swap(Group group, u64 index, gpulane::Win
 }
 
 // Every group swaps new data with its like at the peer, round after round.
-extern "C" __global__ void swaps(gpulane::Handle handle, Swaps work) {
+extern "C" __global__ void swaps(gpulane::DeviceHandle handle, Swaps work) {
     u64 thread = blockIdx.x * blockDim.x + threadIdx.x;
     if (work.group == 0) swap(gpulane::Thread(), thread, handle.window(0), work);
     else if (work.group == 1) swap(gpulane::Warp(), thread / 32, handle.window(0), work);

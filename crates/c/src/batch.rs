@@ -14,7 +14,7 @@ use crate::status::{Result, call, destroy, gpulane_status_t, invalid};
 use crate::stream::gpulane_stream_t;
 
 /// Numbered blocks of many regions, which are all on one GPU or all on the host.
-pub struct gpulane_table_t(End);
+pub struct gpulane_block_table_t(End);
 
 enum End {
     /// With the GPU of its memory.
@@ -82,11 +82,11 @@ unsafe fn table<R: TableRegion>(regions: Vec<R>, blocks: *const gpulane_blocks_t
 
 /// Makes a table of your regions, of which up to 2,048 may differ. Once one is deregistered, the table's batches fail.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn gpulane_table_local(
+pub unsafe extern "C" fn gpulane_block_table_local(
     regions: *const *mut gpulane_region_t,
     count: usize,
     blocks: *const gpulane_blocks_t,
-    table: Option<&mut *mut gpulane_table_t>,
+    table: Option<&mut *mut gpulane_block_table_t>,
 ) -> gpulane_status_t {
     // SAFETY: the caller's promise. The `RawBuffer` only tells what a region's memory is.
     let make = || unsafe {
@@ -98,40 +98,40 @@ pub unsafe extern "C" fn gpulane_table_local(
         let (ptr, len) =
             slices.iter().map(|slice| (slice.ptr(), slice.len())).find(|all| all.1 > 0).unwrap_or((0, 0));
         let memory = RawBuffer::new(ptr, len)?;
-        Ok(gpulane_table_t(End::Local(self::table(slices, blocks)?, memory.ordinal())))
+        Ok(gpulane_block_table_t(End::Local(self::table(slices, blocks)?, memory.ordinal())))
     };
     call(|| create(table, "table", make))
 }
 
 /// The same for the regions of one peer.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn gpulane_table_remote(
+pub unsafe extern "C" fn gpulane_block_table_remote(
     rkeys: *const gpulane_rkey_t,
     count: usize,
     blocks: *const gpulane_blocks_t,
-    table: Option<&mut *mut gpulane_table_t>,
+    table: Option<&mut *mut gpulane_block_table_t>,
 ) -> gpulane_status_t {
     // SAFETY: the caller's promise.
     let make = || unsafe {
         let keys = array(rkeys, count, "rkeys", Layout::MAX_PIECES)?.iter().enumerate();
         let keys =
             keys.map(|(nth, key)| key.unpack().map_err(|why| why.about(format_args!("`rkeys[{nth}]`"))));
-        Ok(gpulane_table_t(End::Remote(self::table(keys.collect::<Result<_>>()?, blocks)?)))
+        Ok(gpulane_block_table_t(End::Remote(self::table(keys.collect::<Result<_>>()?, blocks)?)))
     };
     call(|| create(table, "table", make))
 }
 
 /// The batches that use it go on.
 #[unsafe(no_mangle)]
-pub extern "C" fn gpulane_table_destroy(table: Option<Box<gpulane_table_t>>) -> gpulane_status_t {
+pub extern "C" fn gpulane_block_table_destroy(table: Option<Box<gpulane_block_table_t>>) -> gpulane_status_t {
     destroy(table)
 }
 
 /// # Safety
 /// As for the two functions that call it, whose arguments these are.
 unsafe fn batch(
-    (local, local_blocks): (Option<&gpulane_table_t>, *const u32),
-    (remote, remote_blocks): (Option<&gpulane_table_t>, *const u32),
+    (local, local_blocks): (Option<&gpulane_block_table_t>, *const u32),
+    (remote, remote_blocks): (Option<&gpulane_block_table_t>, *const u32),
     count: usize,
     stream: gpulane_stream_t,
     options: *const gpulane_options_t,
@@ -140,7 +140,7 @@ unsafe fn batch(
         (&required(local, "local")?.0, &required(remote, "remote")?.0)
     else {
         return Err(invalid(
-            "`local` must be from gpulane_table_local, and `remote` from gpulane_table_remote",
+            "`local` must be from gpulane_block_table_local, and `remote` from gpulane_block_table_remote",
         ));
     };
     // SAFETY: the caller vouches for all.
@@ -160,9 +160,9 @@ unsafe fn batch(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_put_batch(
     endpoint: Option<&gpulane_endpoint_t>,
-    local: Option<&gpulane_table_t>,
+    local: Option<&gpulane_block_table_t>,
     local_blocks: *const u32,
-    remote: Option<&gpulane_table_t>,
+    remote: Option<&gpulane_block_table_t>,
     remote_blocks: *const u32,
     count: usize,
     stream: gpulane_stream_t,
@@ -178,9 +178,9 @@ pub unsafe extern "C" fn gpulane_put_batch(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_get_batch(
     endpoint: Option<&gpulane_endpoint_t>,
-    local: Option<&gpulane_table_t>,
+    local: Option<&gpulane_block_table_t>,
     local_blocks: *const u32,
-    remote: Option<&gpulane_table_t>,
+    remote: Option<&gpulane_block_table_t>,
     remote_blocks: *const u32,
     count: usize,
     stream: gpulane_stream_t,

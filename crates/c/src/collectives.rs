@@ -15,7 +15,7 @@ use crate::team::gpulane_team_t;
 /// The type of a collective's elements.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub enum gpulane_type_t {
+pub enum gpulane_data_type_t {
     GPULANE_INT8 = 0,
     GPULANE_UINT8 = 1,
     GPULANE_INT32 = 2,
@@ -40,10 +40,10 @@ pub enum gpulane_reduce_op_t {
     GPULANE_AVERAGE = 4,
 }
 
+use gpulane_data_type_t::*;
 use gpulane_reduce_op_t::*;
-use gpulane_type_t::*;
 
-const TYPES: [(gpulane_type_t, DataType); 12] = [
+const TYPES: [(gpulane_data_type_t, DataType); 12] = [
     (GPULANE_INT8, DataType::I8),
     (GPULANE_UINT8, DataType::U8),
     (GPULANE_INT32, DataType::I32),
@@ -81,7 +81,7 @@ impl<'a> Call<'a> {
     /// The header's rules hold for `stream`, and for the buffers that are given to [`run`](Self::run).
     unsafe fn new(
         team: Option<&'a gpulane_team_t>,
-        data_type: MaybeUninit<gpulane_type_t>,
+        data_type: MaybeUninit<gpulane_data_type_t>,
         stream: gpulane_stream_t,
         request: Place<'a>,
     ) -> Result<Self> {
@@ -177,7 +177,7 @@ pub unsafe extern "C" fn gpulane_broadcast(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     root: c_int,
     stream: gpulane_stream_t,
     request: Option<&mut *mut gpulane_request_t>,
@@ -197,7 +197,7 @@ pub unsafe extern "C" fn gpulane_reduce(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     op: MaybeUninit<gpulane_reduce_op_t>,
     root: c_int,
     stream: gpulane_stream_t,
@@ -218,7 +218,7 @@ pub unsafe extern "C" fn gpulane_all_reduce(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     op: MaybeUninit<gpulane_reduce_op_t>,
     stream: gpulane_stream_t,
     request: Option<&mut *mut gpulane_request_t>,
@@ -237,7 +237,7 @@ pub unsafe extern "C" fn gpulane_reduce_scatter(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     op: MaybeUninit<gpulane_reduce_op_t>,
     stream: gpulane_stream_t,
     request: Option<&mut *mut gpulane_request_t>,
@@ -257,7 +257,7 @@ pub unsafe extern "C" fn gpulane_all_gather(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     stream: gpulane_stream_t,
     request: Option<&mut *mut gpulane_request_t>,
 ) -> gpulane_status_t {
@@ -276,7 +276,7 @@ pub unsafe extern "C" fn gpulane_gather(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     root: c_int,
     stream: gpulane_stream_t,
     request: Option<&mut *mut gpulane_request_t>,
@@ -296,7 +296,7 @@ pub unsafe extern "C" fn gpulane_scatter(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     root: c_int,
     stream: gpulane_stream_t,
     request: Option<&mut *mut gpulane_request_t>,
@@ -316,7 +316,7 @@ pub unsafe extern "C" fn gpulane_all_to_all(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     stream: gpulane_stream_t,
     request: Option<&mut *mut gpulane_request_t>,
 ) -> gpulane_status_t {
@@ -337,7 +337,7 @@ pub unsafe extern "C" fn gpulane_all_to_all_v(
     send_counts: *const usize,
     output: *mut c_void,
     recv_counts: *const usize,
-    r#type: MaybeUninit<gpulane_type_t>,
+    r#type: MaybeUninit<gpulane_data_type_t>,
     stream: gpulane_stream_t,
     request: Option<&mut *mut gpulane_request_t>,
 ) -> gpulane_status_t {

@@ -57,18 +57,18 @@ impl gpulane_config_t {
 /// call for a GPU loads gpulane's kernels, which waits for the kernels that are running there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_context_create(
-    gpu: c_int,
+    cuda_ordinal: c_int,
     config: *const gpulane_config_t,
     context: Option<&mut *mut gpulane_context_t>,
 ) -> gpulane_status_t {
     let open = || {
         // SAFETY: the caller's promise.
         let builder = unsafe { read(config, "config")?.unwrap_or_else(Extensible::zeros).builder() }?;
-        if gpu == GPULANE_NO_GPU {
+        if cuda_ordinal == GPULANE_NO_GPU {
             return Ok(builder.host()?);
         }
-        let opened = builder.open(natural(gpu, "gpu")?)?;
-        primary_context(gpu as usize).map(|_| opened)
+        let opened = builder.open(natural(cuda_ordinal, "cuda_ordinal")?)?;
+        primary_context(cuda_ordinal as usize).map(|_| opened)
     };
     call(|| create(context, "context", || first_use(open).map(gpulane_context_t)))
 }

@@ -20,9 +20,9 @@ use crate::worker::gpulane_worker_t;
 pub enum gpulane_memory_t {
     /// On the context's GPU, in arenas that peers keep mapped.
     GPULANE_MEMORY_CUDA = 0,
-    GPULANE_MEMORY_PINNED = 1,
+    GPULANE_MEMORY_HOST_PINNED = 1,
     /// Host memory that this host's other processes can map.
-    GPULANE_MEMORY_SHARED = 2,
+    GPULANE_MEMORY_HOST_SHARED = 2,
 }
 
 use gpulane_memory_t::*;
@@ -38,11 +38,11 @@ const ALLOCATORS: [(gpulane_memory_t, Allocator); 3] = [
         let mut buffer = context.alloc::<u8>(size)?;
         Ok((buffer.ready_ptr()?, Box::new(buffer)))
     }),
-    (GPULANE_MEMORY_PINNED, |context, size| {
+    (GPULANE_MEMORY_HOST_PINNED, |context, size| {
         let mut buffer = context.alloc_pinned::<u8>(size)?;
         Ok((buffer.as_mut_ptr() as u64, Box::new(buffer)))
     }),
-    (GPULANE_MEMORY_SHARED, |context, size| {
+    (GPULANE_MEMORY_HOST_SHARED, |context, size| {
         let mut buffer = context.alloc_shared::<u8>(size)?;
         Ok((buffer.as_mut_ptr() as u64, Box::new(buffer)))
     }),

@@ -184,7 +184,7 @@ pub unsafe extern "C" fn gpulane_claim_am(
 
 /// Gives an endpoint to the message's sender.
 #[unsafe(no_mangle)]
-pub extern "C" fn gpulane_message_sender(
+pub extern "C" fn gpulane_message_reply_endpoint(
     message: Option<&gpulane_message_t>,
     endpoint: Option<&mut *mut gpulane_endpoint_t>,
 ) -> gpulane_status_t {

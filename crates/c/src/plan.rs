@@ -203,7 +203,7 @@ pub extern "C" fn gpulane_plan_destroy(plan: Option<Box<gpulane_plan_t>>) -> gpu
     destroy(plan)
 }
 
-/// Fills your `argument`, a gpulane::Handle of gpulane_device.cuh, for kernels on `stream`. Launch them, and then destroy
+/// Fills your `argument`, a gpulane::DeviceHandle of gpulane_device.cuh, for kernels on `stream`. Launch them, and then destroy
 /// `handle`, with no capture beginning or ending in between. The stream must last until then.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpulane_device_handle_create(
@@ -223,7 +223,7 @@ pub unsafe extern "C" fn gpulane_device_handle_create(
         let bytes = handle.as_bytes();
         if size != bytes.len() {
             return Err(invalid(format_args!(
-                "`size` is {size}, but a gpulane::Handle has {} bytes",
+                "`size` is {size}, but a gpulane::DeviceHandle has {} bytes",
                 bytes.len()
             )));
         }

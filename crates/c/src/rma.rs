@@ -22,7 +22,7 @@ pub struct gpulane_region_t(pub(crate) Region<RawBuffer>);
 #[repr(C)]
 pub struct gpulane_rkey_t {
     pub size: u32,
-    pub bytes: [u8; 60],
+    pub bytes: [u8; 124],
 }
 
 /// What a region allows its peers.
@@ -80,7 +80,7 @@ impl gpulane_rkey_t {
     }
 
     fn pack(key: RemoteKey) -> Self {
-        let (packed, mut bytes) = (key.to_bytes(), [0; 60]);
+        let (packed, mut bytes) = (key.to_bytes(), [0; 124]);
         bytes[..packed.len()].copy_from_slice(&packed);
         Self { size: packed.len() as u32, bytes }
     }

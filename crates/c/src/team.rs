@@ -26,8 +26,8 @@ pub struct gpulane_team_info_t {
     pub struct_size: usize,
     pub rank: c_int,
     pub size: c_int,
-    /// Its CUDA ordinal, for cudaSetDevice, or GPULANE_NO_GPU.
-    pub gpu: c_int,
+    /// Its GPU, for cudaSetDevice, or GPULANE_NO_GPU.
+    pub cuda_ordinal: c_int,
     /// Each rank's number in the job's first team. The array is gpulane's, and lasts as long as this team.
     pub job_ranks: *const c_int,
 }
@@ -144,9 +144,10 @@ pub unsafe extern "C" fn gpulane_team_query(
 ) -> gpulane_status_t {
     call(|| {
         let gpulane_team_t { team, job_ranks } = required(team, "team")?;
-        let (rank, size, gpu) =
+        let (rank, size, cuda_ordinal) =
             (team.rank() as c_int, team.size() as c_int, gpu_number(gpu_of(team.context())));
-        let found = gpulane_team_info_t { struct_size: 0, rank, size, gpu, job_ranks: job_ranks.as_ptr() };
+        let found =
+            gpulane_team_info_t { struct_size: 0, rank, size, cuda_ordinal, job_ranks: job_ranks.as_ptr() };
         // SAFETY: the caller's promise.
         unsafe { Output::required(info, "info") }.map(|info| info.fill(found))
     })
