@@ -1,16 +1,16 @@
-//! Connects two workers and sends a `CudaSlice`. A peer in another process or on another host needs no other calls.
+//! Each process sends GPU memory to the next: `gpulane launch -n 2 -- hello`. Alone, it sends to itself.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let context = gpulane::Context::open(0)?;
+    let team = gpulane::Team::from_env()?; // picks a GPU, and finds the other processes
+    let (context, next) = (team.context(), team.peer((team.rank() + 1) % team.size())?);
     let stream = context.cuda()?.default_stream();
 
-    let listener = context.worker()?.listen("127.0.0.1:0")?;
-    let client = context.worker()?.connect_to(listener.local_addr())?;
-    let server = listener.accept().wait()?;
+    let mut numbers = context.alloc::<f32>(3)?; // GPU memory that another process can map
+    stream.memcpy_htod(&[1.0, 2.0, 3.0], &mut numbers)?;
+    let sent = next.send(7, numbers); // with tag 7, once the upload has ended
 
-    let sent = client.send(7, stream.clone_htod(&[1.0f32, 2.0, 3.0])?);
-    let (numbers, message) = server.recv(7, stream.alloc_zeros::<f32>(3)?).wait()?;
+    let (numbers, message) = team.worker().recv(7, context.alloc::<f32>(3)?).wait()?;
+    println!("{:?} arrived by {}", stream.clone_dtoh(&numbers)?, message.protocol());
     sent.wait()?;
-    println!("{:?} arrived with tag {}", stream.clone_dtoh(&numbers)?, message.tag());
     Ok(())
 }

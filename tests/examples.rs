@@ -19,9 +19,17 @@ fn main() {
         Test::no_driver("a_missing_driver_is_named", || fails(example(&["--local"]), "libcuda")),
         Test::any_gpu("one_gpu_goes_zero_copy", one_gpu_goes_zero_copy),
         Test::any_gpu("managed_runs_verify", managed_runs_verify),
-        Test::any_gpu("hello_prints_what_it_sent", || {
-            assert_eq!(stdout(Command::new(program("hello"))), "[1.0, 2.0, 3.0] arrived with tag 7\n");
+        Test::any_gpu("hello_goes_zero_copy_alone_and_as_two_ranks", || {
+            let line = "[1.0, 2.0, 3.0] arrived by zero copy";
+            assert_eq!(stdout(Command::new(program("hello"))), format!("{line}\n"));
+            assert_eq!(as_two_ranks("hello"), [0, 1].map(|rank| format!("[{rank}] {line}")));
         }),
+        Test::any_gpu("the_guide_prints_what_it_says", the_guide_prints_what_it_says),
+        Test::simulated(
+            "the_guide_prints_what_it_says_over_nvlink",
+            "hgx-h100",
+            the_guide_prints_what_it_says,
+        ),
     ];
     run(tests
         .into_iter()
@@ -29,6 +37,22 @@ fn main() {
         .chain(on_every_lane("stencil_3d", stencil_3d))
         .chain(on_every_lane("stencil_3d --graph", stencil_3d))
         .chain(on_every_lane("compute_and_put", compute_and_put)))
+}
+
+/// The lines of rank 0, and then those of rank 1.
+fn as_two_ranks(example: &str) -> Vec<String> {
+    let mut command = Command::new(program("gpulane"));
+    command.args(["launch", "-n", "2", "--"]).arg(program(example));
+    let mut lines = Vec::from_iter(stdout(command).lines().map(String::from));
+    lines.sort_by_key(|line| line.starts_with("[1]"));
+    lines
+}
+
+fn the_guide_prints_what_it_says() {
+    let shown = include_str!("../docs/guide.md").lines().filter(|line| line.starts_with("[0] "));
+    let printed = as_two_ranks("guide");
+    assert_eq!(printed[..4], Vec::from_iter(shown));
+    assert_eq!(printed[6], "[1] batch: [27, 25, 122, 123, 124, 125, 126, 127]");
 }
 
 /// Runs an example on each lane of one GPU, and on machines with several. `check` gets its output and the lane.

@@ -15,11 +15,12 @@ LAUNCH = ["gpulane", "launch", "-n", "2", "--"]
     ("before", "name", "needs", "expected"),
     [
         (LAUNCH, "hello", "numpy", "rank 1 has a column of rank 0, and the sum 3.0"),
+        (LAUNCH, "tensors", "torch", "[1] [1.0, 2.0, 3.0] arrived by"),
         ([sys.executable, "-m", "gpulane.nixl", "--"], "nixl_blocks", "numpy", "read the blocks [200, 7, 41] with gpulane.nixl"),
         ([], "prefill_decode", "torch", "a prompt of 200 tokens"),
         (LAUNCH, "train", "torch", "FSDP2 on"),
     ],
-    ids=["hello", "nixl_blocks", "prefill_decode", "train"],
+    ids=["hello", "tensors", "nixl_blocks", "prefill_decode", "train"],
 )
 def test_an_example_runs(before, name, needs, expected):
     pytest.importorskip(needs)
