@@ -197,7 +197,7 @@ settings! {
     ring: usize = 128 << 10, "GPULANE_RING", RING_SIZES;
     /// How many allocations of peers stay mapped, besides those of their live regions. 1,024 by default.
     import_cache: usize = 1024, "GPULANE_IMPORT_CACHE", 1..=LOTS;
-    /// The most memory that one connection's unreceived messages take. Past it, the sender waits. 32 MiB by default.
+    /// How many bytes of unreceived messages one connection holds. Past it, the sender waits. 32 MiB by default.
     receive_window: usize = 32 << 20, "GPULANE_RECEIVE_WINDOW", 64 << 10..=1 << 30;
     /// Makes a transfer between GPUs fail with [`Error::SlowPath`] rather than fall back to staging.
     strict: bool = false, "GPULANE_STRICT", ();

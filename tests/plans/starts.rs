@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
             a_message_follows_the_puts_and_gets,
             equal_tags_match_in_order_and_never_an_ordinary_message,
             plans_may_be_built_in_any_order,
+            a_test_does_not_wait_for_the_match,
             a_buffer_can_be_swapped_in_place,
             the_ends_may_group_messages_differently,
             a_sender_that_runs_ahead_waits,
@@ -177,6 +178,16 @@ fn plans_may_be_built_in_any_order(side: &Side) {
     side.barrier();
     let plan = &plans[usize::from(side.first)];
     plan.start().and_then(|()| plan.wait()).unwrap();
+    side.barrier();
+}
+
+fn a_test_does_not_wait_for_the_match(side: &Side) {
+    let build = || plan(&side.peer).send(&side.peer, 1, ()).recv(&side.peer, 1, ()).build().unwrap();
+    let early = side.first.then(build).inspect(|plan| assert!(!plan.test().unwrap()));
+    side.barrier();
+    let plan = early.unwrap_or_else(build);
+    plan.ready().unwrap();
+    assert!(plan.test().unwrap());
     side.barrier();
 }
 
