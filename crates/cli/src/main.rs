@@ -72,7 +72,7 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("gpulane: {error:#}");
+            output::error(&error);
             if error.is::<lease::Busy>() {
                 return lease::Busy::EXIT_CODE.into();
             } else if let Some(failed) = error.downcast_ref::<launch::Failed>() {

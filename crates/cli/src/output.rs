@@ -15,6 +15,15 @@ pub fn print(text: &str) -> Result<()> {
     written(writeln!(io::stdout(), "{text}"))
 }
 
+/// Writes `text` and a newline to standard error. Unlike `eprintln!`, it does not panic if the reader has left.
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn error(error: &anyhow::Error) {
+    note(&format!("gpulane: {error:#}"));
+}
+
 /// A reader that leaves early, as in `gpulane topo | head`, is no failure.
 pub fn written(result: io::Result<()>) -> Result<()> {
     match result {

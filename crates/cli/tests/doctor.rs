@@ -17,6 +17,11 @@ fn main() {
         Test::simulated("the_report_has_the_machine_and_no_key", "no-p2p-2", the_report_has_the_machine)
             .env("GPULANE_KEY", "a secret of thirty-two bytes ....")
             .env("GPULANE_SPIN", "1ms"),
+        Test::simulated(
+            "an_interrupted_run_leaves_its_results",
+            "hgx-h100",
+            an_interrupted_run_leaves_its_results,
+        ),
         Test::simulated("every_feature_is_tried_over_nvlink", "hgx-h100", every_feature_is_tried)
             .env("CUDA_VISIBLE_DEVICES", "0,1"),
         Test::simulated("a_lane_that_is_off_is_named", "h100-1", a_lane_that_is_off_is_named)
@@ -85,6 +90,25 @@ fn the_report_has_the_machine() {
     assert_eq!(text("topo --from machine.json --format json", 0), text("topo --format json", 0));
 }
 
+fn an_interrupted_run_leaves_its_results() {
+    let file = scratch().join("report.json");
+    std::fs::write(&file, "earlier").unwrap();
+    let mut doctor = Command::new(program("gpulane"));
+    doctor.args(["doctor", "--validate", "--size", "4KiB", "--report"]).arg(&file);
+    assert!(!doctor.env("GPULANE_SPIN", "bad").output().unwrap().status.success());
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), "earlier");
+
+    let mut running = doctor.env_remove("GPULANE_SPIN").spawn().unwrap();
+    let so_far = loop {
+        match serde_json::from_slice::<Value>(&std::fs::read(&file).unwrap()) {
+            Ok(report) if report["transfers"][0].is_object() => break report,
+            _ => std::thread::sleep(Duration::from_millis(20)),
+        }
+    };
+    running.kill().and_then(|()| running.wait()).unwrap();
+    assert!(so_far["complete"] == false && so_far["transfers"][0]["error"].is_null());
+}
+
 fn every_feature_is_tried() {
     let report = report("--validate --size 64KiB", 0);
     assert!(reports().is_empty(), "the JSON is the report");
@@ -102,8 +126,12 @@ fn every_feature_is_tried() {
         }
     }
     let collectives = report["collectives"].as_array().unwrap();
-    assert_eq!(collectives.len(), 5);
-    assert!(collectives.iter().all(|each| each["error"].is_null() && each["results"][1]["size"] == 32 << 10));
+    assert!(collectives.len() == 5 && report["complete"] == true);
+    assert!(
+        collectives
+            .iter()
+            .all(|each| each["error"].is_null() && each["results"][1]["size"].as_u64() >= Some(32 << 10))
+    );
 }
 
 fn staged_pairs_are_explained() {

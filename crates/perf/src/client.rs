@@ -18,12 +18,17 @@ use crate::side::{Role, Seat, Side, hear, say};
 pub struct Client {
     control: Endpoint,
     /// Dropped after the goodbye.
-    _helper: Option<Helper>,
+    helper: Option<Helper>,
 }
 
 impl Client {
     pub(crate) fn new(control: Endpoint, helper: Option<Helper>) -> Self {
-        Self { control, _helper: helper }
+        Self { control, helper }
+    }
+
+    /// The id of the peer's process, if this client started one.
+    pub fn child_id(&self) -> Option<u32> {
+        if let Some(Helper::Process(child)) = &self.helper { Some(child.id()) } else { None }
     }
 
     /// Sets both sides up for `case`.

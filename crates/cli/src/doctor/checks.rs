@@ -41,13 +41,12 @@ impl Check {
 }
 
 /// It fails only on a bad setting.
-pub fn all() -> Result<Vec<Check>> {
+pub fn all(trials: &mut Trials) -> Result<Vec<Check>> {
     let (host, contexts) = (Context::host()?, Context::open_all());
     let gpus: Vec<&Gpu> = contexts.iter().flatten().filter_map(Context::gpu).collect();
-    let mut trials = Trials::new(false);
-    let mut checks = vec![driver(contexts.as_ref().err(), &gpus), nvml(), shared_memory(&mut trials)];
+    let mut checks = vec![driver(contexts.as_ref().err(), &gpus), nvml(), shared_memory(trials)];
     if !gpus.is_empty() {
-        checks.extend((!trials.has_hung()).then(|| ipc(&mut trials)));
+        checks.extend((!trials.has_hung()).then(|| ipc(trials)));
         checks.extend([peer_access(host.topology(), &gpus), estimates(host.topology(), gpus[0])]);
     }
     // Without a key UCX is shown only loopback.

@@ -12,7 +12,8 @@ use anyhow::{Context as _, Result, ensure};
 use gpulane::Context;
 use gpulane_simulate::SIMULATED_VARIABLE;
 
-use self::report::{Report, ReportFile, Validation};
+use self::report::{Report, Validation};
+use self::trial::Trials;
 use crate::output::{self, Format};
 use crate::values::binary_size;
 
@@ -23,7 +24,7 @@ use crate::values::binary_size;
   gpulane doctor --validate
   gpulane doctor --validate --report report.json
 
-The status is 1 if a transfer fails. What is only missing or slow leaves it 0.")]
+The status is 1 if a check or a transfer fails, or --validate finds no GPU. What is only missing or slow leaves it 0.")]
 pub struct Args {
     /// Also verify and time transfers, batches, plans, kernels' puts and collectives on every pair of GPUs, and write a
     /// report
@@ -43,9 +44,12 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let (simulated, is_table) =
         (std::env::var_os(SIMULATED_VARIABLE).is_some(), args.format == Format::Table);
-    // A wrong path is refused before the minutes that a validation can take.
-    let named = args.report.as_deref().map(ReportFile::at).transpose()?;
-    let (checks, gpus) = (checks::all()?, Context::open_all());
+    let (size, mut path, mut trials) = (args.size as usize, args.report, Trials::new(false));
+    validate::check_size(size)?;
+    path.as_deref().map(report::check_path).transpose()?;
+    let (checks, gpus) = (checks::all(&mut trials)?, Context::open_all());
+    let has_hung = trials.has_hung();
+    drop(trials);
     if is_table {
         let label =
             if simulated { ", on simulated GPUs: the figures say nothing about real ones" } else { "" };
@@ -55,24 +59,36 @@ pub fn run(args: Args) -> Result<()> {
             checks::table(&checks)
         ))?;
     }
-    let mut report = Report::new(simulated, checks);
+    let mut validation = None;
     if let (true, Ok(gpus)) = (args.validate, &gpus) {
-        report.validation = Some(Validation::of(gpus, args.size as usize)?);
-    }
-    match (is_table, &report.validation) {
-        (true, None) => {}
-        (true, Some(Validation { transfers, collectives, .. })) => {
-            output::print(&format!("{}\n{}\n", validate::table(transfers), team::table(collectives)))?
+        let validation = validation.insert(Validation::new()?);
+        if is_table && path.is_none() {
+            // Nobody asked for this file, so the status stays the machine's.
+            path = report::new_path().inspect_err(output::error).ok();
         }
-        (false, _) => output::print(&report.json()?)?,
-    }
-    if let Some(file) = named {
-        file.write(&report)?;
-    } else if is_table && report.validation.is_some() {
-        // Nobody asked for this file, so the status stays the machine's.
-        if let Err(error) = ReportFile::anew().and_then(|file| file.write(&report)) {
-            eprintln!("gpulane: {error:#}");
+        let save = |so_far: &Validation| {
+            // A pipe takes only the last report, and the last write gives any error.
+            if let Some(path) = path.as_ref().filter(|path| path.is_file()) {
+                let _ = Report::new(simulated, &checks, Some(so_far)).write(path);
+            }
+        };
+        save(validation);
+        if !has_hung {
+            validation.run(gpus.len(), size, save);
         }
+    }
+    let report = Report::new(simulated, &checks, validation.as_ref());
+    if !is_table {
+        output::print(&report.json()?)?;
+    } else if let Some(validation) = &validation {
+        output::print(&validation.tables())?;
+    }
+    if let Some(path) = path {
+        report.write(&path)?;
+        output::note(&format!(
+            "The report is in {}. Please attach it to an issue in gpulane's repository.",
+            path.display()
+        ));
     }
     if args.validate {
         gpus.context("there is no GPU to validate")?;

@@ -1,11 +1,11 @@
 //! All the findings as JSON, and the file that a user sends to gpulane's developers.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Write;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use gpulane::Context;
 use gpulane::topology::Format;
 use serde::Serialize;
@@ -16,36 +16,53 @@ use super::team::{self, Collective};
 use super::validate::{self, Transfer};
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct Report<'a> {
     version: u32,
     gpulane: &'static str,
     simulated: bool,
-    checks: Vec<Check>,
+    checks: &'a [Check],
     #[serde(flatten)]
-    pub validation: Option<Validation>,
+    validation: Option<&'a Validation>,
 }
 
 /// What `--validate` adds: its results, and enough of the machine to simulate it.
 #[derive(Serialize)]
 pub struct Validation {
-    pub transfers: Vec<Transfer>,
-    pub collectives: Vec<Collective>,
+    /// Whether it has run to its end.
+    complete: bool,
+    transfers: Vec<Transfer>,
+    collectives: Vec<Collective>,
     system: String,
     variables: BTreeMap<String, String>,
     topology: Value,
 }
 
 impl Validation {
-    pub fn of(gpus: &[Context], size: usize) -> Result<Self> {
+    /// With no results yet.
+    pub fn new() -> Result<Self> {
         let mut topology = Vec::new();
         Context::host()?.topology().write(Format::Json, &mut topology)?;
-        let topology = serde_json::from_slice(&topology)?;
-        let (transfers, is_whole) = validate::all(gpus.len(), size)?;
-        let collectives = if is_whole { team::all(gpus.len(), size) } else { Vec::new() };
-        let name = rustix::system::uname();
+        let (topology, name) = (serde_json::from_slice(&topology)?, rustix::system::uname());
         let system =
             [name.sysname(), name.release(), name.machine()].map(|part| part.to_string_lossy()).join(" ");
-        Ok(Self { transfers, collectives, system, variables: variables(), topology })
+        let (transfers, collectives) = (Vec::new(), Vec::new());
+        Ok(Self { complete: false, transfers, collectives, system, variables: variables(), topology })
+    }
+
+    /// Calls `save` after each result, since a run on a broken machine is the likeliest to be interrupted.
+    pub fn run(&mut self, gpus: usize, size: usize, save: impl Fn(&Self)) {
+        self.complete = validate::all(gpus, size, |transfer| {
+            self.transfers.push(transfer);
+            save(self);
+        }) && team::all(gpus, size, |collective| {
+            self.collectives.push(collective);
+            save(self);
+        });
+    }
+
+    pub fn tables(&self) -> String {
+        let end = if self.complete { "" } else { "\nA case hung, so the rest was not tried.\n" };
+        format!("{}\n{}\n{end}", validate::table(&self.transfers), team::table(&self.collectives))
     }
 }
 
@@ -59,9 +76,9 @@ fn variables() -> BTreeMap<String, String> {
     all.filter(|[name, _]| is_relevant(name)).map(<(_, _)>::from).collect()
 }
 
-impl Report {
-    pub fn new(simulated: bool, checks: Vec<Check>) -> Self {
-        Self { version: 1, gpulane: env!("CARGO_PKG_VERSION"), simulated, checks, validation: None }
+impl<'a> Report<'a> {
+    pub fn new(simulated: bool, checks: &'a [Check], validation: Option<&'a Validation>) -> Self {
+        Self { version: 1, gpulane: env!("CARGO_PKG_VERSION"), simulated, checks, validation }
     }
 
     pub fn failures(&self) -> usize {
@@ -74,34 +91,24 @@ impl Report {
     pub fn json(&self) -> Result<String> {
         Ok(serde_json::to_string_pretty(self)?)
     }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        fs::write(path, self.json()? + "\n").with_context(|| cannot_write(path))
+    }
 }
 
-/// Where the report goes.
-pub struct ReportFile {
-    file: File,
-    path: PathBuf,
+/// Fails if a report cannot go there, and leaves an earlier one as it is.
+pub fn check_path(path: &Path) -> Result<()> {
+    ensure!(path != Path::new("-"), "for a report on standard output, give --format json");
+    File::options().create(true).append(true).open(path).map(drop).with_context(|| cannot_write(path))
 }
 
-impl ReportFile {
-    pub fn at(path: &Path) -> Result<Self> {
-        Ok(Self { file: File::create(path).with_context(|| cannot_write(path))?, path: path.into() })
-    }
-
-    /// In the current directory, under a name that replaces nothing.
-    pub fn anew() -> Result<Self> {
-        let made = tempfile::Builder::new()
-            .prefix("gpulane-report-")
-            .suffix(".json")
-            .tempfile_in(std::env::current_dir()?);
-        let (file, path) = made.context("cannot write the report here; name a file with --report")?.keep()?;
-        Ok(Self { file, path })
-    }
-
-    pub fn write(mut self, report: &Report) -> Result<()> {
-        writeln!(self.file, "{}", report.json()?).with_context(|| cannot_write(&self.path))?;
-        eprintln!("The report is in {}. Please send it to gpulane's developers.", self.path.display());
-        Ok(())
-    }
+/// A new file in the current directory.
+pub fn new_path() -> Result<PathBuf> {
+    let mut name = tempfile::Builder::new();
+    name.prefix("gpulane-report-").suffix(".json").permissions(Permissions::from_mode(0o666));
+    let file = name.tempfile_in(std::env::current_dir()?);
+    Ok(file.context("there will be no report; name a file for it with --report")?.keep()?.1)
 }
 
 fn cannot_write(path: &Path) -> String {

@@ -23,32 +23,34 @@ pub struct Collective {
     pub error: Option<String>,
 }
 
-/// With a process for each GPU, or two on a lone one. No buffer is much above `size`.
-pub fn all(gpus: usize, size: usize) -> Vec<Collective> {
+/// With a process for each GPU, or two on a lone one. It gives each outcome to `found`, and `false` if it ends at a hang.
+pub fn all(gpus: usize, size: usize, mut found: impl FnMut(Collective)) -> bool {
     let (ranks, mut trials) = (gpus.max(2), Trials::new(false));
-    let part = size.div_ceil(ranks).next_multiple_of(4);
-    let collective = |test| {
-        let outcome = (!trials.has_hung()).then(|| trials.within_limit(move || launch(test, ranks, part)))?;
+    TESTS.into_iter().all(|test| {
+        let parts = if matches!(test, Test::AllReduce | Test::Broadcast) { 1 } else { ranks };
+        let outcome = launch(&mut trials, test, ranks, size.div_ceil(parts).next_multiple_of(4));
         let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
-        Some(Collective { test, ranks, results: outcome.unwrap_or_default(), error })
-    };
-    TESTS.into_iter().map_while(collective).collect()
+        found(Collective { test, ranks, results: outcome.unwrap_or_default(), error });
+        !trials.has_hung()
+    })
 }
 
-fn launch(test: Test, ranks: usize, part: usize) -> Result<Vec<Value>> {
+fn launch(trials: &mut Trials, test: Test, ranks: usize, part: usize) -> Result<Vec<Value>> {
     let words =
         format!("perf --local --ranks {ranks} -t {test} -m cuda -s 8,{part} --time 50ms --format json");
     let mut command = Command::new(std::env::current_exe()?);
     // So that ranks which wait in vain end by themselves, within the trial's limit.
-    command.args(words.split(' ')).env("GPULANE_TEAM_TIMEOUT", "60s").stdin(Stdio::null());
-    let output = command.output()?;
+    command.args(words.split(' ')).env("GPULANE_TEAM_TIMEOUT", "60s");
+    let launcher = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let output = trials.within_limit(Some(launcher.id()), || Ok(launcher.wait_with_output()?))?;
     let messages = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}", Vec::from_iter(messages.lines()).join("; "));
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
 pub fn table(collectives: &[Collective]) -> String {
-    let heads = ["collective", "ranks", "data", "us", "algorithm", "bus GB/s", "algorithm", "note"];
+    let heads =
+        ["collective", "ranks", "data", "8 B: us", "algorithm", "large: bus GB/s", "algorithm", "note"];
     let mut lines = vec![heads.map(String::from).to_vec()];
     lines.extend(collectives.iter().map(|Collective { test, ranks, results, error }| {
         let verdict = if error.is_some() { "FAILED" } else { "ok" };

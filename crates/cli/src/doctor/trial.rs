@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use gpulane_perf::{Case, Client, Effort, Measurement};
+use rustix::process::{Pid, Signal, kill_process};
 
 const LIMIT: Duration = Duration::from_secs(120);
 
@@ -34,20 +35,20 @@ impl Trials {
 
     fn measure(&mut self, case: Case, time: Duration) -> Result<Measurement> {
         case.check()?;
-        let (client, in_process) = (self.client.take(), self.in_process);
-        let measure = move || -> Result<_> {
-            let mut client = client.map_or_else(|| start(in_process), Ok)?;
-            let result = client.measure(&case, Effort { iterations: None, time, matmul: None }, drop)?;
-            Ok((client, result))
-        };
-        let (client, measurement) = self.within_limit(measure)?;
+        let (effort, in_process) = (Effort { iterations: None, time, matmul: None }, self.in_process);
+        let mut client =
+            self.client.take().map_or_else(|| self.within_limit(None, move || start(in_process)), Ok)?;
+        let (measurement, client) =
+            self.within_limit(client.child_id(), move || Ok((client.measure(&case, effort, drop)?, client)))?;
         self.client = Some(client);
         Ok(measurement)
     }
 
-    /// Does `work` on a thread, which is left behind if it hangs.
+    /// Does `work` on a thread, which is left behind if it hangs. The `child` that it waits for is then killed, as that
+    /// would keep its GPU and our output open.
     pub fn within_limit<T: Send + 'static>(
         &mut self,
+        child: Option<u32>,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (sender, receiver) = mpsc::channel();
@@ -57,6 +58,9 @@ impl Trials {
             Err(RecvTimeoutError::Disconnected) => bail!("the measuring thread panicked"),
             Err(RecvTimeoutError::Timeout) => {
                 self.hung = true;
+                if let Some(child) = child.and_then(|id| Pid::from_raw(id as i32)) {
+                    let _ = kill_process(child, Signal::KILL);
+                }
                 bail!("it did not end in {} s", LIMIT.as_secs())
             }
         }

@@ -1,6 +1,6 @@
 //! Transfers between every pair of GPUs.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gpulane_perf::{Case, Measurement, Memory, Test};
@@ -11,8 +11,12 @@ use super::trial::Trials;
 use crate::output::columns;
 
 const TIMED: Duration = Duration::from_millis(50);
-/// A plan or a team that fails on every pair of eight GPUs must not take hours to say so.
+/// How long a plan or a team waits for its other end.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// A feature that has timed out on this many pairs is tried on no more. On every pair of eight GPUs, it would take hours.
+const MOST_TIMEOUTS: usize = 3;
+/// The limit of a plan's message.
+const LONGEST_SWAP: usize = 1 << 30;
 
 /// What is tried by itself, so that the failure of one does not hide the others.
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -52,7 +56,7 @@ impl Feature {
             // The kernel in each step changes the data, so that the last step cannot pass with an earlier one's.
             Self::Plans => vec![
                 timed(Case { compute: true, ..case(Test::GraphSwap, 64 << 10) }),
-                checked(case(Test::GraphSwap, size)),
+                checked(case(Test::GraphSwap, size.min(LONGEST_SWAP))),
             ],
             Self::Kernels => vec![timed(case(Test::KernelLat, 16)), checked(case(Test::KernelLat, 64 << 10))],
             Self::Collectives => {
@@ -83,25 +87,21 @@ pub struct Transfer {
     pub error: Option<String>,
 }
 
-/// It ends early if a case hangs, and then gives `false`.
-pub fn all(gpus: usize, size: usize) -> Result<(Vec<Transfer>, bool)> {
-    Feature::ALL
-        .iter()
-        .flat_map(|feature| feature.cases([0, 0], size))
-        .try_for_each(|(case, _)| case.check())?;
+/// Gives each pair's outcome to `found`, and `false` if it ends at a hang.
+pub fn all(gpus: usize, size: usize, mut found: impl FnMut(Transfer)) -> bool {
     let bar = ProgressBar::new((2 * gpus * gpus) as u64).with_finish(ProgressFinish::AndClear);
-    let mut transfers = Vec::new();
-    for processes in [1, 2] {
-        let mut trials = Trials::new(processes == 1);
-        for (from, to) in (0..gpus).flat_map(|from| (0..gpus).map(move |to| (from, to))) {
-            transfers.push(Transfer::try_all(&mut trials, processes, [from, to], size));
-            if trials.has_hung() {
-                return Ok((transfers, false));
-            }
+    [1, 2].into_iter().all(|processes| {
+        let (mut trials, mut timed_out) = (Trials::new(processes == 1), Vec::new());
+        (0..gpus).flat_map(|from| (0..gpus).map(move |to| [from, to])).all(|pair| {
+            found(Transfer::try_all(&mut trials, &mut timed_out, processes, pair, size));
             bar.inc(1);
-        }
-    }
-    Ok((transfers, true))
+            !trials.has_hung()
+        })
+    })
+}
+
+pub fn check_size(size: usize) -> Result<()> {
+    Feature::ALL.iter().flat_map(|feature| feature.cases([0, 0], size)).try_for_each(|(case, _)| case.check())
 }
 
 pub fn table(transfers: &[Transfer]) -> String {
@@ -152,15 +152,25 @@ fn feature_table(transfers: &[Transfer]) -> String {
 }
 
 impl Transfer {
-    fn try_all(trials: &mut Trials, processes: usize, [from, to]: [usize; 2], size: usize) -> Self {
+    fn try_all(
+        trials: &mut Trials,
+        timed_out: &mut Vec<Feature>,
+        processes: usize,
+        [from, to]: [usize; 2],
+        size: usize,
+    ) -> Self {
         let (mut results, mut failed, mut errors) = (Vec::new(), Vec::new(), Vec::new());
         for feature in Feature::ALL {
-            if trials.has_hung() || (feature.waits_on_gpu() && processes == 1 && from == to) {
+            let is_hopeless =
+                timed_out.iter().filter(|&&earlier| earlier == feature).count() >= MOST_TIMEOUTS;
+            if trials.has_hung() || is_hopeless || (feature.waits_on_gpu() && processes == 1 && from == to) {
                 continue;
             }
+            let start = Instant::now();
             let run = |(case, time): &(Case, _)| trials.run(case, *time).map(|result| results.push(result));
             if let Err(error) = feature.cases([from, to], size).iter().try_for_each(run) {
                 failed.push(feature);
+                timed_out.extend((start.elapsed() >= PATIENCE).then_some(feature));
                 errors.push(format!("{error:#}"));
             }
         }

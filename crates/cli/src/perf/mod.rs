@@ -43,7 +43,7 @@ fn serve(args: &Args) -> Result<()> {
         eprintln!("Serving {}", client.path().peer());
         match gpulane_perf::serve(&client) {
             result if !args.keep_serving => return result,
-            Err(error) => eprintln!("gpulane: {error:#}"),
+            Err(error) => crate::output::error(&error),
             Ok(()) => {}
         }
     }

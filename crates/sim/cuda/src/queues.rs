@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 /// Whether the process acts as a client of MPS.
-pub static IS_MPS_CLIENT: LazyLock<bool> = LazyLock::new(|| std::env::var_os("GPULANE_SIM_MPS").is_some());
+pub static IS_MPS_CLIENT: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("GPULANE_SIM_MPS").is_some_and(|value| value == "1"));
 
 /// `cuInit` reads it, so a later change of the variable has no effect.
 pub static COUNT: LazyLock<usize> = LazyLock::new(|| {
