@@ -19,13 +19,13 @@ from ._native import (
     Path,
     Plan,
     PlanBuilder,
+    RawBuffer,
     Received,
     Region,
     RemoteKey,
     Request,
     Team,
     Topology,
-    RawBuffer,
     Worker,
 )
 

@@ -244,9 +244,7 @@ class Endpoint:
     def get(
         self, array: _Array, key: RemoteKey, offset: int = ..., *, notify: _Notification = None, stream: _Stream = None
     ) -> Request[None]: ...
-    def atomic(
-        self, key: RemoteKey, offset: int, op: _AtomicOp, value: int, *, expected: int | None = None
-    ) -> Request[int]:
+    def atomic(self, key: RemoteKey, offset: int, op: _AtomicOp, value: int, *, expected: int | None = None) -> Request[int]:
         """Changes an unsigned word of 64 bits, and gives its earlier value. "compare_swap" does so only if the word is `expected`."""
     def put_batch(self, batch: Batch, *, notify: _Notification = None, stream: _Stream = None) -> Request[None]: ...
     def get_batch(self, batch: Batch, *, notify: _Notification = None, stream: _Stream = None) -> Request[None]: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from .. import _errors
-from .._native import Context, Region, RawBuffer
+from .._native import Context, RawBuffer, Region
 from ._bindings import DRAM_SEG, VRAM_SEG, nixlBackendError, nixlNotFoundError, nixlRegDList
 from ._directory import HOST, Entry, Memory
 from ._metadata import AgentMetadata
