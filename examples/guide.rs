@@ -17,11 +17,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     sent.wait()?;
     println!("message: {:?}, by {}", stream.clone_dtoh(&row)?, message.protocol());
 
-    // Byte `block` of each layer says whose it is, and where: 100 * rank + 10 * layer + block.
+    // Byte `i` of each layer says whose it is, and where: 100 * rank + 10 * layer + i.
     let (mut layers, mut metadata) = (Vec::new(), Metadata::new(worker)?);
     for layer in 0..3 {
         let mut bytes = context.alloc::<u8>(8)?;
-        stream.memcpy_htod(&Vec::from_iter((0..8).map(|block| 100 * me + 10 * layer + block)), &mut bytes)?;
+        stream.memcpy_htod(&Vec::from_iter((0..8).map(|i| 100 * me + 10 * layer + i)), &mut bytes)?;
         let region = worker.register(bytes, Rights::READ)?;
         metadata = metadata.region(format!("layer {layer}"), &region)?;
         layers.push(region);

@@ -100,14 +100,14 @@ fn metadata(worker: Worker, weights: Bytes) -> Outcome {
     Ok(())
 }
 
-fn batches(peer: Endpoint, layers: Vec<Bytes>, metadata: Metadata, pages: usize, id: u64) -> Outcome {
+fn batches(peer: Endpoint, layers: Vec<Bytes>, theirs: Metadata, pages: usize, tag: u64) -> Outcome {
     // Once: each layer is a region, with `pages` blocks of 4 KiB.
     let blocks = Blocks::new(pages, 4096);
     let local = BlockTable::layers(layers.iter().map(Region::as_slice), blocks)?;
-    let remote = BlockTable::layers(metadata.keys().map(|(_, key)| key), blocks)?;
+    let remote = BlockTable::layers(theirs.keys().map(|(_, key)| key), blocks)?;
 
-    // For each request: their blocks 40 and 7 of every layer become our blocks 0 and 1.
-    let request = peer.get_batch(&Batch::new(&local, &[0, 1], &remote, &[40, 7])?.notify(id, b"read"));
+    // For each prompt: their blocks 40 and 7 of every layer become our blocks 0 and 1.
+    let request = peer.get_batch(&Batch::new(&local, &[0, 1], &remote, &[40, 7])?.notify(tag, b"read"));
     Ok(())
 }
 
