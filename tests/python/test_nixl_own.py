@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from test_nixl import Side, _own, finish, load
 
+import gpulane
 import gpulane.nixl as ours
 from gpulane.nixl._metadata import AgentMetadata
 
@@ -95,7 +96,7 @@ def test_what_it_lacks_is_named(sides):
         (lambda: agent.register_memory([(sides[0].base, 8, 0, "")], "VRAM"), "are host memory"),
         (lambda: agent.get_xfer_telemetry(None), "capture_telemetry"),
     ]:
-        with pytest.raises(ours.Error, match=reason):
+        with pytest.raises(gpulane.Error, match=reason):
             call()
 
 
