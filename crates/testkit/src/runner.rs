@@ -31,6 +31,8 @@ const SKIP_FILE: &str = ".skipped";
 /// On the simulated driver, this many more tests run at once than there are cores. Tests spend about half their time
 /// waiting for a peer or a timeout. The number is small, so that a busy test still meets its deadlines.
 const EXTRA_THREADS: usize = 2;
+/// A test has up to 17 CUDA contexts, which take turns on the GPU. One test for each core can use up an H100's memory.
+const THREADS_ON_A_GPU: usize = 4;
 
 /// Runs the tests that the command line selects, and exits. Call it from `main`, before anything
 /// with a side effect: each test and each peer enters `main` again.
@@ -49,10 +51,8 @@ pub fn run(tests: impl IntoIterator<Item = Test>) -> ! {
         Ok(other) => panic!("{DRIVER_VARIABLE} is {other:?}; it must be \"sim\" or \"real\""),
     };
     let mut arguments = Arguments::from_args();
-    if !real {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        arguments.test_threads.get_or_insert(cores + EXTRA_THREADS);
-    }
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(if real { THREADS_ON_A_GPU } else { cores + EXTRA_THREADS });
     let mut names = HashSet::new();
     let trial = |Test { setting, .. }| {
         assert!(names.insert(setting.name.clone()), "two tests are called {}", setting.name);
