@@ -15,6 +15,7 @@ mod health;
 pub(crate) mod inventory;
 mod kernels;
 pub(crate) mod memory;
+mod new_stream;
 mod per_device;
 pub(crate) mod plan_abi;
 mod plan_launch;

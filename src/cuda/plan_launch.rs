@@ -56,7 +56,7 @@ pub(crate) struct OwnStream(&'static Device, Option<Queue>);
 impl OwnStream {
     pub fn take(device: &'static Device) -> Result<Self, CudaError> {
         let _current = device.enter()?;
-        Ok(Self(device, Some(Queue::take(device)?)))
+        Ok(Self(device, Some(Queue::take_unshared(device)?)))
     }
 
     pub fn stream(&self) -> Stream {

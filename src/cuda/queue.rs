@@ -10,10 +10,10 @@ use super::driver::{CudaError, RawStream, out};
 use super::health::Health;
 use super::kernels::{Kernels, LaunchSignal, Piece};
 use super::memory::alloc_pinned;
+use super::new_stream::Priority;
 use super::per_device::PerDevice;
 use super::reserve;
 use super::resident::{Resident, WORDS_SIZE};
-use super::stream::NON_BLOCKING;
 use super::via::Via;
 
 /// Launches that may be in flight. Each has its own table, the list of pieces in pinned memory that its kernel reads.
@@ -46,6 +46,8 @@ pub(crate) fn note_neighbour() {
 /// The stream never waits for a user's work, so one slow producer holds up no other transfer.
 pub(super) struct Queue {
     pub stream: RawStream,
+    /// Whether others [have the same stream](super::new_stream).
+    is_shared: bool,
     counter: u64,
     flag: u64,
     tables: Option<u64>,
@@ -58,9 +60,19 @@ pub(super) struct Queue {
 impl Queue {
     /// A spare queue of the current `device`, or a new one. [Give it back](Self::give_back) when it is idle.
     pub fn take(device: &Device) -> Result<Self, CudaError> {
-        let spare = SPARE_QUEUES.of(device).lock().pop();
+        Self::spare(device, false).or_else(|| Self::spare(device, true)).map_or_else(|| Self::new(device), Ok)
+    }
+
+    /// As [`take`](Self::take), for work that waits on the GPU, and so would hold up the other users of a shared stream.
+    pub fn take_unshared(device: &Device) -> Result<Self, CudaError> {
+        Self::spare(device, false)
+            .map_or_else(|| Self::on(device, device.new_stream(Priority::Highest)?, false), Ok)
+    }
+
+    fn spare(device: &Device, is_shared: bool) -> Option<Self> {
         reserve::note_taken(device);
-        spare.map_or_else(|| Self::new(device), Ok)
+        let mut spare = SPARE_QUEUES.of(device).lock();
+        spare.iter().rposition(|queue| queue.is_shared == is_shared).map(|index| spare.remove(index))
     }
 
     /// Makes queues until there are some to spare, and the memory that each pins on first use.
@@ -75,16 +87,28 @@ impl Queue {
     }
 
     fn new(device: &Device) -> Result<Self, CudaError> {
+        let (stream, is_shared) = device.new_or_shared_stream(Priority::Highest)?;
+        Self::on(device, stream, is_shared)
+    }
+
+    fn on(device: &Device, stream: RawStream, is_shared: bool) -> Result<Self, CudaError> {
         let driver = device.driver;
         let flag = alloc_pinned(device, size_of::<u32>())?;
         // SAFETY: `out` supplies the places for the results, and the memory that is set was just allocated.
         unsafe {
-            let priority = out(|greatest| driver.cuCtxGetStreamPriorityRange(&mut 0, greatest))?;
-            let stream = out(|stream| driver.cuStreamCreateWithPriority(stream, NON_BLOCKING, priority))?;
             let counter = out(|ptr| driver.cuMemAlloc_v2(ptr, size_of::<u32>()))?;
             driver.cuMemsetD8Async(counter, 0, size_of::<u32>(), stream)?;
             (flag as *mut u32).write(0);
-            Ok(Self { stream, counter, flag, tables: None, relay: None, resident: None, issued: 0 })
+            Ok(Self {
+                stream,
+                is_shared,
+                counter,
+                flag,
+                tables: None,
+                relay: None,
+                resident: None,
+                issued: 0,
+            })
         }
     }
 

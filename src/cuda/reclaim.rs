@@ -116,6 +116,15 @@ pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
     defer(chore);
 }
 
+/// Runs `call` on this thread as a chore, or gives `None` if a stream is waiting for a transfer.
+pub(super) fn try_run<T>(call: impl FnOnce() -> T) -> Option<T> {
+    let (mut state, mut result) = (STATE.lock(), None);
+    if state.may_run() {
+        run(&mut state, || result = Some(call()));
+    }
+    result
+}
+
 /// Whether any user's stream is waiting for a transfer. No chore runs meanwhile.
 pub(crate) fn holds_a_stream() -> bool {
     !STATE.lock().may_run()

@@ -39,7 +39,7 @@ fn allocate(device: &'static Device, method: u8) -> Result<Span, CudaError> {
     let allocation = match method {
         method::VMM => Allocation::grantable(device, SCRATCH_BYTES)?,
         method::POOL => {
-            let stream = Arc::new(OwnedStream::new(device)?);
+            let stream = Arc::new(OwnedStream::new_or_shared(device)?);
             // SAFETY: the `OwnedStream` keeps its stream alive.
             let memory = unsafe { pool::allocate(stream.get(), SCRATCH_BYTES, true, stream.clone()) }?;
             // SAFETY: it was just allocated with this size.

@@ -145,7 +145,7 @@ impl Arenas {
         mut ranges: impl Iterator<Item = (u64, usize)>,
     ) -> Result<Arc<PooledEvent>, CudaError> {
         let known = self.state.lock().stream.clone();
-        let stream = known.map_or_else(|| OwnedStream::new(device).map(Arc::new), Ok)?;
+        let stream = known.map_or_else(|| OwnedStream::new_or_shared(device).map(Arc::new), Ok)?;
         let stream = self.state.lock().stream.get_or_insert(stream).clone();
         // SAFETY: `stream` is held, and freeing an arena waits for it.
         unsafe {

@@ -220,8 +220,7 @@ fn queues_are_held() {
     let (fill, memory, gate, urgent) =
         (Fill::load(), allocate(8), Gate::new(), get!(cuStreamCreateWithPriority(1, -5)));
     assert_eq!(fill.run(memory, 8, 0), 0);
-    let with_one_more_waiting = || {
-        let waiting = stream();
+    let with_one_more_waiting = |waiting| {
         gate.hold(waiting);
         assert_eq!(fill.launch(waiting, memory, 8, 0), 0);
         sleep(4 * A_WHILE);
@@ -229,7 +228,7 @@ fn queues_are_held() {
         sleep(10 * A_WHILE);
         code!(cuStreamQuery(urgent))
     };
-    let queries = [with_one_more_waiting(), with_one_more_waiting()];
+    let queries = [stream(), stream()].map(with_one_more_waiting);
     gate.open();
     ok!(cuCtxSynchronize());
     assert_eq!(queries, [0, 600]);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use gpulane::{Context, Error, StreamGroup};
 use gpulane_testkit::Test;
 
-use crate::support::Kernels;
+use crate::support::{Kernels, pattern};
 
 const LEN: usize = 70_001;
 const DELAY: Duration = Duration::from_millis(20);
@@ -24,7 +24,36 @@ pub fn tests() -> Vec<Test> {
         Test::any_gpu("held_streams::one_copy_does_not_release_a_sender_of_two", two_sends),
         Test::any_gpu("held_streams::the_watchdog_releases_a_stream_when_progress_is_stuck", watchdog),
         Test::any_gpu("held_streams::more_groups_than_a_stream_holds_all_complete", many_groups),
+        Test::any_gpu("held_streams::new_workers_copy_while_a_stream_waits", new_workers_copy),
     ]
+}
+
+/// Each needs a stream for its copies, and making that many would wait for the whole GPU.
+fn new_workers_copy() {
+    let context = Context::open(0).unwrap();
+    let stream = context.cuda().unwrap().new_stream().unwrap();
+    let looped = || {
+        let worker = context.worker().unwrap();
+        worker.connect(&worker.address().unwrap()).unwrap()
+    };
+    let buffers = |seed| [pattern(LEN, seed), vec![0; LEN]].map(|bytes| stream.clone_htod(&bytes).unwrap());
+    let (all, mut last, first) =
+        (Vec::from_iter((0..80).map(buffers)), context.alloc::<u8>(LEN).unwrap(), looped());
+    stream.synchronize().unwrap();
+
+    let held = context.cuda().unwrap().new_stream().unwrap();
+    let group =
+        StreamGroup::new(&held).recv(&first, 1, &mut last).timeout(Duration::from_secs(20)).commit().unwrap();
+    let copied = Vec::from_iter(all.into_iter().map(|[out, into]| {
+        let peer = looped();
+        let sent = peer.send(1, out);
+        (peer.recv(1, into).wait().unwrap().0, sent.wait().unwrap(), peer)
+    }));
+    first.send(1, pattern(LEN, 99)).wait().unwrap();
+    group.wait().unwrap();
+    for (seed, (into, ..)) in (0..).zip(&copied) {
+        assert!(stream.clone_dtoh(into).unwrap() == pattern(LEN, seed));
+    }
 }
 
 /// A waker that keeps the progress thread until it is let go.
