@@ -115,6 +115,10 @@ impl Context {
         self.per_thread.lock().entry(thread).or_insert_with(|| self.new_stream(0, 0)).clone()
     }
 
+    pub fn stream_count(&self) -> usize {
+        self.streams.lock().iter().filter(|stream| stream.strong_count() > 0).count()
+    }
+
     /// The end of each of its streams that has work left.
     pub fn pending(&self) -> Vec<Marker> {
         self.streams.lock().iter().filter_map(|stream| stream.upgrade()?.pending()).collect()

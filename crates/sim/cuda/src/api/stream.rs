@@ -12,10 +12,16 @@ use crate::graph::{Contents, Graph};
 use crate::memory::{Kind, Region, Span};
 use crate::stream::{Capture, NON_BLOCKING, poll_until, readiness};
 
+const MANY_STREAMS: usize = 8;
+
 fn create(driver: &Driver, out: Out<Handle>, flags: u32, priority: i32) -> Result {
     let context = driver.current()?;
     ensure(flags <= NON_BLOCKING, Error::INVALID_VALUE)?;
     context.wait_for_copies();
+    // Driver 580 does so at times, once a context has many streams.
+    if context.queues.is_any_held() && context.stream_count() >= MANY_STREAMS {
+        context.stop_and_drain();
+    }
     out.set_with(|| {
         Ok(driver.streams.add(context.new_stream(flags, priority.clamp(PRIORITIES.1, PRIORITIES.0))))
     })
