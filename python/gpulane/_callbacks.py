@@ -32,11 +32,15 @@ def start_thread() -> None:
         _start_once()
 
 
-@atexit.register
-def _let_callbacks_end() -> None:
-    """The interpreter must not stop the thread within another library."""
-    if _running.acquire(timeout=1):
-        _running.release()
+class _EndOfCallbacks:
+    """Lets the running callback end, and starts no more: stopping the thread within another library crashes the process."""
+
+    def __del__(self) -> None:
+        _running.acquire(timeout=1)
+
+
+# Every exit handler may still need callbacks. Their arguments are dropped after the last has run, and before threads are stopped.
+atexit.register(id, _EndOfCallbacks())
 
 
 def _serve() -> None:

@@ -95,5 +95,5 @@ def output_of(source, **options):
             output, errors = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert (process.returncode, errors) == (0, "")
+    assert (process.returncode, errors) == (0, ""), f"status {process.returncode}: {errors}"
     return output

@@ -392,6 +392,18 @@ def test_a_rank_that_exits_first_finishes_its_collectives(tmp_path):
         assert list(pool.map(output_of, [source.replace("RANK", rank) for rank in "01"])) == ["0\n", "[2.0, 2.0]\n"]
 
 
+def test_a_callback_that_begins_during_the_exit_may_end():
+    source = """
+        import atexit, time
+        atexit.register(lambda: (request.cancel(), time.sleep(0.2)))
+        import torch, gpulane
+        request, future = gpulane.Context().worker().recv_bytes(1), torch.futures.Future()
+        future.then(lambda _: (time.sleep(0.3), print("ended")))
+        request.add_done_callback(future.set_result)
+    """
+    assert output_of(source) == "ended\n"
+
+
 def _import_this_module(_):
     """That takes longer than a short timeout allows."""
 
