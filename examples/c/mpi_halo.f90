@@ -42,7 +42,8 @@ program mpi_halo
   call check(gpulane_team_peer(team, we%rank, self))
 
   call check(gpulane_layout_strided(0_c_size_t, cell, int(height, c_size_t), pitch, 1_c_size_t, 0_c_size_t, face%layout))
-  call check(gpulane_alloc(context, merge(GPULANE_MEMORY_HOST_SHARED, GPULANE_MEMORY_CUDA, we%cuda_ordinal == GPULANE_NO_GPU), bytes, memory))
+  call check(gpulane_alloc(context, merge(GPULANE_MEMORY_HOST_SHARED, GPULANE_MEMORY_CUDA, we%cuda_ordinal == GPULANE_NO_GPU), &
+                           bytes, memory))
   call c_f_pointer(memory, grid, [width + 2, height])
 
   cells = first_cells(we%rank * width, width + 2)
@@ -58,7 +59,8 @@ program mpi_halo
   end do
 
   call check(gpulane_endpoint_query(right, path))
-  print '(a, i0, a, i0, 2a)', 'rank ', we%rank, ' has GPU ', we%cuda_ordinal, ', and reaches its right by ', gpulane_string(path%lane)
+  print '(a, i0, a, i0, 2a)', 'rank ', we%rank, ' has GPU ', we%cuda_ordinal, ', and reaches its right by ', &
+    gpulane_string(path%lane)
   matching = merge(1, 0, matches_a_serial_run())
   call check(gpulane_all_reduce(team, c_loc(matching), c_loc(matching), 1_c_size_t, GPULANE_INT32, GPULANE_SUM, &
       GPULANE_NO_STREAM))
