@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         killing_processes_mid_call_leaves_the_accounts_exact,
         closing_the_last_descriptor_frees_a_chunk,
         huge_allocations_are_sparse_and_the_heap_is_reused,
+        a_bus_id_may_lack_its_domain_or_its_function,
         a_pool_waits_for_its_queued_frees_before_it_runs_out,
         destroying_a_pool_before_its_queued_free_aborts,
         a_copy_that_runs_after_the_free_reads_poison,
@@ -51,6 +52,18 @@ fn visible_devices_reorders() {
     assert_eq!(visible("3,0,2"), Ok(vec![uuid(3), uuid(0), uuid(2)]));
     assert_eq!(visible(&format!("1,GPU-{},4,0", &uuid(2)[..8])), Ok(vec![uuid(1), uuid(2)]));
     assert_eq!([visible(""), visible("1,1")], [Err(100), Err(101)]);
+}
+
+fn a_bus_id_may_lack_its_domain_or_its_function() {
+    ok!(cuInit(0));
+    let bus = get!(cuDeviceGetAttribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, 1));
+    let find = |text: String| {
+        let mut device = -1;
+        (code!(cuDeviceGetByPCIBusId(&mut device, (text + "\0").as_ptr().cast())), device)
+    };
+    let forms =
+        [format!("0:{bus:x}:0.0"), format!("0:{bus:x}:0"), format!("{bus:x}:0.0"), format!("{bus:x}:0")];
+    assert_eq!(forms.map(find), [(0, 1), (0, 1), (0, 1), (1, -1)]);
 }
 
 fn slices_share_a_bus_id_and_nothing_else() {

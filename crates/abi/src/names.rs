@@ -1,10 +1,10 @@
 //! The ways in which CUDA's callers name a GPU.
 
-/// Reads `[domain:]bus:device[.function]`.
+/// Reads `domain:bus:device.function`. As in CUDA and NVML, the domain or the function may be left out, but not both.
 pub fn parse_bus_id(text: &str) -> Option<(u32, u8, u8, u8)> {
     let (rest, function) = text.split_once('.').unwrap_or((text, "0"));
     let (rest, device) = rest.rsplit_once(':')?;
-    let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
+    let (domain, bus) = rest.split_once(':').or(text.contains('.').then_some(("0", rest)))?;
     let byte = |text| u8::from_str_radix(text, 16).ok();
     Some((u32::from_str_radix(domain, 16).ok()?, byte(bus)?, byte(device)?, byte(function)?))
 }
