@@ -23,6 +23,9 @@ static int test_count;
 static pid_t processes[MOST_RANKS];
 static int sockets[MOST_RANKS], own_rank, rank_count;
 
+// Driver 580 at times loses 200 bytes that a graph's launch allocated, although the graph is destroyed.
+const char *__lsan_default_suppressions(void) { return "leak:cuGraphLaunch"; }
+
 void add_test(const char *name, void (*body)(void)) {
   ASSERT(test_count < 100);
   tests[test_count].name = name, tests[test_count++].body = body;
