@@ -21,7 +21,7 @@ pub enum Combiner {
 impl Combiner {
     pub fn on(device: &'static Device) -> Result<Self> {
         device.prepare()?;
-        Ok(Self::Gpu(Kernel::combine(device)?, OwnStream::take(device)?))
+        Ok(Self::Gpu(Kernel::combine(device)?, OwnStream::take_or_share(device)?))
     }
 
     /// Combines `len` bytes of elements from each source into `sink`. A GPU may only begin to, and gives the end of that.

@@ -59,6 +59,12 @@ impl OwnStream {
         Ok(Self(device, Some(Queue::take_unshared(device)?)))
     }
 
+    /// For work that waits for nothing, and so can [share a stream](super::new_stream).
+    pub fn take_or_share(device: &'static Device) -> Result<Self, CudaError> {
+        let _current = device.enter()?;
+        Ok(Self(device, Some(Queue::take(device)?)))
+    }
+
     pub fn stream(&self) -> Stream {
         let raw = self.1.as_ref().expect("only drop takes it").stream;
         Stream { device: self.0, context: self.0.context, raw }

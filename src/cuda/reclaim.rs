@@ -117,7 +117,7 @@ pub(crate) fn run_or_defer(chore: impl FnOnce() + Send + 'static) {
 }
 
 /// Runs `call` on this thread as a chore, or gives `None` if a stream is waiting for a transfer.
-pub(super) fn try_run<T>(call: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn try_run<T>(call: impl FnOnce() -> T) -> Option<T> {
     let (mut state, mut result) = (STATE.lock(), None);
     if state.may_run() {
         run(&mut state, || result = Some(call()));

@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         a_capture_holds_no_stream_that_has_yet_to_see_its_release,
         requests_overlap_and_may_be_awaited_or_dropped,
         rows_and_columns_work_at_once,
+        teams_are_made_while_a_stream_waits,
         the_users_messages_never_meet_a_collective_s,
         a_barrier_waits_for_the_last_rank,
         a_rank_may_exit_as_soon_as_its_part_is_done,
@@ -238,6 +239,23 @@ fn rows_and_columns_work_at_once() {
             }
         };
         std::thread::scope(|threads| teams.iter().for_each(|part| drop(threads.spawn(|| work(part)))));
+    })
+}
+
+/// Making a stream for each would wait for the whole GPU.
+fn teams_are_made_while_a_stream_waits() {
+    run(2, |_| {
+        let team = team();
+        let (peer, stream) = (team.peer(1 - team.rank()).unwrap(), new_stream(&team));
+        let mut last = team.context().alloc::<u8>(1).unwrap();
+        let group = StreamGroup::new(&stream).recv(&peer, 1, &mut last).timeout(PATIENCE).commit().unwrap();
+        let parts = Vec::from_iter((0..12).map(|_| team.split(0, 0).unwrap()));
+        peer.send(1, vec![7u8]).wait().unwrap();
+        group.wait().unwrap();
+        for part in parts {
+            last = part.all_reduce(last, gpulane::ReduceOp::Max).wait().unwrap();
+        }
+        assert_eq!(stream.clone_dtoh(&last).unwrap(), [7]);
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpulane::{Layout, Rights};
+use gpulane::{Context, Layout, Rights};
 use gpulane_testkit::Test;
 
 use crate::kernels::Gpu;
@@ -30,7 +30,29 @@ pub fn tests() -> Vec<Test> {
     // Two streams wait, which would take both of the hardware queues that MPS gives by default.
     let several = everywhere("streams", crate::named![starts_on_several_streams_follow_each_other]);
     tests.extend(several.into_iter().map(|test| test.env("CUDA_DEVICE_MAX_CONNECTIONS", "4")));
+    let both_ends = Test::any_gpu("starts::one_thread_starts_both_ends_of_many_plans", both_ends_of_many);
+    tests.push(both_ends.env("CUDA_DEVICE_MAX_CONNECTIONS", "8"));
     tests
+}
+
+/// Each end needs a stream, and making that many would wait for the whole GPU, and so for the other end.
+fn both_ends_of_many() {
+    let worker = Context::open(0).unwrap().worker().unwrap();
+    let (gpu, peer) = (Gpu::new(&worker), worker.connect(&worker.address().unwrap()).unwrap());
+    let (from, into) = (gpu.region(4096, Rights::NONE), gpu.region(4096, Rights::NONE));
+    let mut kept = Vec::new();
+    for tag in 0..50 {
+        let receive = plan(&peer).recv(&peer, tag, into.as_slice()).build().unwrap();
+        let send = plan(&peer).send(&peer, tag, from.as_slice()).build().unwrap();
+        gpu.write(&from.as_slice(), &pattern(4096, tag));
+        send.ready().unwrap();
+        receive.start().unwrap();
+        std::thread::sleep(Duration::from_millis(2));
+        send.start().unwrap();
+        receive.wait().and(send.wait()).unwrap();
+        assert_same(&gpu.read(&into.as_slice()), &pattern(4096, tag), tag);
+        kept.push((receive, send));
+    }
 }
 
 fn each_start_moves_new_data_of_any_size_and_alignment(side: &Side) {

@@ -18,7 +18,7 @@ use super::proxy::{Proxy, Work};
 use super::rounds::{PERIOD, Rounds};
 use super::tasks::User;
 use crate::cuda::plan_abi::{SLOT_BYTES, SLOTS};
-use crate::cuda::{Device, keeping_context, reclaim};
+use crate::cuda::{Device, OwnStream, keeping_context, reclaim};
 use crate::memory::Kept;
 use crate::transport::path::Carrier;
 use crate::transport::runtime::progress_thread;
@@ -54,6 +54,7 @@ impl Live {
         worker: &Worker,
         matched: Matched,
         borrowed: Arc<Borrowed>,
+        stream: Option<OwnStream>,
         timeout: Option<Duration>,
         is_dropped: Arc<AtomicBool>,
     ) -> Result<Arc<Self>> {
@@ -106,7 +107,7 @@ impl Live {
             timeout,
         };
         let (borrowed, ours) = (Arc::downgrade(&borrowed), Some(borrowed));
-        let owned = Owned::new(device, program, Foreign { ours, theirs: regions }, (shared, pinned));
+        let owned = Owned::new(device, program, Foreign { ours, theirs: regions }, (shared, pinned), stream);
         let (proxy, owned) = (Arc::new(Proxy::new(work)), Mutex::new(Some(owned)));
         let live = Arc::new(Self {
             device,
@@ -190,6 +191,19 @@ fn list(live: &Arc<Live>) {
 
 fn all() -> Vec<Arc<Live>> {
     ALL.lock().iter().filter_map(Weak::upgrade).collect()
+}
+
+/// A new plan's stream for starts from the host. Making one can wait for the whole GPU, and so for the other end of a start.
+/// Hence it is made with the plan, unless work may be waiting even now: then the first such start gets one.
+pub fn stream_unless_any_waits(device: &'static Device) -> Option<OwnStream> {
+    let is_quiet = |live: &Arc<Live>| {
+        let Some(mut owned) = live.owned.try_lock_for(PERIOD) else { return false };
+        owned.as_mut().is_none_or(|owned| {
+            live.relax(owned);
+            !owned.uses.has_tokens()
+        })
+    };
+    all().iter().all(is_quiet).then(|| reclaim::try_run(|| OwnStream::take(device).ok()))??
 }
 
 /// A loop that starts plans again as soon as they end would put frees off for ever. So now and then, if there are any and

@@ -91,6 +91,7 @@ impl Plan {
     ) -> Result<Self> {
         let (device, config) = (worker.context().device()?, &worker.shared().info.config);
         device.prepare_plans()?;
+        let stream = live::stream_unless_any_waits(device);
         let plan = Self { live: Arc::default(), is_dropped: Arc::default(), spin: config.spin };
         let deadline = deadline_after(timeout.unwrap_or(config.stream_timeout));
         let matching = Matching::begin(items, device)?;
@@ -106,8 +107,8 @@ impl Plan {
                 if Instant::now() < deadline { Ok(()) } else { Err(Error::Timeout) }
             };
             let matched = matching.finish(&check, || worker.shared().lock().is_time_sliced());
-            let result =
-                matched.and_then(|matched| Live::new(&worker, matched, borrowed, timeout, is_dropped));
+            let result = matched
+                .and_then(|matched| Live::new(&worker, matched, borrowed, stream, timeout, is_dropped));
             drop(worker);
             live.get_or_init(|| result);
         };

@@ -61,8 +61,9 @@ impl Owned {
         program: Program,
         in_use: Foreign,
         mailboxes: (Vec<Region<Kept>>, Vec<Kept>),
+        stream: Option<OwnStream>,
     ) -> Self {
-        let (uses, closed, retiring, last_work, insisting, stream) = Default::default();
+        let (uses, closed, retiring, last_work, insisting) = Default::default();
         Self {
             uses,
             device,

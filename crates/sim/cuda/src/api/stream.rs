@@ -12,15 +12,16 @@ use crate::graph::{Contents, Graph};
 use crate::memory::{Kind, Region, Span};
 use crate::stream::{Capture, NON_BLOCKING, poll_until, readiness};
 
-/// From this many streams on, making another waits for the whole context. Driver 580 does so for its 36th, 79th and 122nd, which
-/// few tests would reach.
+/// With driver 580, making a context's 36th stream, and every 43rd after it, waits for the whole context. Few tests reach
+/// those, so while a stream waits on a value, making any past this many does too.
 const MANY_STREAMS: usize = 8;
 
 fn create(driver: &Driver, out: Out<Handle>, flags: u32, priority: i32) -> Result {
     let context = driver.current()?;
     ensure(flags <= NON_BLOCKING, Error::INVALID_VALUE)?;
     context.wait_for_copies();
-    if context.queues.is_any_held() && context.stream_count() >= MANY_STREAMS {
+    let count = context.stream_count();
+    if (count + 1) % 43 == 36 || (context.queues.is_any_held() && count >= MANY_STREAMS) {
         context.stop_and_drain();
     }
     out.set_with(|| {
