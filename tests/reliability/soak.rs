@@ -23,7 +23,8 @@ pub fn tests() -> Vec<Test> {
     let patience = Duration::from_secs(90 + messages() as u64 / 5000);
     // There may be far fewer cores than processes.
     let test = Test::simulated("soak::memory_stays_flat", "dgx1-v100", soak).env("GPULANE_SPIN", "20us");
-    vec![test.timeout(patience).alone()]
+    // glibc counts the free blocks in its threads' caches as heap in use, and those take millions of messages to fill.
+    vec![test.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0").timeout(patience).alone()]
 }
 
 fn messages() -> usize {
