@@ -248,7 +248,7 @@ fn teams_are_made_while_a_stream_waits() {
         let team = team();
         let (peer, stream) = (team.peer(1 - team.rank()).unwrap(), new_stream(&team));
         let mut last = team.context().alloc::<u8>(1).unwrap();
-        let group = StreamGroup::new(&stream).recv(&peer, 1, &mut last).timeout(PATIENCE).commit().unwrap();
+        let group = StreamGroup::new(&stream).recv(peer, 1, &mut last).timeout(PATIENCE).commit().unwrap();
         let parts = Vec::from_iter((0..12).map(|_| team.split(0, 0).unwrap()));
         peer.send(1, vec![7u8]).wait().unwrap();
         group.wait().unwrap();

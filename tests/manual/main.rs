@@ -1,12 +1,9 @@
-//! Holds the manual to the product: its snippets are code that CI compiles, its commands parse, and its links lead somewhere.
+//! Holds the manual to the product: its snippets are code that CI compiles, its commands work, and its links lead somewhere.
 
+mod commands;
 mod page;
 #[allow(unused, reason = "they are compiled and not run, and leave their results to the reader")]
 mod snippets;
-
-use std::process::Command;
-
-use gpulane_testkit::program;
 
 use crate::page::{Page, ROOT, files_in, pages};
 
@@ -43,43 +40,6 @@ fn each_snippet_is_an_excerpt_of_code_that_is_compiled_or_run() {
             .collect()
     });
     assert!(!is_excerpt("a b\n\nc", "cab") && is_excerpt("a b\n\nc", "abxc"));
-}
-
-/// What is wrong with a line of shell: a script that does not exist, or flags that `gpulane` does not take.
-fn fault_in_command(line: &str) -> Option<String> {
-    let words = shell_words::split(line).unwrap();
-    if let Some(script) = words.iter().find(|word| word.starts_with("scripts/") && !ROOT.join(word).exists())
-    {
-        return Some(format!("there is no {script}"));
-    }
-    let is_gpulane = |word: &String| word.rsplit('/').next() == Some("gpulane") && !word.contains('=');
-    let flags = words
-        .split(is_gpulane)
-        .nth(1)
-        .filter(|_| !["cargo", "ssh", "cc", "mpifort"].contains(&&*words[0]))?;
-    let flags = flags.iter().take_while(|word| !["--", ">", "|"].contains(&word.as_str()));
-    // The flags before it are parsed, and nothing runs.
-    let output = Command::new(program("gpulane")).args(flags).arg("--help").output().unwrap();
-    (!output.status.success()).then(|| format!("{line}\n{}", String::from_utf8_lossy(&output.stderr)))
-}
-
-#[test]
-fn each_command_parses() {
-    assert_none(|page| {
-        let mut faults = Vec::new();
-        for (_, script) in page.blocks.iter().filter(|(language, _)| language == "sh") {
-            let is_shell = Command::new("bash").args(["-n", "-c", script]).status().unwrap().success();
-            faults.extend((!is_shell).then(|| format!("bash cannot read:\n{script}")));
-            faults.extend(script.lines().filter_map(fault_in_command));
-        }
-        faults
-    });
-    assert!(
-        ["gpulane perf -t none", "gpulane topo --bets 2", "scripts/none"]
-            .map(fault_in_command)
-            .iter()
-            .all(Option::is_some)
-    );
 }
 
 #[test]
