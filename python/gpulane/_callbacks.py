@@ -18,7 +18,7 @@ T = TypeVar("T")
 # By the id of the request: what to call each time that it may have ended.
 _watchers: dict[int, list[Callable[[], None]]] = {}
 _lock = threading.RLock()
-# Held while callbacks run.
+# Held while callbacks run, and while what they kept is freed.
 _running = threading.Lock()
 
 
@@ -45,18 +45,19 @@ atexit.register(id, _EndOfCallbacks())
 
 def _serve() -> None:
     while True:
-        _tell_watchers(next_woken())
+        token = next_woken()
+        with _running:
+            _tell_watchers(token)
 
 
 def _tell_watchers(token: int) -> None:
     with _lock:
         watchers = list(_watchers.get(token, ()))
-    with _running:
-        for watcher in watchers:
-            try:
-                watcher()
-            except BaseException:
-                logging.getLogger("gpulane").exception("a request's callback has raised")
+    for watcher in watchers:
+        try:
+            watcher()
+        except BaseException:
+            logging.getLogger("gpulane").exception("a request's callback has raised")
 
 
 def _watch(request: Request[Any], watcher: Callable[[], None]) -> None:

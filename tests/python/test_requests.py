@@ -183,6 +183,22 @@ asyncio.run(receive(1))
     assert output_of(LINK + late) == "b'late'\n" * 2
 
 
+def test_the_exit_waits_while_a_callback_is_freed():
+    """Stopping a thread in one of PyTorch's destructors, which let go of the GIL, aborts the process."""
+    freeing = """
+has_begun = threading.Event()
+class Slow:
+    def __del__(self):
+        has_begun.set()
+        time.sleep(0.3)
+        print("freed")
+far.recv_bytes(1).add_done_callback(lambda _, kept=Slow(): None)
+sending = peer.send(1, b"")
+has_begun.wait()
+"""
+    assert output_of(LINK + freeing) == "freed\n"
+
+
 def test_a_forked_child_gets_errors_and_leaves_the_parent_whole():
     forking = """
 import warnings; warnings.simplefilter("ignore")

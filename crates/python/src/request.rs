@@ -104,7 +104,8 @@ impl Wake for Token {
 #[pyfunction]
 pub fn next_woken(py: Python<'_>) -> usize {
     WATCHER.get_or_init(std::thread::current);
-    detached(py, || {
+    // Unlike `detached`, this frees nothing. The exit may stop the thread here, which another library's destructor does not survive.
+    py.detach(|| {
         loop {
             match WOKEN.pop() {
                 Some(token) => return token,
